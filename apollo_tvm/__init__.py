@@ -1,0 +1,9 @@
+"""Apollo's operator fusion for Apache TVM. The public surface is listed in docs/api.md."""
+
+from apollo_tvm.compiler import compile
+from apollo_tvm.errors import InputError, ModelError
+from apollo_tvm.passes import pipeline
+from apollo_tvm.plan.report import Plan
+from apollo_tvm.runtime.model import Model
+
+__all__ = ["InputError", "Model", "ModelError", "Plan", "compile", "pipeline"]

@@ -1,0 +1,1 @@
+"""Check and time apollo-tvm beside stock TVM and other engines."""

@@ -1,0 +1,131 @@
+"""Time engines side by side: each in its own process, taking turns, with results checked first."""
+
+from __future__ import annotations
+
+import multiprocessing
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+
+import numpy as np
+import psutil
+
+from apollo_tvm.bench.engines import ENGINES, Job
+
+PAUSE_SECONDS = 0.05
+WARM_UP_SECONDS = 0.1
+TOLERANCE = 1e-4  # of the largest expected value
+
+
+@dataclass
+class Measurement:
+    compile_seconds: float = 0
+    """Until the first result, since some engines compile lazily."""
+    rounds: list[float] = field(default_factory=list)
+    error: float | None = None
+    failure: str | None = None
+
+    @property
+    def seconds(self) -> float | None:
+        return statistics.median(self.rounds) if self.rounds and not self.failure else None
+
+
+def measure(
+    job: Job,
+    engines: Sequence[str],
+    expected: Sequence[np.ndarray] | None,
+    rounds: int,
+    seconds: float,
+    announce: Callable[[str], None],
+) -> dict[str, Measurement]:
+    """Without `expected`, the first engine that runs is the reference for the others."""
+    context = multiprocessing.get_context("spawn")
+    results = {name: Measurement() for name in engines}
+    processes, workers = [], {}
+    try:
+        for name, result in results.items():
+            announce(f"compiling with {name}")
+            ours, theirs = context.Pipe()
+            processes.append(context.Process(target=_serve, args=(name, job, theirs), daemon=True))
+            processes[-1].start()
+            theirs.close()
+            outputs = _receive(ours, result)
+            if outputs is not None:
+                result.compile_seconds = outputs.pop()
+                if expected is None:
+                    expected = outputs
+                else:
+                    _check(outputs, expected, result)
+                workers[name] = ours, psutil.Process(processes[-1].pid)
+                workers[name][1].suspend()  # an idle thread pool spins, which would slow the others
+        for number in range(rounds):
+            announce(f"timing, round {number + 1} of {rounds}")
+            for name, (connection, process) in workers.items():
+                if not results[name].failure:
+                    time.sleep(PAUSE_SECONDS)
+                    process.resume()
+                    connection.send(seconds)
+                    results[name].rounds += _receive(connection, results[name]) or []
+                    process.suspend()
+    finally:
+        for child in processes:
+            child.kill()
+            child.join()
+    return results
+
+
+def _receive(connection: Connection, result: Measurement) -> list | None:
+    try:
+        message = connection.recv()
+    except EOFError:
+        message = "crashed"
+    if isinstance(message, str):
+        result.failure = message
+        return None
+    return list(message)
+
+
+def _check(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray], result: Measurement) -> None:
+    if [np.shape(output) for output in outputs] != [np.shape(wanted) for wanted in expected]:
+        result.failure = "wrong shapes"
+        return
+    result.error = 0.0
+    for output, wanted in zip(outputs, expected, strict=True):
+        allowed = max(TOLERANCE, 8 * float(np.finfo(output.dtype).eps)) if output.dtype.kind == "f" else 0
+        got, want = np.asarray(output, float), np.asarray(wanted, float)
+        differs = (got != want) & ~(np.isnan(got) & np.isnan(want))
+        error = float(np.nan_to_num(np.abs(got[differs] - want[differs]), nan=np.inf).max(initial=0))
+        result.error = max(result.error, error)
+        if error > allowed * max(np.abs(want[np.isfinite(want)]).max(initial=0), 1):
+            result.failure = f"wrong by {error:.2g}"
+
+
+def _serve(name: str, job: Job, connection: Connection) -> None:
+    warnings.simplefilter("ignore")
+    arrays = list(job.inputs.values())
+    try:
+        start = time.perf_counter()
+        run = ENGINES[name].build(job)
+        outputs = run(*arrays)
+        took = time.perf_counter() - start
+    except Exception as error:  # an engine's failure is a result of the comparison
+        connection.send(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+        return
+    connection.send([*(outputs if isinstance(outputs, tuple | list) else [outputs]), took])
+    del outputs
+    while True:
+        seconds = connection.recv()
+        _times(lambda: run(*arrays), min(WARM_UP_SECONDS, seconds))
+        connection.send([statistics.median(_times(lambda: run(*arrays), seconds))])
+
+
+def _times(call: Callable[[], object], seconds: float) -> list[float]:
+    times: list[float] = []
+    while sum(times[-1:]) == 0 or (len(times) < 2000 and sum(times) < seconds):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times

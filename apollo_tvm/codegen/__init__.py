@@ -1,0 +1,1 @@
+"""From scheduled stages to TIR, and from TIR to machine code."""

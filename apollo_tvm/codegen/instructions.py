@@ -1,0 +1,163 @@
+"""TIR for each scalar operation, on scalars or vectors.
+
+Nodes are built with TIR's constructors, not its operators, which fold `x * 0` to 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import MATH_FUNCTIONS, is_float
+
+Expr = Any
+Name = Callable[[Expr], Expr]
+"""Binds an expression to a variable, so that it can be used twice."""
+
+_NODES = {
+    "add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "div": tirx.Div,
+    "lt": tirx.LT, "le": tirx.LE, "eq": tirx.EQ, "and": tirx.And, "or": tirx.Or, "not": tirx.Not,
+    "min": tirx.Min, "max": tirx.Max, "select": tirx.Select,
+    "bitwise_and": tirx.BitwiseAnd, "bitwise_or": tirx.BitwiseOr, "bitwise_xor": tirx.BitwiseXor,
+    "bitwise_not": tirx.BitwiseNot, "shift_left": tirx.LShift, "shift_right": tirx.RShift,
+    # `clamp_low(bound, x)` is one instruction, and keeps a NaN only in `x`.
+    "clamp_low": tirx.Max, "clamp_high": tirx.Min,
+}  # fmt: skip
+_ON_BOOL = {
+    "add": "or", "max": "or", "bitwise_or": "or", "mul": "and", "min": "and", "bitwise_and": "and",
+}  # fmt: skip
+
+
+def vector_type(dtype: str, width: int) -> str:
+    return dtype if width == 1 else f"{dtype}x{width}"
+
+
+def split_type(expr: Expr) -> tuple[str, int]:
+    dtype, _, width = dtype_of(expr).partition("x")
+    return dtype, int(width or 1)
+
+
+def spread(expr: Expr, width: int) -> Expr:
+    return expr if split_type(expr)[1] == width else tirx.Broadcast(expr, width)
+
+
+def number(value: Any, dtype: str, width: int = 1) -> Expr:
+    if is_float(dtype):
+        return spread(tirx.FloatImm(dtype, value), width)
+    if value >= 2**63:
+        return spread(tirx.reinterpret(dtype, tirx.IntImm("int64", value - 2**64)), width)
+    return spread(tirx.IntImm(dtype, int(value)), width)
+
+
+def lanes(vector: Expr, picks: Sequence[int]) -> Expr:
+    return tirx.Shuffle([vector], list(picks))
+
+
+def convert(value: Expr, dtype: str) -> Expr:
+    source, width = split_type(value)
+    if dtype == "bool" and source != dtype:
+        return tirx.Not(tirx.EQ(value, number(0, source, width)))
+    if source == "bool":
+        return tirx.Select(value, number(1, dtype, width), number(0, dtype, width))
+    return value if source == dtype else tirx.Cast(vector_type(dtype, width), value)
+
+
+def reinterpret(value: Expr, dtype: str) -> Expr:
+    return tirx.call_intrin(vector_type(dtype, split_type(value)[1]), "tirx.reinterpret", value)
+
+
+def storage_type(dtype: str) -> str:
+    return {"bool": "uint8", "bfloat16": "uint16"}.get(dtype, dtype)
+
+
+def from_storage(value: Expr, dtype: str) -> Expr:
+    if dtype == "bfloat16":
+        wide = tirx.LShift(convert(value, "uint32"), number(16, "uint32", split_type(value)[1]))
+        return reinterpret(wide, "float32")
+    return convert(value, "float32" if dtype == "float16" else dtype)
+
+
+def to_storage(value: Expr, dtype: str) -> Expr:
+    if dtype != "bfloat16":
+        return convert(value, storage_type(dtype))
+
+    def bits(value_: int) -> Expr:
+        return number(value_, "uint32", split_type(value)[1])
+
+    whole = reinterpret(value, "uint32")
+    to_even = tirx.Add(tirx.BitwiseAnd(tirx.RShift(whole, bits(16)), bits(1)), bits(0x7FFF))
+    rounded = tirx.Select(_is_nan(value), bits(0x7FC0), tirx.RShift(tirx.Add(whole, to_even), bits(16)))
+    return convert(rounded, "uint16")
+
+
+def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Expr:
+    """`op` on operands that are all variables or constants of one width."""
+    first = operands[0]
+    source, width = split_type(first)
+    if source == "bool" and op in _ON_BOOL:
+        op = _ON_BOOL[op]
+    elif source == "bool" and op in ("lt", "le", "eq"):
+        operands = [convert(operand, "uint8") for operand in operands]
+    if op in ("min", "max") and is_float(dtype):
+        return tirx.Select(_is_nan(first), first, _NODES[op](*operands))
+    if op in ("div", "mod", "floordiv", "floormod") and not is_float(dtype):
+        return _integer_division(op, operands[0], operands[1], name)
+    if op in _NODES:
+        return _NODES[op](*operands)
+    if op in ("cast", "reinterpret"):
+        return (convert if op == "cast" else reinterpret)(first, dtype)
+    if op.startswith("round_"):
+        half = op.removeprefix("round_")
+        return from_storage(to_storage(first, half), half)
+    if op == "scalef":
+        extra = first, tirx.IntImm("int16", -1), tirx.IntImm("int32", 4)
+        return tirx.call_llvm_pure_intrin(
+            "float32x16", "llvm.x86.avx512.mask.scalef.ps.512", *operands, *extra
+        )
+    if op in MATH_FUNCTIONS or op == "mod":
+        return _library_call("fmod" if op == "mod" else op, operands)
+    return tirx.call_intrin(vector_type(dtype, width), f"tirx.{op}", *operands)
+
+
+def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
+    dtype, width = split_type(vector)
+    while width > 1:
+        width //= 2
+        halves = [name(lanes(vector, range(start, start + width))) for start in (0, width)]
+        vector = name(instruction(op, dtype, halves, name))
+    return vector
+
+
+def _is_nan(value: Expr) -> Expr:
+    return tirx.call_intrin(vector_type("bool", split_type(value)[1]), "tirx.isnan", value)
+
+
+def _library_call(function: str, operands: Sequence[Expr]) -> Expr:
+    """TVM would expand some of these into formulas that overflow or cancel."""
+    dtype, width = split_type(operands[0])
+    if width > 1:
+        calls = [_library_call(function, [lanes(operand, [n]) for operand in operands]) for n in range(width)]
+        return tirx.Shuffle(calls, list(range(width)))
+    return tirx.call_pure_extern(dtype, function + "f" * (dtype == "float32"), *operands)
+
+
+def _integer_division(op: str, a: Expr, b: Expr, name: Name) -> Expr:
+    """Never traps: as in NumPy, dividing by 0 gives 0, and the lowest integer over -1 wraps."""
+    dtype, width = split_type(a)
+    zero, one = number(0, dtype, width), number(1, dtype, width)
+    by_zero = name(tirx.EQ(b, zero))
+    signed = not dtype.startswith("u")
+    by_minus_one = name(tirx.EQ(b, number(-1, dtype, width))) if signed else by_zero
+    divisor = name(tirx.Select(tirx.Or(by_zero, by_minus_one), one, b))
+    quotient, remainder = name(tirx.Div(a, divisor)), name(tirx.Mod(a, divisor))
+    if op.startswith("floor") and signed:
+        opposite = tirx.And(tirx.LT(tirx.BitwiseXor(remainder, b), zero), tirx.NE(remainder, zero))
+        quotient = tirx.Select(opposite, tirx.Sub(quotient, one), quotient)
+        remainder = tirx.Select(opposite, tirx.Add(remainder, b), remainder)
+    if op.endswith("mod"):
+        return remainder
+    negated = tirx.Add(tirx.BitwiseNot(a), one)
+    return tirx.Select(by_zero, zero, tirx.Select(by_minus_one, negated, quotient))

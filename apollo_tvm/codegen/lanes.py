@@ -1,0 +1,74 @@
+"""Vectors in expressions: whatever varies with a lane axis is a vector of that many lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from relay_passes.expr.index import Axis, as_index
+from relay_passes.expr.scalar import Scalar
+from relay_passes.expr.term import Term
+
+
+@dataclass(frozen=True, eq=False)
+class Lane(Axis):
+    pass
+
+
+def lane_axis(width: int) -> Lane:
+    return Lane("lane", as_index(width))
+
+
+def lane_of(term: Term) -> Lane | None:
+    return next((axis for axis in term.varies_with if isinstance(axis, Lane)), None)
+
+
+def width_of(term: Term) -> int:
+    lane = lane_of(term)
+    return lane.extent.hint if lane else 1
+
+
+@dataclass(frozen=True, eq=False)
+class AcrossLanes(Scalar):
+    """The lanes of a vector combined by `op`."""
+
+    op: str
+    vector: Scalar
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.vector.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.vector,)
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return AcrossLanes(self.op, children[0])
+
+    def dependencies(self) -> frozenset[Term]:
+        return frozenset(term for term in self.vector.varies_with if not isinstance(term, Lane))
+
+
+@dataclass(frozen=True, eq=False)
+class Permute(Scalar):
+    """Lanes picked from two vectors laid end to end."""
+
+    first: Scalar
+    second: Scalar
+    picks: tuple[int, ...]
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.first.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.first, self.second
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return Permute(children[0], children[1], self.picks)
+
+    def dependencies(self) -> frozenset[Term]:
+        return super().dependencies() | {lane_axis(len(self.picks))}

@@ -1,0 +1,69 @@
+"""TIR for loads and stores: contiguous, strided or scattered, each with or without a mask."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from apollo_tvm.codegen.instructions import Expr, Name, lanes, number, split_type, spread, vector_type
+
+WIDEST_STRIDE = 4  # up to here, loading the gaps too beats a gather
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: Any
+    prefix: tuple[Expr, ...]
+    """The row, for a buffer that is laid out by tile."""
+    offset: Expr
+    """That of the first lane if `stride` is known; otherwise one for each lane."""
+    stride: int | None
+    width: int
+    mask: Expr | None
+
+    def _ramp(self, stride: int, width: int) -> list[Expr]:
+        return [*self.prefix, tirx.Ramp(self.offset, number(stride, "int64"), width)]
+
+    def _offsets(self) -> Expr:
+        if self.width == 1 or self.stride is None:
+            return spread(self.offset, self.width)
+        return self._ramp(self.stride, self.width)[-1]
+
+    def load(self, name: Name) -> Expr:
+        dtype = str(self.buffer.dtype)
+        if self.width == 1:
+            value = tirx.BufferLoad(self.buffer, [*self.prefix, self.offset])
+            return value if self.mask is None else tirx.if_then_else(self.mask, value, number(0, dtype))
+        if self.stride == 1 and self.mask is None:
+            return tirx.BufferLoad(self.buffer, self._ramp(1, self.width))
+        if self.stride is not None and 0 < self.stride <= WIDEST_STRIDE:
+            wide = self.width * self.stride
+            mask = number(True, "bool", self.width) if self.mask is None else self.mask
+            picks = [self.width if n % self.stride else n // self.stride for n in range(wide)]
+            if self.stride > 1:
+                mask = tirx.Shuffle([mask, *[number(False, "bool", self.width)] * (self.stride - 1)], picks)
+            value = tirx.op.masked_load(vector_type(dtype, wide), self.buffer, *self._ramp(1, wide), mask)
+            return value if self.stride == 1 else lanes(name(value), range(0, wide, self.stride))
+        offsets = self._offsets()
+        if self.mask is not None:
+            offsets = name(tirx.Select(self.mask, offsets, number(0, "int64", self.width)))
+        return tirx.BufferLoad(self.buffer, [*self.prefix, offsets])
+
+    def store(self, value: Expr, name: Name) -> list[tirx.Stmt]:
+        value = spread(value, self.width)
+        if self.mask is None:
+            return [tirx.BufferStore(self.buffer, value, [*self.prefix, self._offsets()])]
+        if self.stride == 1 and self.width > 1:
+            return [
+                tirx.Evaluate(tirx.op.masked_store(self.buffer, value, *self._ramp(1, self.width), self.mask))
+            ]
+        vectors = [self.mask, name(value), name(self._offsets())]
+        statements = []
+        for lane in range(self.width):
+            mask, element, offset = (lanes(v, [lane]) if split_type(v)[1] > 1 else v for v in vectors)
+            statements.append(
+                tirx.IfThenElse(mask, tirx.BufferStore(self.buffer, element, [*self.prefix, offset]), None)
+            )
+        return statements

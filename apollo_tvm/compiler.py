@@ -1,0 +1,62 @@
+"""`apollo_tvm.compile`: from a model to something callable."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+import tvm
+from tvm.target import Target
+
+from apollo_tvm.errors import ModelError
+from apollo_tvm.frontend.onnx_file import load_onnx, onnx_signature
+from apollo_tvm.frontend.onnx_import import import_onnx
+from apollo_tvm.frontend.relax_module import relax_signature, specialize
+from apollo_tvm.hardware import resolve_target
+from apollo_tvm.passes import pipeline
+from apollo_tvm.plan.report import Plan
+from apollo_tvm.runtime.model import Model
+from apollo_tvm.runtime.signature import Signature
+
+Source = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
+Examples = Sequence[Any] | Mapping[str, Any] | None
+Shapes = Mapping[str, Sequence[int]] | None
+
+
+def compile(
+    source: Source,
+    example_inputs: Examples = None,
+    target: str | Target = "cpu",
+    layers: int = 3,
+    *,
+    shapes: Shapes = None,
+) -> Model:
+    """Compile an ONNX file, an ONNX model or a Relax module.
+
+    `example_inputs` (arrays, in order or by name) or `shapes` (by name) fix the dimensions that
+    the model leaves open. Those that stay open are symbolic: one compile serves every size.
+    """
+    target = resolve_target(target)
+    passes = pipeline(target, layers)
+    module, signature = to_relax(source, example_inputs, shapes)
+    module = passes(module)
+    executable = tvm.compile(module, target, relax_pipeline=None)
+    return Model(executable, signature, Plan.of(module), target)
+
+
+def to_relax(
+    source: Source, examples: Examples = None, shapes: Shapes = None
+) -> tuple[tvm.IRModule, Signature]:
+    if isinstance(source, tvm.IRModule):
+        signature = relax_signature(source).fixed(examples, shapes)
+        return specialize(source, signature), signature
+    if isinstance(source, str | os.PathLike):
+        source = load_onnx(source)
+    if not isinstance(source, onnx.ModelProto):
+        raise ModelError(
+            f"cannot compile a {type(source).__name__}: give an ONNX path or model, or a Relax IRModule"
+        )
+    signature = onnx_signature(source).fixed(examples, shapes)
+    return import_onnx(source, signature), signature

@@ -1,0 +1,16 @@
+"""The one cost interface. The planner asks it whether to stitch, pack or recompute."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from apollo_tvm.schedule.layout import TileGroup
+
+
+class CostModel(Protocol):
+    def seconds(self, branches: Sequence[TileGroup]) -> float:
+        """The time of one launch that runs these tile loops side by side."""
+
+    def recompute_pays(self, instructions: int, bytes_saved: int) -> bool:
+        """Whether so many more scalar instructions cost less than a trip through memory."""

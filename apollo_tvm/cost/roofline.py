@@ -1,0 +1,156 @@
+"""A roofline for CPUs: instructions, bytes, launches, and how evenly tiles fall on cores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from apollo_tvm.hardware import Cpu
+from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step
+from apollo_tvm.mdh.contraction import Contraction, find_contraction, is_weight
+from apollo_tvm.mdh.form import Mdh, Store
+from apollo_tvm.schedule.cpu.parameters import register_tile_of, tile_extents
+from apollo_tvm.schedule.layout import TiledStage, TileGroup
+from relay_passes.expr.index import Axis
+from relay_passes.expr.scalar import Buffer, Load, Scalar, bytes_of, work
+
+STAGE_CYCLES = 60  # to enter a stage's loops
+ROW_CYCLES = 12  # to combine a row's lanes
+RUN_BYTES = 256  # what starting another contiguous run of far memory costs
+
+
+@dataclass(frozen=True)
+class Roofline:
+    cpu: Cpu
+
+    def seconds(self, branches: Sequence[TileGroup]) -> float:
+        """TVM gives each core one contiguous range of tiles; the slowest core sets the time."""
+        counts = [max(branch.tiles.hint, 1) for branch in branches]
+        share = -(-sum(counts) // self.cpu.cores)
+        cores = [0.0] * self.cpu.cores
+        start = 0
+        for branch, count in zip(branches, counts, strict=True):
+            cycles = _tile_cycles(branch, self.cpu)
+            for core in range(start // share, (start + count - 1) // share + 1):
+                cores[core] += cycles * (min(start + count, (core + 1) * share) - max(start, core * share))
+            start += count
+        launch = self.cpu.launch_cycles * (1 if start > 1 else 0.1)
+        return (max(cores) + launch) / self.cpu.cycles_per_second
+
+    def recompute_pays(self, instructions: int, bytes_saved: int) -> bool:
+        cpu = self.cpu
+        saved = bytes_saved / cpu.memory_bytes_per_cycle + cpu.launch_cycles
+        return instructions / (cpu.flops_per_cycle / 2) <= saved
+
+
+def live_bytes(group: TileGroup) -> int:
+    """The most that one tile holds in intermediates at any stage."""
+    sizes = {}
+    for stage in group.stages:
+        for store in stage.mdh.stores:
+            if store.buffer in group.intermediates:
+                sizes[store.buffer] = _touched(store, tile_extents(stage))
+    first = {buffer: n for n, stage in enumerate(group.stages) for buffer in stage.mdh.outputs}
+    last = {buffer: n for n, stage in enumerate(group.stages) for buffer in stage.mdh.inputs}
+    return max(
+        sum(size for b, size in sizes.items() if first[b] <= n <= last[b]) for n in range(len(group.stages))
+    )
+
+
+def bytes_moved(group: TileGroup) -> int:
+    """What the loop must read from and write to memory, counting each element once."""
+    touched: dict[Buffer, int] = {}
+    for stage in group.stages:
+        whole = tile_extents(TiledStage(stage.mdh, ()))
+        for read in stage.mdh.loads:
+            touched[read.buffer] = touched.get(read.buffer, 0) + _touched(read, whole)
+    reads = sum(min(touched[buffer], buffer.byte_count) for buffer in group.inputs)
+    return reads + sum(buffer.byte_count for buffer in group.outputs)
+
+
+@lru_cache(maxsize=4096)
+def _tile_cycles(group: TileGroup, cpu: Cpu) -> float:
+    tiles_per_core = max(group.tiles.hint / cpu.cores, 1)
+    compute = sum(_compute_cycles(stage, cpu) for stage in group.stages)
+    far: dict[Buffer, float] = {}
+    streamed = near = 0
+    for stage in group.stages:
+        extents = tile_extents(stage)
+        accesses: list[Load | Store] = [*stage.mdh.loads, *stage.mdh.stores]
+        for access in accesses:
+            buffer, size = access.buffer, _touched(access, extents)
+            near += size
+            if buffer in group.inputs or (buffer in group.outputs and isinstance(access, Store)):
+                streamed += size * (buffer not in far)
+                far[buffer] = max(
+                    far.get(buffer, 0), size * (1 + RUN_BYTES / _run_bytes(access, extents, stage.mdh))
+                )
+    footprint = live_bytes(group)
+    if streamed + footprint <= cpu.l2_bytes:  # what neighbouring tiles share is still cached
+        far = {
+            buffer: min(size, max(2 * buffer.byte_count / cpu.cores, size) / tiles_per_core)
+            for buffer, size in far.items()
+        }
+    memory = sum(far.values()) / cpu.memory_bytes_per_cycle
+    if streamed + footprint > cpu.l1_bytes:
+        compute += near / (2 * cpu.l2_bytes_per_cycle) * (1 + 2 * footprint / cpu.l2_bytes)
+    return max(compute, memory) + 0.3 * min(compute, memory)
+
+
+def _touched(access: Load | Store, extents: Mapping[Axis, int]) -> int:
+    count = math.prod(n for axis, n in extents.items() if axis in access.offset.varies_with)
+    return min(count * bytes_of(access.buffer.dtype), access.buffer.byte_count)
+
+
+def _run_bytes(access: Load | Store, extents: Mapping[Axis, int], mdh: Mdh) -> int:
+    if isinstance(access, Load) and is_weight(access):
+        return 1 << 20  # laid out to suit
+    run = 1
+    for stride, axis in _strides(access, mdh.axes):
+        if stride > run:
+            break
+        run = max(run, stride * extents[axis])
+    return max(run * bytes_of(access.buffer.dtype), 64)
+
+
+@lru_cache(maxsize=4096)
+def _strides(access: Load | Store, axes: tuple[Axis, ...]) -> list[tuple[int, Axis]]:
+    moving = [(step(access.offset, axis), axis) for axis in axes if axis in access.offset.varies_with]
+    return sorted(moving, key=lambda pair: pair[0])
+
+
+@lru_cache(maxsize=1024)
+def _profile(mdh: Mdh) -> tuple[Contraction | None, Axis | None, float]:
+    """The stage's roles if it is a contraction, its vectorised axis, and its cycles per vector."""
+    form = form_of(mdh)
+    order = memory_order(mdh) if form in (Form.X_REDUCE, Form.Y_REDUCE, Form.ALL_REDUCE) else mdh.kept
+    values = [*mdh.folds, *(store.value for store in mdh.swept_stores)] or [
+        store.value for store in mdh.stores
+    ]
+    return find_contraction(mdh), order[-1] if order else None, 0.75 * work(values) + len(mdh.stores) + 1
+
+
+def _compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
+    extents = tile_extents(stage)
+    roles, along, per_vector = _profile(stage.mdh)
+    iterations, per_lane = math.prod(extents.values()), 2 / cpu.flops_per_cycle
+    if roles is None:
+        run = max(extents[along], 1) if along else 1
+        padded = iterations // run * -(-run // cpu.lanes) * cpu.lanes
+        return STAGE_CYCLES + padded * per_lane * per_vector + iterations // run * ROW_CYCLES
+    tile, efficiency = register_tile_of(stage, roles, cpu)
+
+    def points(value: Scalar) -> int:
+        return math.prod(n for axis, n in extents.items() if axis in value.varies_with)
+
+    packing = 0.0 if isinstance(roles.left, Load) else points(roles.left) * (3 + work([roles.left]))
+    packing += 0 if is_weight(roles.right) else points(roles.right) * (8 + work([roles.right]))
+    results = math.prod(extents[axis] for axis in stage.mdh.kept)
+    epilogue = results * (3 + work([store.value for store in stage.mdh.stores]))
+    # The left block is read again for every panel, from far memory once it outgrows the cache.
+    left_bytes = 4 * points(roles.left) / math.prod(extents[axis] for axis in roles.batch)
+    panels = math.prod(extents[axis] for axis in roles.columns) / (tile.vectors * cpu.lanes)
+    spill = 4 * points(roles.left) * panels / cpu.memory_bytes_per_cycle * (left_bytes > cpu.l2_bytes / 2)
+    return STAGE_CYCLES + (iterations / max(efficiency, 0.01) + packing + epilogue) * per_lane + spill

@@ -1,0 +1,163 @@
+"""Converters for the ONNX operators that TVM's importer gets wrong, or opens badly for fusion.
+
+A converter that returns None leaves the node to TVM.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+from tvm.relax import op as R
+
+from apollo_tvm.frontend.onnx_slice import convert_slice
+from relay_passes.bindings import is_constant, known_shape
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import is_float, value_type
+
+Expr = relax.Expr
+
+
+@dataclass(frozen=True)
+class Node:
+    builder: relax.BlockBuilder
+    inputs: list[Any]
+    attrs: dict[str, Any]
+    opset: int
+
+    def optional(self, number: int) -> Any:
+        return self.inputs[number] if number < len(self.inputs) else None
+
+    @property
+    def shapes_known(self) -> bool:
+        return all(known_shape(value) is not None for value in self.inputs if value is not None)
+
+
+def _static_shape(node: Node) -> list[int] | None:
+    shape = known_shape(node.inputs[0])
+    return (
+        list(map(int, shape))
+        if shape is not None and all(isinstance(n, tirx.IntImm) for n in shape)
+        else None
+    )
+
+
+def _shape(node: Node) -> Expr | None:
+    shape = _static_shape(node)
+    if shape is None:
+        return None
+    return relax.const(np.array(shape[node.attrs.get("start", 0) : node.attrs.get("end")], np.int64))
+
+
+def _size(node: Node) -> Expr | None:
+    shape = _static_shape(node)
+    return None if shape is None else relax.const(math.prod(shape), "int64")
+
+
+def _from_the_end(index: Any, extent: Any) -> Any:
+    index = index.astype("int64")
+    return tirx.Select(index < 0, index + extent, index)
+
+
+def _gather(node: Node) -> Expr | None:
+    """One primitive, so that the index is normalised where it is used."""
+    if not node.shapes_known:
+        return None
+    axis = node.attrs.get("axis", 0) % node.inputs[0].ty.ndim
+
+    def gather(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
+        end = axis + len(indices.shape)
+        shape = [*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]]
+
+        def element(*i: Any) -> Any:
+            return data(*i[:axis], _from_the_end(indices(*i[axis:end]), data.shape[axis]), *i[end:])
+
+        return te.compute(shape, element, "gather")
+
+    return node.builder.call_te(gather, *node.inputs)
+
+
+def _gather_elements(node: Node) -> Expr | None:
+    if not node.shapes_known:
+        return None
+    axis = node.attrs.get("axis", 0) % node.inputs[0].ty.ndim
+
+    def gather_elements(data: te.Tensor, indices: te.Tensor) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            return data(*i[:axis], _from_the_end(indices(*i), data.shape[axis]), *i[axis + 1 :])
+
+        return te.compute(indices.shape, element, "gather")
+
+    return node.builder.call_te(gather_elements, *node.inputs)
+
+
+def _layer_norm(node: Node) -> Expr:
+    """It covers every axis from `axis` on, whatever the scale's rank, and returns its statistics."""
+    x, scale, bias = node.inputs[0], node.inputs[1], node.optional(2)
+    dtype, rank = dtype_of(x), x.ty.ndim
+    wide, axes = value_type(dtype), list(range(node.attrs.get("axis", -1) % rank, rank))
+    emit = node.builder.normalize
+    x = emit(R.astype(x, wide))
+    mean = emit(R.mean(x, axes, keepdims=True))
+    centred = emit(R.subtract(x, mean))
+    variance = R.mean(R.multiply(centred, centred), axes, keepdims=True)
+    inverse = emit(R.rsqrt(R.add(variance, relax.const(node.attrs.get("epsilon", 1e-5), wide))))
+    y = R.multiply(R.multiply(centred, inverse), R.astype(scale, wide))
+    y = y if bias is None else R.add(y, R.astype(bias, wide))
+    return relax.Tuple([R.astype(y, dtype), R.astype(mean, "float32"), R.astype(inverse, "float32")])
+
+
+def _chain(operator: Callable[[Expr, Expr], Expr]) -> Callable[[Node], Expr | None]:
+    """TVM would stack the operands and reduce over the stack."""
+    return lambda node: functools.reduce(operator, node.inputs) if node.shapes_known else None
+
+
+def _mean(node: Node) -> Expr:
+    return R.divide(
+        functools.reduce(R.add, node.inputs), relax.const(len(node.inputs), dtype_of(node.inputs[0]))
+    )
+
+
+def _pow(node: Node) -> Expr | None:
+    """The exponent may have another type than the base."""
+    if not node.shapes_known:
+        return None
+    base, exponent = node.inputs
+    dtype = dtype_of(base)
+    if is_float(dtype):
+        return R.power(base, R.astype(exponent, dtype))
+    if is_constant(exponent) and exponent.ty.ndim == 0 and exponent.value.numpy() in (2, 3):
+        return functools.reduce(R.multiply, [base] * int(exponent.value.numpy()))
+    return R.astype(R.power(R.astype(base, "float64"), R.astype(exponent, "float64")), dtype)
+
+
+def _slice(node: Node) -> Expr | None:
+    if not node.shapes_known:
+        return None
+    if node.opset >= 10:
+        return convert_slice(node.builder, *(node.optional(n) for n in range(5)))
+    bounds = [
+        relax.const(np.array(node.attrs[k], np.int64)) if k in node.attrs else None
+        for k in ("starts", "ends", "axes")
+    ]
+    return convert_slice(node.builder, node.inputs[0], *bounds, None)
+
+
+CONVERTERS: dict[str, Callable[[Node], Expr | None]] = {
+    "Shape": _shape,
+    "Size": _size,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "LayerNormalization": _layer_norm,
+    "Max": _chain(R.maximum),
+    "Min": _chain(R.minimum),
+    "Sum": _chain(R.add),
+    "Mean": _mean,
+    "Pow": _pow,
+    "Slice": _slice,
+}

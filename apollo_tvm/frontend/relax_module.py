@@ -1,0 +1,44 @@
+"""A user's own Relax module as a source."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax, tirx
+
+from apollo_tvm.errors import ModelError
+from apollo_tvm.runtime.signature import Dimension, Input, Signature
+from relay_passes.bindings import known_shape
+from relay_passes.expr.parse import dtype_of
+
+
+def relax_signature(module: tvm.IRModule) -> Signature:
+    if "main" not in module or not isinstance(module["main"], relax.Function):
+        raise ModelError("the module has no Relax function named main")
+    inputs = []
+    for parameter in module["main"].params:
+        shape = known_shape(parameter)
+        if shape is None:
+            raise ModelError(
+                f"parameter {parameter.name!r} of main is not a tensor of known shape; use apollo_tvm.pipeline"
+            )
+        inputs.append(Input(parameter.name, dtype_of(parameter), tuple(map(_dimension, shape))))
+    result = module["main"].ret_ty
+    count = len(result.fields) if isinstance(result, relax.TupleType) else 1
+    return Signature(tuple(inputs), tuple(f"output{n}" for n in range(count)))
+
+
+def _dimension(extent: tvm.ir.Expr) -> Dimension:
+    if isinstance(extent, tirx.IntImm):
+        return int(extent.value)
+    return str(extent.name if isinstance(extent, tirx.Var) else extent)
+
+
+def specialize(module: tvm.IRModule, signature: Signature) -> tvm.IRModule:
+    """Bind the size variables that the signature fixes."""
+    sizes = {
+        extent: length
+        for parameter, wanted in zip(module["main"].params, signature.inputs, strict=True)
+        for extent, length in zip(known_shape(parameter) or (), wanted.shape or (), strict=True)
+        if isinstance(extent, tirx.Var) and isinstance(length, int)
+    }
+    return relax.transform.BindSymbolicVars(sizes, "main")(module) if sizes else module

@@ -1,0 +1,123 @@
+"""Turn planned tile loops into PrimFuncs, once for each distinct structure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from apollo_tvm.codegen.build import KERNEL
+from apollo_tvm.hardware import Cpu, Hardware
+from apollo_tvm.mdh.canonical import form_of
+from apollo_tvm.schedule.cpu.packing import Packing
+from apollo_tvm.schedule.function import Scheduled, schedule
+from apollo_tvm.schedule.layout import TileGroup
+from apollo_tvm.tir_passes.stitch_memory import StitchMemory
+from apollo_tvm.tir_passes.stitch_parallel import StitchParallel
+from apollo_tvm.tir_passes.tile_loops import refusal_of
+from relay_passes.expr.index import Size
+from relay_passes.expr.scalar import Buffer
+from relay_passes.expr.term import find, substitute
+from relay_passes.refusal import Refusal
+
+Argument = Size | Buffer | Packing
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A call of kernel `name`."""
+
+    name: str
+    arguments: Sequence[Argument]
+    outputs: Sequence[Buffer]
+
+
+class KernelTable:
+    """The twelve layers of a BERT cost one: groups that differ only in buffers share code."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self.functions: dict[str, tirx.PrimFunc] = {}
+        self._hardware = hardware
+        self._lowered: dict[TileGroup, Scheduled | Refusal] = {}
+        self._names: dict[Any, str | Refusal] = {}
+
+    def lower(self, group: TileGroup) -> Scheduled | Refusal:
+        """Layers I and II. The result's buffers are those of `group`."""
+        buffers = find([store for stage in group.stages for store in stage.mdh.stores], Buffer)
+        anonymous = {
+            buffer: type(buffer)(f"b{n}", buffer.dtype, buffer.size) for n, buffer in enumerate(buffers)
+        }
+        stages = tuple(replace(stage, mdh=stage.mdh.substituted(anonymous)) for stage in group.stages)
+        key = TileGroup(stages, tuple(anonymous[buffer] for buffer in group.outputs))
+        if key not in self._lowered:
+            self._lowered[key] = self._stitched(key)
+        lowered = self._lowered[key]
+        if isinstance(lowered, Refusal):
+            return lowered
+        own = {alias: buffer for buffer, alias in anonymous.items()}
+        packings = [replace(p, value=substitute([p.value], own)[0]) for p in lowered.packings]
+        inputs = [own.get(buffer, buffer) for buffer in lowered.inputs]
+        return replace(lowered, inputs=inputs, outputs=group.outputs, packings=packings)
+
+    def _stitched(self, group: TileGroup) -> Scheduled | Refusal:
+        scheduled = schedule(group, self._hardware)
+        if len(group.stages) == 1 or not isinstance(self._hardware, Cpu):
+            return scheduled
+        function = _apply(StitchMemory(self._hardware.tile_bytes), scheduled.function)
+        return refusal_of(function) or replace(scheduled, function=function)
+
+    def launch(self, groups: Sequence[TileGroup], branches: Sequence[Scheduled]) -> Launch | Refusal:
+        """Layer III, if there are several branches."""
+        wanted = [_arguments(branch) for branch in branches]
+        outputs = [buffer for branch in branches for buffer in branch.outputs]
+        arguments = list(dict.fromkeys(a for each in wanted for a in each if a not in outputs))
+        arguments.sort(key=lambda argument: not isinstance(argument, Size))
+        number = {argument: n for n, argument in enumerate([*arguments, *outputs])}
+        wiring = tuple(tuple(number[argument] for argument in each) for each in wanted)
+        key = (tuple(branch.function for branch in branches), wiring)
+        if key not in self._names:
+            function = branches[0].function if len(branches) == 1 else _apply(StitchParallel(), _joined(*key))
+            forms = dict.fromkeys(
+                form_of(stage.mdh).name.lower() for group in groups for stage in group.stages
+            )
+            name = "_".join([*list(forms)[:2], str(len(self.functions))])
+            self._names[key] = refusal_of(function) or name
+            if not refusal_of(function):
+                self.functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
+        found = self._names[key]
+        return found if isinstance(found, Refusal) else Launch(found, arguments, outputs)
+
+
+def _arguments(branch: Scheduled) -> list[Argument]:
+    packed: dict[Buffer, Packing] = {packing.buffer: packing for packing in branch.packings}
+    return [*branch.sizes, *(packed.get(buffer, buffer) for buffer in branch.inputs), *branch.outputs]
+
+
+def _joined(functions: Sequence[tirx.PrimFunc], wiring: Sequence[Sequence[int]]) -> tirx.PrimFunc:
+    """One function that runs the others in turn; `wiring` numbers each one's parameters."""
+    parameters: dict[int, Any] = {}
+    bodies = []
+    for function, numbers in zip(functions, wiring, strict=True):
+        function = s_tir.renew_defs(function)
+        shared: dict[Any, Any] = {}
+        for number, own in zip(numbers, function.params, strict=True):
+            if number not in parameters:
+                parameters[number] = _with_variables(own, shared)
+            shared[own] = parameters[number]
+        bodies.append(_with_variables(function.body, shared))
+    joined = tirx.PrimFunc([parameters[number] for number in sorted(parameters)], tirx.SeqStmt(bodies))
+    return joined.with_attr("tirx.noalias", True)
+
+
+def _with_variables(node: Any, replacements: dict[Any, Any]) -> Any:
+    return tvm_ffi.structural_map(
+        node, (tirx.Var, lambda variable: replacements.get(variable, variable)), order="pre"
+    )
+
+
+def _apply(transform: tvm.transform.Pass, function: tirx.PrimFunc) -> tirx.PrimFunc:
+    return transform(tvm.IRModule({"kernel": function}))["kernel"]

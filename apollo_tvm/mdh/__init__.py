@@ -1,0 +1,1 @@
+"""The Multi-Dimensional Homomorphism: the one form that planning and scheduling read."""

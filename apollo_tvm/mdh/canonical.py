@@ -1,0 +1,113 @@
+"""Bring an MDH to canonical axes, and name its form."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from dataclasses import replace
+
+from apollo_tvm.mdh.contraction import find_contraction
+from apollo_tvm.mdh.form import Mdh
+from relay_passes.expr.axes import split_axes
+from relay_passes.expr.index import ONE, ZERO, Axis, Index, product
+from relay_passes.expr.scalar import Load
+from relay_passes.expr.term import find, substitute
+
+WINDOW_POINTS = 64  # the most that are unrolled
+SHORT_RUN = 8  # fewer contiguous elements than this leave a vector mostly empty
+
+
+class Form(str, enum.Enum):
+    ELEMENTWISE = "element-wise"
+    BROADCAST = "broadcast"
+    TRANSPOSE = "transpose"
+    WINDOW = "window"
+    ALL_REDUCE = "all-reduce"
+    X_REDUCE = "x-reduce"
+    Y_REDUCE = "y-reduce"
+    CONTRACTION = "contraction"
+
+
+def canonical(mdh: Mdh) -> Mdh:
+    """Split axes until the views are affine, order them as in memory, and merge neighbours."""
+    mdh = _without_trivial_folds(mdh)
+    parts, stores = split_axes(mdh.axes, mdh.stores)
+    mdh = replace(mdh, stores=tuple(stores)).with_axes(parts)
+    written = mdh.final_stores[0].offset if mdh.final_stores else ZERO
+    if all(written.stride(axis) for axis in mdh.kept):
+        mdh = replace(mdh, kept=tuple(sorted(mdh.kept, key=lambda axis: -step(written, axis))))
+    mdh = replace(mdh, reduced=tuple(axis for axis in memory_order(mdh) if axis in mdh.reduced))
+    while pair := _contiguous_pair(mdh):
+        outer, inner = pair
+        whole = Axis(inner.name + "m", outer.extent * inner.extent)
+        mdh = mdh.substituted({outer: ZERO, inner: whole.index}).with_axes({outer: [], inner: [whole]})
+    return mdh.renamed({axis: Axis(f"i{n}", axis.extent) for n, axis in enumerate(mdh.axes, 1)})
+
+
+def _without_trivial_folds(mdh: Mdh) -> Mdh:
+    count = product(axis.extent for axis in mdh.reduced)
+    if count is ZERO:
+        mdh = replace(mdh, stores=tuple(mdh.final_stores), reduced=())
+        return mdh.substituted({fold: fold.identity for fold in mdh.folds})
+    if count is ONE:
+        mdh = mdh.substituted(dict.fromkeys(mdh.reduced, ZERO))
+        return replace(mdh, reduced=()).substituted({fold: fold.operand for fold in mdh.folds})
+    return mdh
+
+
+def _contiguous_pair(mdh: Mdh) -> tuple[Axis, Axis] | None:
+    indices = find(mdh.stores, Index)
+    for outer, inner in (*itertools.pairwise(mdh.kept), *itertools.pairwise(mdh.reduced)):
+        if all(index.coefficient(outer) is index.coefficient(inner) * inner.extent for index in indices):
+            return outer, inner
+    return None
+
+
+def step(offset: Index, axis: Axis) -> int:
+    """About how far `offset` moves with each iteration of `axis`."""
+    stride = offset.stride(axis)
+    if stride is not None:
+        return abs(stride.hint)
+    moved = substitute([offset], {axis: axis.index + 1})[0]
+    return abs(moved.hint - offset.hint) or 2
+
+
+def memory_order(mdh: Mdh) -> list[Axis]:
+    """All axes, outermost first, in the order that walks the largest input contiguously."""
+    loads = find(mdh.folds, Load) or mdh.loads
+    loads = sorted(loads, key=lambda load: -product(a.extent for a in mdh.axes if a in load.varies_with).hint)
+
+    def distance(axis: Axis) -> tuple[float, int]:
+        steps = (step(load.offset, axis) for load in loads if axis in load.offset.varies_with)
+        return -next(steps, float("inf")), axis.extent.hint
+
+    return sorted(mdh.axes, key=distance)
+
+
+def transposed_loads(mdh: Mdh) -> dict[Axis, list[Load]]:
+    """Loads that are contiguous along another axis than the output is, by that axis."""
+    found: dict[Axis, list[Load]] = {}
+    for load in mdh.loads:
+        for axis in mdh.kept[:-1]:
+            across = load.offset.stride(mdh.kept[-1])
+            if load.offset.stride(axis) is ONE and across is not None and abs(across.hint) > 4:
+                found.setdefault(axis, []).append(load)
+    return found
+
+
+def form_of(mdh: Mdh) -> Form:
+    if not mdh.reduced:
+        if transposed_loads(mdh):
+            return Form.TRANSPOSE
+        everywhere = all(load.varies_with.issuperset(mdh.kept) for load in mdh.loads)
+        return Form.ELEMENTWISE if everywhere else Form.BROADCAST
+    if not mdh.kept:
+        return Form.ALL_REDUCE
+    if find_contraction(mdh):
+        return Form.CONTRACTION
+    innermost = memory_order(mdh)[-1]
+    points = product(axis.extent for axis in mdh.reduced).value
+    short = all(axis.extent.hint < SHORT_RUN for axis in mdh.reduced)
+    if points is not None and points <= WINDOW_POINTS and short and mdh.block is None:
+        return Form.WINDOW
+    return Form.X_REDUCE if innermost in mdh.reduced else Form.Y_REDUCE

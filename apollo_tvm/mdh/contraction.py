@@ -1,0 +1,49 @@
+"""A contraction: a sum of products whose factors each ignore some kept axis."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from apollo_tvm.mdh.form import Mdh
+from relay_passes.classify import factors
+from relay_passes.expr.index import Axis
+from relay_passes.expr.scalar import Scalar, Weight, is_float
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """`out[batch, rows, columns] = sum(left[batch, rows, :] * right[batch, :, columns])`.
+
+    The columns hold the output's contiguous axis.
+    """
+
+    mdh: Mdh
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    left: Scalar
+    right: Scalar
+
+
+def find_contraction(mdh: Mdh) -> Contraction | None:
+    if len(mdh.folds) != 1 or not mdh.kept or mdh.swept_stores or mdh.block:
+        return None
+    fold = mdh.folds[0]
+    operands = factors(fold.operand) if fold.op == "add" and is_float(fold.dtype) else None
+    if operands is None:
+        return None
+    left, right = sorted(operands, key=lambda factor: mdh.kept[-1] in factor.varies_with)
+    if mdh.kept[-1] in left.varies_with or mdh.kept[-1] not in right.varies_with:
+        return None
+    columns = tuple(axis for axis in mdh.kept if axis not in left.varies_with)
+    rows = tuple(axis for axis in mdh.kept if axis not in right.varies_with and axis not in columns)
+    if not rows and not is_weight(right):
+        return None  # nothing is reused, so it is a plain reduction
+    batch = tuple(axis for axis in mdh.kept if axis not in rows + columns)
+    return Contraction(mdh, batch, rows, columns, left, right)
+
+
+def is_weight(factor: Scalar) -> bool:
+    """Whether a factor is known at compile time, so that it can be packed then."""
+    buffers = [term for term in factor.varies_with if not isinstance(term, Axis)]
+    return bool(buffers) and all(isinstance(buffer, Weight) for buffer in buffers)

@@ -1,0 +1,68 @@
+"""The whole compiler, as one list of TVM passes."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax
+from tvm.target import Target
+
+import relay_passes as partition
+from apollo_tvm.codegen.build import BuildKernels
+from apollo_tvm.cost.roofline import Roofline
+from apollo_tvm.fallback import PrepareFallbacks
+from apollo_tvm.fuse import FuseKernels
+from apollo_tvm.hardware import Cpu, describe, resolve_target
+
+
+def pipeline(target: str | Target = "cpu", layers: int = 3) -> tvm.transform.Pass:
+    """A pass for `tvm.compile(module, target, relax_pipeline=...)`.
+
+    `layers` is the highest of Apollo's layers that is on: 1 fuses loops, 2 also stitches
+    through fast memory, and 3 also packs independent kernels into one launch.
+    """
+    target = resolve_target(target)
+    passes = [*fusion_passes(target, layers), *building_passes(target)]
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        with target:
+            return tvm.transform.Sequential(passes)(module)
+
+    return tvm.transform.module_pass(run, 0, "Apollo")
+
+
+def fusion_passes(target: Target, layers: int) -> list[tvm.transform.Pass]:
+    if layers not in (1, 2, 3):
+        raise ValueError(f"layers must be 1, 2 or 3, not {layers!r}")
+    hardware = describe(target)
+    cost = Roofline(hardware if isinstance(hardware, Cpu) else describe(resolve_target("cpu")))
+    backend = partition.Backend(recompute_pays=cost.recompute_pays)
+    return [
+        relax.transform.InlinePrivateFunctions(),
+        partition.Decompose(),
+        partition.Simplify(),
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        partition.Legalize(),
+        partition.SeparateOutputs(),
+        partition.Classify(),
+        partition.ExtractSubgraphs(backend),
+        partition.Aggregate(backend),
+        FuseKernels(hardware, cost, backend, layers),
+    ]
+
+
+def building_passes(target: Target) -> list[tvm.transform.Pass]:
+    return [
+        BuildKernels(target),
+        PrepareFallbacks(target),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        relax.transform.CallTIRRewrite(),
+        relax.transform.StaticPlanBlockMemory(),
+        relax.transform.LowerAllocTensor(),
+        relax.transform.KillAfterLastUse(),
+        relax.transform.LowerRuntimeBuiltin(),
+        relax.transform.ComputePrimValue(),
+        relax.transform.VMShapeLower(),
+        relax.transform.AttachGlobalSymbol(),
+    ]

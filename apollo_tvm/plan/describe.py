@@ -1,0 +1,111 @@
+"""Write the planner's decisions down as a plan."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+
+import tvm
+from tvm import relax
+
+from apollo_tvm.cost.roofline import bytes_moved
+from apollo_tvm.mdh.canonical import Form, form_of
+from apollo_tvm.mdh.notation import notation
+from apollo_tvm.plan.report import Boundary, Kernel, Operator, StageReport
+from apollo_tvm.plan.stages import Stage
+from apollo_tvm.plan.stitching import Group
+from apollo_tvm.schedule.layout import TiledStage
+from relay_passes.expr.scalar import Buffer, Weight
+from relay_passes.operations import Tensors, operator_of
+from relay_passes.refusal import Refusal
+
+_SPLIT = Refusal("split", "partial results of a long reduction are combined in a second step")
+
+
+def describe_launch(
+    name: str,
+    branches: Sequence[Group],
+    refusals: Mapping[tuple[Buffer, Stage], Refusal],
+    tensors: Tensors,
+    seconds: float,
+) -> Kernel:
+    def label(buffer: Buffer) -> str:
+        if isinstance(buffer, Weight):
+            return "constant"
+        return str(tensors.tensor(buffer).name) if buffer in tensors else "partial results"
+
+    stages = [stage for branch in branches for stage in branch.stages]
+    operations = dict.fromkeys(operation for stage in stages for operation in stage.source.operations)
+    operators = [
+        Operator(
+            o.name, plain_name(o.operator), tuple(label(b) for b in o.inputs if not isinstance(b, Weight))
+        )
+        for o in operations
+    ]
+    boundaries = {}
+    for branch in branches:
+        for stage, buffer in (
+            (s, b) for s in branch.stages for b in s.mdh.inputs if b in branch.tiling.inputs
+        ):
+            why = (
+                (refusals.get((buffer, stage)) or stage.source.refusals.get(buffer))
+                if buffer in tensors
+                else _SPLIT
+            )
+            if why:
+                boundaries[buffer] = Boundary(label(buffer), why.code, why.detail)
+    reports = []
+    for tiled in (tiled for branch in branches for tiled in branch.tiling.stages):
+        buffers = (*tiled.mdh.inputs, *tiled.mdh.outputs)
+        labels = {
+            b: (label(b), tensors.shape(tensors.tensor(b)) if b in tensors else [b.size]) for b in buffers
+        }
+        reports.append(StageReport(form_of(tiled.mdh).value, *notation(tiled.mdh, labels), _tile(tiled)))
+    rules = [rule for stage in stages for rule in stage.source.rules]
+    rules += [rule for branch in branches for rule in _stitching_rules(branch)]
+    rules += ["parallelism: independent branches share a launch"] * (len(branches) > 1)
+    outputs = [buffer for branch in branches for buffer in branch.tiling.outputs]
+    return Kernel(
+        name=name,
+        operators=tuple(dict.fromkeys(operators)),
+        stages=tuple(reports),
+        rules=tuple(dict.fromkeys(rules)),
+        boundaries=tuple(boundaries.values()),
+        outputs=tuple(map(label, outputs)),
+        bytes_moved=sum(bytes_moved(branch.tiling) for branch in branches),
+        bytes_written=sum(buffer.byte_count for buffer in outputs),
+        estimated_seconds=seconds,
+    )
+
+
+def describe_fallback(module: tvm.IRModule, binding: relax.Binding, why: Refusal) -> Kernel:
+    op, name = operator_of(module, binding.value), str(binding.var.name)
+    inputs = tuple(str(variable.name) for variable in relax.analysis.free_vars(binding.value))
+    return Kernel(op, (Operator(name, plain_name(op), inputs),), outputs=(name,), fallback=why.detail)
+
+
+def plain_name(operator: str) -> str:
+    """`tir_exp1`, TVM's name for the second function that it made from `exp`, is `exp`."""
+    return re.sub(r"^tir_|\d+$", "", operator)
+
+
+def _tile(stage: TiledStage) -> str:
+    return " × ".join(f"{cut.length} of {cut.axis.extent}" for cut in stage.cuts) or "whole"
+
+
+def _stitching_rules(group: Group) -> list[str]:
+    reductions = (Form.X_REDUCE, Form.Y_REDUCE, Form.ALL_REDUCE)
+    rules = []
+    for first, second in itertools.combinations((stage.mdh for stage in group.stages), 2):
+        if not set(first.outputs).isdisjoint(second.inputs):
+            forms = form_of(first), form_of(second)
+            if forms[0] in reductions and not second.reduced:
+                rules.append("7: reduction into element-wise or broadcast")
+            elif forms[0] in reductions and forms[0] is forms[1]:
+                rules.append("8: reduction into reduction")
+            else:
+                rules.append("tile: the consumer reads only its own tile")
+        elif not set(first.inputs).isdisjoint(second.inputs):
+            rules.append("tile: readers of one input share a sweep")
+    return rules

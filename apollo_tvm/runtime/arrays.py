@@ -1,0 +1,51 @@
+"""Hand NumPy arrays and torch tensors to TVM and back, without copying."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+
+
+def is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def dtype_name(array: Any) -> str:
+    return str(array.dtype).removeprefix("torch.")
+
+
+class _Writable:
+    """TVM refuses a read-only array although it never writes an input, so hide the flag."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+        self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+
+
+def to_tvm(array: Any) -> Any:
+    if is_torch(array):
+        return tvm_ffi.from_dlpack(array.detach().contiguous())
+    if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:  # DLPack lacks ml_dtypes
+        return tvm.runtime.tensor(array)
+    if not array.flags.c_contiguous:
+        array = np.ascontiguousarray(array)
+    return tvm_ffi.from_dlpack(array if array.flags.writeable else np.asarray(_Writable(array)))
+
+
+def from_tvm(value: Any, as_torch: bool) -> Any:
+    """The result keeps TVM's memory alive, and returns it to TVM's pool when it is dropped."""
+    if isinstance(value, tvm_ffi.Array):
+        return tuple(from_tvm(item, as_torch) for item in value)
+    if not isinstance(value, tvm_ffi.Tensor):  # a shape, or one of its dimensions
+        array = np.array(value, np.int64)
+        return sys.modules["torch"].from_numpy(array) if as_torch else array
+    if as_torch:
+        return sys.modules["torch"].from_dlpack(value)
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError):  # on a GPU, or of a type that only ml_dtypes has
+        return value.numpy()

@@ -1,0 +1,94 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import relax
+from tvm.target import Target
+
+from apollo_tvm.errors import InputError
+from apollo_tvm.plan.report import Plan
+from apollo_tvm.runtime.arrays import dtype_name, from_tvm, is_torch, to_tvm
+from apollo_tvm.runtime.signature import Signature
+from apollo_tvm.runtime.threads import use_all_cores
+
+
+class Model:
+    """Call it with arrays, by position or by name. Made by `apollo_tvm.compile`."""
+
+    def __init__(self, executable: Any, signature: Signature, plan: Plan, target: Target) -> None:
+        self.plan = plan
+        self._executable = executable
+        self._signature = signature
+        self._on_gpu = target.kind.name == "cuda"
+        self._expected = [(each.shape, np.dtype(each.dtype)) for each in signature.inputs]
+        self._has_ml_dtypes = any(dtype.isbuiltin == 2 for _, dtype in self._expected)
+        self._local = threading.local()
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self._signature.inputs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._signature.outputs
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """NumPy in, NumPy out; torch in, torch out. Several results come as a tuple."""
+        arrays = self._signature.ordered(inputs, named)
+        main = getattr(self._local, "main", None) or self._start()
+        tensors = self._usual(arrays)
+        as_torch = tensors is None and any(map(is_torch, arrays))
+        try:
+            return from_tvm(main(*(tensors or self._checked(arrays))), as_torch)
+        except IndexError as error:
+            raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
+
+    def _machine(self) -> relax.VirtualMachine:
+        if self._on_gpu and not tvm.cuda().exist:
+            raise RuntimeError("this model was compiled for CUDA, and this machine has no CUDA GPU")
+        use_all_cores()
+        return relax.VirtualMachine(self._executable, tvm.cuda() if self._on_gpu else tvm.cpu())
+
+    def _start(self) -> Any:
+        """A virtual machine is not thread-safe, so each thread has one. They share the weights."""
+        self._local.main = self._machine()["main"]
+        return self._local.main
+
+    def _usual(self, arrays: Sequence[Any]) -> list[Any] | None:
+        """The quick way for plain arrays of exactly the compiled shapes; None for all else."""
+        for array, (shape, dtype) in zip(arrays, self._expected, strict=True):
+            if (
+                type(array) is not np.ndarray
+                or array.dtype is not dtype
+                or array.shape != shape
+                or not array.flags.carray
+            ):
+                return None
+        return None if self._on_gpu or self._has_ml_dtypes else list(map(tvm_ffi.from_dlpack, arrays))
+
+    def _checked(self, arrays: Sequence[Any]) -> list[Any]:
+        sizes: dict[str, tuple[int, str]] = {}
+        tensors = []
+        for expected, value in zip(self._signature.inputs, arrays, strict=True):
+            array = value if is_torch(value) else np.asarray(value)
+            expected.check_dtype(dtype_name(array))
+            expected.check_shape(array.shape, sizes)
+            tensor = to_tvm(array)
+            if not self._on_gpu and tensor.device != tvm.cpu():
+                raise InputError(
+                    f"input {expected.name!r}: expected a CPU tensor, got one on {tensor.device}"
+                )
+            tensors.append(tensor.copyto(tvm.cuda()) if self._on_gpu else tensor)
+        return tensors
+
+    def _integer_ranges(self, arrays: Sequence[Any]) -> str:
+        inputs = zip(self._signature.inputs, arrays, strict=True)
+        integers = [(each.name, np.asarray(array)) for each, array in inputs if "int" in each.dtype]
+        return "".join(f"; input {name!r} holds {a.min()} to {a.max()}" for name, a in integers if a.size)

@@ -1,0 +1,1 @@
+"""Tile bodies for CPUs."""

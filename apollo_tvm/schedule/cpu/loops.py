@@ -1,0 +1,84 @@
+"""Loop shapes that the CPU schedules share: nests, blocks, and vectors with masked tails."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from apollo_tvm.codegen.lanes import Lane, lane_axis
+from apollo_tvm.codegen.vector_math import polynomials
+from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.hardware import Cpu
+from apollo_tvm.mdh.form import Store
+from relay_passes.expr.index import ZERO, Axis, Index, as_index, least
+from relay_passes.expr.scalar import TRUE, Scalar, guarded, not_negative
+from relay_passes.expr.term import rewrite, substitute
+
+Point = Mapping[Axis, Index]
+
+
+def blocks(writer: Writer, extent: Index, length: int) -> Iterator[tuple[Index, Index]]:
+    """Start and length: inside a loop over the full blocks, then for the rest if there is any."""
+    full = extent // length
+    if full is not ZERO:
+        with writer.loop(full) as block:
+            yield block * length, as_index(length)
+    rest = extent - full * length
+    if rest.value is None:
+        with writer.when(not_negative(rest - 1)):
+            yield full * length, least(rest, length - 1)
+    elif rest is not ZERO:
+        yield full * length, rest
+
+
+@dataclass(frozen=True)
+class Vector:
+    """Consecutive iterations of an axis, one in each lane where `mask` holds."""
+
+    position: Index
+    mask: Scalar
+    lane: Lane
+
+    def of(self, value: Scalar, axis: Axis, point: Point) -> Scalar:
+        return guarded(substitute([value], {**point, axis: self.position})[0], self.mask, self.lane)
+
+    def stores(self, stores: Sequence[Store], axis: Axis, point: Point) -> list[Store]:
+        placed = substitute(stores, {**point, axis: self.position})
+        if self.mask is TRUE:
+            return placed
+        return [
+            Store(s.buffer, s.offset, guarded(s.value, self.mask, self.lane), self.mask & s.guard)
+            for s in placed
+        ]
+
+
+def vector_at(start: Index, remaining: Index, width: int) -> Vector:
+    lane = lane_axis(width)
+    return Vector(start + lane.index, not_negative(remaining - 1 - lane.index), lane)
+
+
+def vectors(writer: Writer, extent: Index, width: int, unroll: int) -> Iterator[list[Vector]]:
+    """Groups of vectors that cover `extent`, each yielded inside the loop that repeats it."""
+    for start, length in blocks(writer, extent, width * unroll):
+        if length.value is not None:
+            yield [vector_at(start + at, length - at, width) for at in range(0, length.value, width)]
+        else:
+            with writer.loop(length.ceildiv(width)) as step:
+                yield [vector_at(start + step * width, length - step * width, width)]
+
+
+def width_for(extent: Index, cpu: Cpu) -> int:
+    """The machine's vector width, or a narrower one that still holds a short axis."""
+    longest = extent.interval[1]
+    return next(width for width in (2, 4, 8, 16) if width >= min(longest, cpu.lanes))
+
+
+def unroll_for(work: int, cpu: Cpu) -> int:
+    """Enough independent chains to hide latency, without a huge loop body."""
+    return 1 if work > 150 else 2 if work > 60 or (work > 15 and cpu.registers < 32) else 4
+
+
+def emit(writer: Writer, stores: Sequence[Store], cpu: Cpu) -> None:
+    """Assign, with transcendental functions as polynomials."""
+    wide, narrow, full = polynomials(cpu.avx512), polynomials(False), lane_axis(16)
+    writer.assign(rewrite(stores, lambda term: (wide if full in term.varies_with else narrow)(term)))

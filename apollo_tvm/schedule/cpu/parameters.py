@@ -1,0 +1,108 @@
+"""The few named parameters of the CPU schedules, and their untuned values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+
+from apollo_tvm.hardware import Cpu
+from apollo_tvm.mdh.canonical import Form, form_of, memory_order, transposed_loads
+from apollo_tvm.mdh.contraction import Contraction, find_contraction
+from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.schedule.cpu.contraction import RegisterTile, as_matrices
+from apollo_tvm.schedule.layout import TiledStage
+from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length
+from relay_passes.expr.index import Axis, product
+
+MOST_ROWS = 12
+DEPTH = 512  # fixed, because it decides the order of the additions
+
+
+@lru_cache(maxsize=4096)
+def register_tile(rows: int, columns: int, cpu: Cpu) -> tuple[RegisterTile, float]:
+    """The best register tile for a block of results, and the share of peak that it can reach."""
+    rows, vectors = max(rows, 1), max(-(-columns // cpu.lanes), 1)
+
+    def pieces(total: int, size: int) -> list[tuple[int, int]]:
+        return [(size, total // size), (total % size, int(total % size > 0))]
+
+    def slots(height: int, width: int) -> float:
+        """An FMA takes one; so does a load, on other ports; eight in flight hide the latency."""
+        return sum(
+            n * m * (max(h * w, h + w, 8) + 0.25 * h + 0.5 * w)
+            for h, n in pieces(rows, height)
+            for w, m in pieces(vectors, width)
+        )
+
+    shapes = [(h, w) for h in range(1, MOST_ROWS + 1) for w in range(1, 9) if h * w + w + 1 <= cpu.registers]
+    height, width = min(shapes, key=lambda shape: slots(*shape))
+    useful = rows * columns / cpu.lanes
+    return RegisterTile(height, width, DEPTH), min(1.15 * max(useful, 1) / slots(height, width), 1)
+
+
+def tile_extents(stage: TiledStage) -> dict[Axis, int]:
+    whole = {axis: axis.extent.hint for axis in stage.mdh.axes}
+    return whole | {cut.axis: min(cut.length, whole[cut.axis]) for cut in stage.cuts}
+
+
+def register_tile_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> tuple[RegisterTile, float]:
+    extents = tile_extents(stage)
+    return register_tile(*(math.prod(extents[a] for a in axes) for axes in (roles.rows, roles.columns)), cpu)
+
+
+def tilings_alone(mdh: Mdh, cpu: Cpu) -> Iterator[TiledStage]:
+    """Ways to tile a stage that has a kernel to itself."""
+    roles = find_contraction(mdh)
+    if roles is not None:
+        yield from _contraction_tilings(roles, cpu)
+    else:
+        yield TiledStage(mdh, tuple(_memory_bound_cuts(mdh, cpu)))
+    if mdh.block is None and all(axis.extent.value is not None for axis in mdh.axes):
+        yield TiledStage(mdh, ())
+
+
+def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
+    form, wanted = form_of(mdh), cpu.tile_elements
+    if mdh.block is not None:
+        order = memory_order(mdh)
+        outer = [axis for axis in order[: order.index(mdh.block[0])] if axis in mdh.kept]
+        return [*(Cut(axis, 1) for axis in outer), Cut(*mdh.block)]
+    if form is Form.TRANSPOSE:
+        down, across = next(iter(transposed_loads(mdh))), mdh.kept[-1]
+        rest = [Cut(axis, 1) for axis in mdh.kept[:-1] if axis is not down]
+        sides = [Cut(axis, even_length(axis, 64, cpu.lanes)) for axis in (down, across)]
+        return [*rest, *(cut for cut in sides if cut.axis.extent.interval[1] > cut.length)]
+    folded = max(product(axis.extent for axis in mdh.reduced).hint, 1)
+    if form is Form.Y_REDUCE:  # narrower strips of columns would defeat the hardware's prefetch
+        wanted = max(wanted, folded * 256)
+    kept = (
+        mdh.kept
+        if form in (Form.WINDOW, Form.ELEMENTWISE, Form.BROADCAST)
+        else [a for a in memory_order(mdh) if a in mdh.kept]
+    )
+    if (
+        form is Form.X_REDUCE
+        and kept
+        and memory_order(mdh).index(kept[-1]) > memory_order(mdh).index(mdh.reduced[0])
+    ):
+        wanted = max(wanted, folded * 32)
+    return cut_outermost(kept, folded, wanted, 1 if form is Form.X_REDUCE else 4 * cpu.lanes)
+
+
+def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
+    m = as_matrices(roles.mdh, roles, merge_depth=False)
+    rows, columns = m.row.extent.hint, m.column.extent.hint
+    tile, _ = register_tile(rows, columns, cpu)
+    batch = [Cut(axis, 1) for axis in m.batch]
+    for height in _lengths(rows, tile.rows) if roles.rows else [0]:
+        for width in _lengths(columns, tile.vectors * cpu.lanes):
+            cuts = [Cut(m.row, height)] * bool(height) + [Cut(m.column, width)]
+            yield TiledStage(m.mdh, (*batch, *(c for c in cuts if c.length < c.axis.extent.interval[1])))
+
+
+def _lengths(extent: int, multiple: int) -> list[int]:
+    """Multiples that cut an extent into 1, 2, 3, 4, 6, 8, … nearly equal parts."""
+    units = max(-(-extent // multiple), 1)
+    parts = (factor << power for power in range(units.bit_length() + 1) for factor in (1, 3))
+    return sorted({-(-units // count) * multiple for count in parts})

@@ -1,0 +1,109 @@
+"""Stages that share a tile loop, and the layout of what they pass to each other."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from apollo_tvm.mdh.form import Mdh, Store
+from apollo_tvm.schedule.tiles import Cut, tile_count
+from relay_passes.expr.index import ZERO, Index, as_index, flatten, product
+from relay_passes.expr.scalar import Buffer, Load, load
+from relay_passes.expr.term import Term
+
+
+@dataclass(frozen=True)
+class TiledStage:
+    mdh: Mdh
+    cuts: tuple[Cut, ...]
+    """The n-th cuts of all the stages of a group have the same extent and length."""
+
+
+@dataclass(frozen=True)
+class TileGroup:
+    """What one tile loop computes."""
+
+    stages: tuple[TiledStage, ...]
+    outputs: tuple[Buffer, ...]
+    """What is needed after the loop; everything else that it writes stays in the tile."""
+
+    @property
+    def tiles(self) -> Index:
+        return tile_count(self.stages[0].cuts)
+
+    @cached_property
+    def intermediates(self) -> list[Buffer]:
+        return passed_on([stage.mdh for stage in self.stages])
+
+    @cached_property
+    def inputs(self) -> list[Buffer]:
+        read = (buffer for stage in self.stages for buffer in stage.mdh.inputs)
+        return [buffer for buffer in dict.fromkeys(read) if buffer not in self.intermediates]
+
+
+def passed_on(stages: Sequence[Mdh]) -> list[Buffer]:
+    read = {buffer for mdh in stages for buffer in mdh.inputs}
+    return [buffer for mdh in stages for buffer in mdh.outputs if buffer in read]
+
+
+@dataclass(frozen=True, eq=False)
+class TileBuffer(Buffer):
+    """An intermediate with one row of `size` elements for each tile; this is row `row`."""
+
+    row: Index
+
+
+def tile_layout(group: TileGroup) -> list[TiledStage]:
+    """The stages, with each intermediate re-laid as `[tile][the tile's elements]`.
+
+    The row is worked out from each access, not assumed: StitchMemory checks that it is the
+    tile's own.
+    """
+    strides = {}
+    for stage in group.stages:
+        for store in stage.mdh.stores:
+            if store.buffer in group.intermediates:
+                strides[store.buffer] = [store.offset.coefficient(cut.axis) for cut in stage.cuts]
+    return [replace(stage, mdh=_relaid(stage, strides, group.outputs)) for stage in group.stages]
+
+
+def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Collection[Buffer]) -> Mdh:
+    def relay(term: Term) -> Term:
+        if isinstance(term, Load) and term.buffer in strides:
+            return load(*_in_tile(term.buffer, term.offset, strides[term.buffer], stage.cuts), term.guard)
+        return term
+
+    stores = []
+    for store in stage.mdh.rewritten(relay).stores:
+        if store.buffer in strides:
+            stores.append(
+                Store(
+                    *_in_tile(store.buffer, store.offset, strides[store.buffer], stage.cuts),
+                    store.value,
+                    store.guard,
+                )
+            )
+        if store.buffer not in strides or store.buffer in outputs:
+            stores.append(store)
+    return replace(stage.mdh, stores=tuple(stores))
+
+
+def _in_tile(
+    buffer: Buffer, offset: Index, strides: Sequence[Index], cuts: Sequence[Cut]
+) -> tuple[Buffer, Index]:
+    """See the buffer as `[rest, cut axis, rest, …]`, and keep only a tile's length of each cut axis."""
+    coordinates: list[Index] = []
+    shape: list[Index] = []
+    tile = [ZERO] * len(cuts)
+    above = buffer.size
+    for n in sorted(range(len(cuts)), key=lambda n: -strides[n].hint):
+        stride, cut = strides[n], cuts[n]
+        period = stride * cut.axis.extent
+        along = offset % period // stride
+        coordinates += [offset // period, along % cut.length]
+        shape += [above // period, as_index(cut.length)]
+        tile[n], offset, above = along // cut.length, offset % stride, stride
+    row = flatten(tile, [cut.count for cut in cuts])
+    shape.append(above)
+    return TileBuffer(buffer.name, buffer.dtype, product(shape), row), flatten([*coordinates, offset], shape)

@@ -1,0 +1,35 @@
+"""The tile-loop contract: one outermost parallel loop whose body computes one tile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.schedule.layout import TileBuffer, TiledStage
+from apollo_tvm.schedule.tiles import restrict
+from relay_passes.expr.index import ONE, Axis, Index, unflatten
+from relay_passes.expr.term import find, substitute
+
+
+def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> Mdh:
+    """Bind the coordinates of tile number `tile`, and return the MDH of that tile."""
+    counts = [cut.count for cut in stage.cuts]
+    numbers = unflatten(tile, counts)
+    starts = {
+        cut.axis: number * cut.length + Axis("within", cut.length * ONE).index
+        for cut, number in zip(stage.cuts, numbers, strict=True)
+    }
+    for buffer in find(stage.mdh.stores, TileBuffer):
+        row = substitute([buffer.row], starts)[0]
+        writer.storage[buffer] = replace(writer.storage[buffer], row=row)
+    coordinates = [writer.let("at", number, count) for number, count in zip(numbers, counts, strict=True)]
+    return restrict(stage.mdh, stage.cuts, coordinates)
+
+
+@contextmanager
+def nest(writer: Writer, axes: Sequence[Axis]) -> Iterator[dict[Axis, Index]]:
+    with ExitStack() as stack:
+        yield {axis: stack.enter_context(writer.loop(axis.extent)) for axis in axes}

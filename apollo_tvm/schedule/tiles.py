@@ -1,0 +1,62 @@
+"""A tile of an MDH is again an MDH, over shorter axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from apollo_tvm.mdh.form import Mdh
+from relay_passes.expr.index import Axis, Index, as_index, least, product
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis that is shared out among tiles, `length` iterations to each."""
+
+    axis: Axis
+    length: int
+
+    @property
+    def count(self) -> Index:
+        return self.axis.extent.ceildiv(self.length)
+
+
+def tile_count(cuts: Sequence[Cut]) -> Index:
+    return product(cut.count for cut in cuts)
+
+
+def restrict(mdh: Mdh, cuts: Sequence[Cut], coordinates: Sequence[Index]) -> Mdh:
+    """The part of `mdh` that the tile at `coordinates` computes. Axes keep their names."""
+    parts, values = {}, {}
+    for cut, coordinate in zip(cuts, coordinates, strict=True):
+        start = coordinate * cut.length
+        even = cut.axis.extent.exact_quotient(as_index(cut.length)) is not None
+        extent = as_index(cut.length) if even else least(cut.length, cut.axis.extent - start)
+        parts[cut.axis] = [Axis(cut.axis.name, extent)]
+        values[cut.axis] = start + parts[cut.axis][0].index
+    return replace(mdh.substituted(values).with_axes(parts), block=None)
+
+
+def cut_outermost(axes: Sequence[Axis], inner: int, wanted: int, multiple: int = 1) -> list[Cut]:
+    """Cut `axes` so that a tile holds about `wanted` iterations, `inner` of them per point.
+
+    The last axis is cut only at multiples of `multiple`.
+    """
+    for at in reversed(range(len(axes))):
+        extent = max(axes[at].extent.hint, 1)
+        if inner * extent >= 2 * wanted or (axes[at].extent.value is None and at < len(axes) - 1):
+            length = even_length(axes[at], max(wanted // inner, 1), multiple if at == len(axes) - 1 else 1)
+            return [*(Cut(axis, 1) for axis in axes[:at]), Cut(axes[at], length)]
+        inner *= extent
+    symbolic = bool(axes) and axes[0].extent.value is None
+    return (
+        [Cut(axes[0], -(-wanted * axes[0].extent.hint // inner // multiple) * multiple)] if symbolic else []
+    )
+
+
+def even_length(axis: Axis, wanted: int, multiple: int = 1) -> int:
+    """A multiple near `wanted`; one that divides the axis if there is such, so no tile is ragged."""
+    wanted = -(-wanted // multiple) * multiple
+    extent = axis.extent.value or 0
+    nearby = range(wanted, wanted // 2, -multiple)
+    return next((length for length in nearby if extent % length == 0), wanted)

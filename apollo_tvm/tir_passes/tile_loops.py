@@ -1,0 +1,101 @@
+"""Read a PrimFunc as a sequence of tile loops, and find what each one touches."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from relay_passes.refusal import Refusal
+
+REFUSAL = "apollo.refusal"
+_MASKED_INDEX = {"tirx.masked_load": 1, "tirx.masked_store": 2}  # where the indices start
+
+
+@dataclass(frozen=True)
+class Touch:
+    buffer: Any
+    indices: list[Any]
+    writes: bool
+
+
+def tile_loops(function: tirx.PrimFunc) -> tuple[list[Any], list[tirx.For]] | Refusal:
+    """The buffers that the function allocates, and the loops that follow."""
+    statements = list(tirx.stmt_list(function.body))
+    loops = [s for s in statements if isinstance(s, tirx.For) and s.kind == tirx.ForKind.PARALLEL]
+    buffers = [s.buffer for s in statements if isinstance(s, tirx.AllocBuffer)]
+    if not loops or len(loops) + len(buffers) < len(statements):
+        return Refusal("no-tile-loop", "the body is not a sequence of parallel loops")
+    if not all(isinstance(loop.min, tirx.IntImm) and loop.min.value == 0 for loop in loops):
+        return Refusal("no-tile-loop", "a tile loop does not start at zero")
+    return buffers, loops
+
+
+def touches(statement: tirx.Stmt) -> list[Touch]:
+    found: list[Touch] = []
+
+    def call(node: tvm.ir.Call) -> None:
+        if start := _MASKED_INDEX.get(node.op.name):
+            found.append(Touch(node.args[0], list(node.args)[start:-1], start == 2))
+
+    tvm_ffi.structural_walk(
+        statement,
+        [
+            (tvm.ir.TensorLoad, lambda node: found.append(Touch(node.source, list(node.indices), False))),
+            (tirx.BufferStore, lambda node: found.append(Touch(node.buffer, list(node.indices), True))),
+            (tvm.ir.Call, call),
+        ],
+    )
+    return found
+
+
+def drop_rows(statement: tirx.Stmt, replacements: Mapping[Any, Any]) -> tirx.Stmt:
+    """Turn `buffer[row, i]` into `replacement[i]`."""
+
+    def load(node: tvm.ir.TensorLoad) -> Any:
+        new = replacements.get(node.source)
+        return node if new is None else tirx.BufferLoad(new, list(node.indices)[1:])
+
+    def store(node: tirx.BufferStore) -> Any:
+        new = replacements.get(node.buffer)
+        return node if new is None else tirx.BufferStore(new, node.value, list(node.indices)[1:])
+
+    def call(node: tvm.ir.Call) -> Any:
+        start = _MASKED_INDEX.get(node.op.name)
+        if start is None or node.args[0] not in replacements:
+            return node
+        arguments = list(node.args)
+        arguments[0] = replacements[arguments[0]]
+        del arguments[start]
+        return tirx.call_intrin(node.ty, node.op, *arguments)
+
+    return tvm_ffi.structural_map(
+        statement, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tvm.ir.Call, call)]
+    )
+
+
+def stitching_pass(
+    name: str, stitch: Callable[[tirx.PrimFunc], tirx.PrimFunc | Refusal]
+) -> tvm.transform.Pass:
+    """A refused function keeps its body, and gains the reason as an attribute."""
+
+    def run(
+        function: tirx.PrimFunc, _module: tvm.IRModule, _context: tvm.transform.PassContext
+    ) -> tirx.PrimFunc:
+        result = stitch(function)
+        return (
+            function.with_attr(REFUSAL, json.dumps([result.code, result.detail]))
+            if isinstance(result, Refusal)
+            else result
+        )
+
+    return tirx.transform.prim_func_pass(run, opt_level=0, name=name)
+
+
+def refusal_of(function: tirx.PrimFunc) -> Refusal | None:
+    return Refusal(*json.loads(function.attrs[REFUSAL])) if REFUSAL in function.attrs else None

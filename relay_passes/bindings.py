@@ -1,0 +1,130 @@
+"""Walk and rewrite the bindings of Relax functions, nested scopes included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tvm
+from tvm import relax
+
+Rewrite = Callable[["Editor", relax.Var, relax.Expr], relax.Expr | None]
+
+
+def op_name(expr: relax.Expr) -> str | None:
+    """`nn.softmax` for a call of `relax.nn.softmax`."""
+    if isinstance(expr, relax.Call) and isinstance(expr.op, tvm.ir.Op):
+        return str(expr.op.name).removeprefix("relax.")
+    return None
+
+
+def called_function(module: tvm.IRModule, expr: relax.Expr) -> tvm.tirx.PrimFunc | None:
+    return module[expr.args[0]] if op_name(expr) == "call_tir" else None
+
+
+def is_constant(expr: Any) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+
+
+def known_shape(tensor: relax.Expr) -> list[Any] | None:
+    if isinstance(tensor.ty, relax.TensorType) and isinstance(tensor.ty.shape, relax.ShapeExpr):
+        return list(tensor.ty.shape.values)
+    return None
+
+
+def entry_functions(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:
+    """The Relax functions that are not already fused or handed to another compiler."""
+    return [
+        (name, function)
+        for name, function in module.functions_items()
+        if isinstance(function, relax.Function) and not {"Primitive", "Codegen"} & set(function.attrs.keys())
+    ]
+
+
+def rewrite_blocks(
+    builder: relax.BlockBuilder, rewrite: Callable[[relax.BindingBlock], Sequence[relax.BindingBlock]]
+) -> tvm.IRModule:
+    """Replace every binding block. The replacements must bind the same variables."""
+
+    def scope(body: relax.SeqExpr) -> relax.SeqExpr:
+        blocks = [new for block in body.blocks for new in rewrite(branches_first(block))]
+        return relax.SeqExpr(blocks, body.body)
+
+    def branches_first(block: relax.BindingBlock) -> relax.BindingBlock:
+        bindings = list(block.bindings)
+        for at, binding in enumerate(bindings):
+            if isinstance(branch := binding.value, relax.If):
+                value = relax.If(branch.cond, scope(branch.true_branch), scope(branch.false_branch))
+                bindings[at] = relax.VarBinding(binding.var, value)
+        return type(block)(bindings)
+
+    for name, function in entry_functions(builder.get()):
+        body = scope(function.body)
+        function = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+        builder.update_func(name, builder.normalize(function))
+    return builder.get()
+
+
+class Editor:
+    """Adds bindings in front of the one that is being rewritten."""
+
+    def __init__(self, module: tvm.IRModule) -> None:
+        self.module = module
+        self.builder = relax.BlockBuilder(module)
+        self.bindings: list[relax.Binding] = []
+        self.values: dict[relax.Var, relax.Expr] = {}
+
+    def resolve(self, expr: relax.Expr) -> relax.Expr:
+        """The constant or tuple that a variable stands for; otherwise `expr` itself."""
+        value = self.values.get(expr)
+        return value if is_constant(value) or isinstance(value, relax.Tuple) else expr
+
+    def bind(self, variable: relax.Var, value: relax.Expr) -> None:
+        self.values[variable] = value
+        self.bindings.append(relax.VarBinding(variable, value))
+
+    def emit(self, value: relax.Expr, name: str) -> relax.Var:
+        value = self.flatten(value, name)
+        variable = relax.Var(name, value.ty)
+        self.bind(variable, value)
+        return variable
+
+    def flatten(self, tree: relax.Expr, name: str) -> relax.Expr:
+        """Bind the calls nested in `tree`, each once, under names that start with `name`."""
+        done: dict[relax.Expr, relax.Expr] = {}
+
+        def leaf(expr: relax.Expr) -> relax.Expr:
+            if isinstance(expr, relax.Tuple):
+                return relax.Tuple([leaf(field) for field in expr.fields])
+            if op_name(expr) is None or tvm.ir.is_prim_expr(expr):
+                return expr
+            if expr not in done:
+                value = with_leaves(expr)
+                done[expr] = relax.Var(f"{name}/{op_name(expr)}", value.ty)
+                self.bind(done[expr], value)
+            return done[expr]
+
+        def with_leaves(call: relax.Call) -> relax.Expr:
+            arguments = [leaf(argument) for argument in call.args]
+            return self.builder.normalize(relax.Call(call.op, arguments, call.attrs, call.ty_args))
+
+        return with_leaves(tree) if op_name(tree) else self.builder.normalize(leaf(tree))
+
+
+def rewrite_bindings(module: tvm.IRModule, rewrite: Rewrite) -> tvm.IRModule:
+    """Give `rewrite` every binding in order; it returns a new value, or None to keep the old."""
+    editor = Editor(module)
+
+    def block(old: relax.BindingBlock) -> list[relax.BindingBlock]:
+        editor.bindings = []
+        for binding in old.bindings:
+            if isinstance(binding, relax.VarBinding):
+                new = rewrite(editor, binding.var, binding.value)
+                editor.bind(
+                    binding.var, binding.value if new is None else editor.flatten(new, binding.var.name)
+                )
+            else:
+                editor.bindings.append(binding)
+        return [type(old)(editor.bindings)]
+
+    return rewrite_blocks(editor.builder, block)

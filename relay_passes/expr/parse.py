@@ -1,0 +1,129 @@
+"""The one parser from TVM's expressions to ours."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from relay_passes.expr import scalar
+from relay_passes.expr.index import Index, Size, flatten
+from relay_passes.expr.scalar import TRUE, Buffer, Scalar
+
+_OPERATORS = {
+    tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div", tirx.Mod: "mod",
+    tirx.FloorDiv: "floordiv", tirx.FloorMod: "floormod", tirx.Min: "min", tirx.Max: "max",
+    tirx.LT: "lt", tirx.LE: "le", tirx.EQ: "eq", tirx.And: "and", tirx.Or: "or",
+    tirx.BitwiseAnd: "bitwise_and", tirx.BitwiseOr: "bitwise_or", tirx.BitwiseXor: "bitwise_xor",
+    tirx.LShift: "shift_left", tirx.RShift: "shift_right",
+}  # fmt: skip
+VALUE_TYPES = frozenset(
+    "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
+)
+
+
+class Unreadable(Exception):
+    """The TIR says something that our expressions cannot."""
+
+
+def dtype_of(typed: Any) -> str:
+    """The element type of a TVM expression, buffer or tensor, as text."""
+    dtype = typed.ty.dtype
+    return str(getattr(dtype, "dtype", dtype))
+
+
+def parse_size(expr: Any) -> Index:
+    """An integer expression whose variables are all sizes."""
+    return Parser({}, {}).index(expr)
+
+
+def parse_shape(shape: Sequence[Any]) -> tuple[Index, ...]:
+    return tuple(parse_size(extent) for extent in shape)
+
+
+class Parser:
+    """Reads expressions, given what their variables and buffers stand for."""
+
+    def __init__(self, variables: Mapping[Any, Index], buffers: Mapping[Any, Buffer]) -> None:
+        self._variables = variables
+        self._buffers = buffers
+        self._bound: dict[Any, Scalar] = {}
+        self._done: dict[tuple[Any, Scalar], Scalar] = {}
+
+    def index(self, expr: Any) -> Index:
+        index = scalar.index_of(self.scalar(expr))
+        if index is None:
+            raise Unreadable(f"the size {expr} is not plain integer arithmetic")
+        return index
+
+    def scalar(self, expr: Any, guard: Scalar = TRUE) -> Scalar:
+        """The value of `expr`, which is needed only where `guard` holds."""
+        key = (expr.__chandle__(), guard)
+        if key not in self._done:
+            if dtype_of(expr) not in VALUE_TYPES:
+                raise Unreadable(f"it computes in {dtype_of(expr)}")
+            self._done[key] = self._parse(expr, guard)
+        return self._done[key]
+
+    def _parse(self, expr: Any, guard: Scalar) -> Scalar:
+        def read(part: Any) -> Scalar:
+            return self.scalar(part, guard)
+
+        if op := _OPERATORS.get(type(expr)):
+            return scalar.apply(op, read(expr.a), read(expr.b))
+        match expr:
+            case tirx.IntImm() | tirx.FloatImm():
+                return scalar.constant(expr.value, dtype_of(expr))
+            case tirx.Var() if expr in self._bound:
+                return self._bound[expr]
+            case tirx.Var() if dtype_of(expr) in ("int32", "int64"):
+                index = self._variables.get(expr) or Size(expr).index
+                return scalar.index_value(index, dtype_of(expr))
+            case tirx.GT():
+                return read(expr.a) > read(expr.b)
+            case tirx.GE():
+                return read(expr.a) >= read(expr.b)
+            case tirx.NE():
+                return ~scalar.apply("eq", read(expr.a), read(expr.b))
+            case tirx.Not():
+                return ~read(expr.a)
+            case tirx.BitwiseNot():
+                return scalar.apply("not" if dtype_of(expr) == "bool" else "bitwise_not", read(expr.a))
+            case tirx.Cast():
+                return scalar.cast(read(expr.value), dtype_of(expr))
+            case tirx.Select():
+                return scalar.select(*map(read, (expr.condition, expr.true_value, expr.false_value)))
+            case tirx.Let():
+                self._bound[expr.var] = read(expr.value)
+                return read(expr.body)
+            case tvm.ir.TensorLoad() if expr.source in self._buffers:
+                return self._load(expr, guard)
+            case tvm.ir.Call() if isinstance(expr.op, tvm.ir.Op):
+                return self._call(expr.op.name.rpartition(".")[2], expr.args, guard)
+        raise Unreadable(f"it uses {type(expr).__name__}")
+
+    def _load(self, expr: Any, guard: Scalar) -> Scalar:
+        shape = [self.index(extent) for extent in expr.source.shape]
+        coordinates = []
+        for position, limit in zip(expr.indices, shape, strict=True):
+            value = self.scalar(position, guard)
+            coordinates.append(scalar.index_of(value) or scalar.coordinate(value, limit, guard))
+        return scalar.load(self._buffers[expr.source], flatten(coordinates, shape), guard)
+
+    def _call(self, name: str, arguments: Sequence[Any], guard: Scalar) -> Scalar:
+        if name == "if_then_else":
+            condition = self.scalar(arguments[0], guard)
+            if_true = self.scalar(arguments[1], guard & condition)
+            return scalar.select(condition, if_true, self.scalar(arguments[2], guard & ~condition))
+        if name not in scalar.MATH_FUNCTIONS | scalar.EXACT_FUNCTIONS | {"likely", "rsqrt", "round"}:
+            raise Unreadable(f"it calls {name}")
+        operands = [self.scalar(argument, guard) for argument in arguments]
+        if name == "likely":
+            return operands[0]
+        if not scalar.is_float(operands[0].dtype):
+            raise Unreadable(f"it calls {name} on {operands[0].dtype}")
+        if name == "rsqrt":
+            return 1 / scalar.apply("sqrt", operands[0])
+        return scalar.apply("nearbyint" if name == "round" else name, *operands)

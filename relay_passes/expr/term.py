@@ -1,0 +1,117 @@
+"""Interned DAG nodes, and traversals that never recurse in the depth of the DAG."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+T = TypeVar("T", bound="Term")
+
+
+class _Interned(type):
+    """Equal fields give the same object, so `is` compares whole expressions."""
+
+    _live: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+    _serials = itertools.count()
+    _lock = threading.RLock()
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = (cls, *fields)
+        with _Interned._lock:
+            term = _Interned._live.get(key)
+            if term is None:
+                term = _Interned._live[key] = super().__call__(*fields)
+                vars(term).update(serial=next(_Interned._serials), varies_with=term.dependencies())
+            return term
+
+
+class Term(metaclass=_Interned):
+    """A node of an expression. Subclasses are frozen dataclasses, built positionally."""
+
+    serial: int
+    varies_with: frozenset[Term]
+    """The axes and buffers below this node. Empty for constants and sizes."""
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return ()
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        """The same operation on other children, simplified."""
+        return self
+
+    def dependencies(self) -> frozenset[Term]:
+        found: frozenset[Term] = frozenset()
+        for child in self.children:
+            if not child.varies_with <= found:
+                found = found | child.varies_with if found else child.varies_with
+        return found
+
+
+def walk(roots: Iterable[Term], enter: Callable[[Term], bool] | None = None) -> list[Term]:
+    """Every node once, children first. `enter` says whose children to visit."""
+    order: list[Term] = []
+    seen: set[Term] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        term, finished = stack.pop()
+        if finished:
+            order.append(term)
+        elif term not in seen:
+            seen.add(term)
+            stack.append((term, True))
+            if enter is None or enter(term):
+                stack.extend((child, False) for child in reversed(term.children))
+    return order
+
+
+def find(roots: Iterable[Term], kind: type[T]) -> list[T]:
+    return [term for term in walk(roots) if isinstance(term, kind)]
+
+
+def rewrite(roots: Sequence[T], change: Callable[[Any], Term]) -> list[T]:
+    """Rebuild bottom-up, passing each rebuilt node through `change`."""
+    done: dict[Term, Any] = {}
+    for term in walk(roots):
+        done[term] = change(_rebuilt(term, done))
+    return [done[root] for root in roots]
+
+
+def substitute(roots: Sequence[T], replacements: Mapping[Any, Term]) -> list[T]:
+    """Replace nodes all at once. An atom's replacement is an `Index`."""
+    leaves = frozenset(replacements)
+    only_leaves = all(term in term.varies_with for term in leaves)
+
+    def affected(term: Term) -> bool:
+        return term not in leaves and not (only_leaves and leaves.isdisjoint(term.varies_with))
+
+    done: dict[Term, Any] = dict(replacements)
+    for term in walk(roots, affected):
+        if term not in done:
+            done[term] = _rebuilt(term, done) if affected(term) else term
+    return [done[root] for root in roots]
+
+
+def expand(roots: Sequence[T], define: Callable[[Any], Term | None]) -> list[T]:
+    """Replace each node that has a definition by that definition, itself expanded."""
+    done: dict[Term, Any] = {}
+    definitions: dict[Term, Term | None] = {}
+    stack: list[Term] = list(roots)
+    while stack:
+        term = stack[-1]
+        if term not in definitions:
+            definition = definitions[term] = define(term)
+            stack.extend(c for c in ([definition] if definition else term.children) if c not in done)
+        elif stack.pop() not in done:
+            definition = definitions[term]
+            done[term] = done[definition] if definition else _rebuilt(term, done)
+    return [done[root] for root in roots]
+
+
+def _rebuilt(term: Term, done: Mapping[Term, Term]) -> Term:
+    old = term.children
+    new = [done[child] for child in old]
+    return term if all(a is b for a, b in zip(old, new, strict=True)) else term.rebuild(new)

@@ -1,0 +1,137 @@
+"""Turn operators into `call_tir`s of one loop nest each."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+from relay_passes.bindings import Editor, called_function, is_constant, op_name, rewrite_bindings
+from relay_passes.expr.parse import dtype_of
+from relay_passes.operations import OPERATOR, Tensors, all_buffers, read_signature, read_stages
+from relay_passes.primitive import Primitive, innermost, is_extreme, loop_nests
+from relay_passes.refusal import Refusal
+
+
+def Legalize() -> tvm.transform.Pass:
+    """Legalize with TVM, then open each function of several stages into one call per stage.
+
+    Before: `y = avg_pool2d(x)`
+    After:  `p = call_tir(pad, x); s = call_tir(sum, p); y = call_tir(divide, s)`
+
+    A user's TE compute is opened in the same way.
+    """
+    return tvm.transform.module_pass(lambda module, _: legalize(module), 0, "Legalize")
+
+
+def legalize(module: tvm.IRModule) -> tvm.IRModule:
+    module = rewrite_bindings(module, _hide_scalars)
+    module = relax.transform.LegalizeOps(_MENDED)(module)
+    module = rewrite_bindings(module, _open_stages)
+    return relax.transform.DeadCodeElimination()(module)
+
+
+def _hide_scalars(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+    """TVM would bake a scalar into the TIR and fold `x * 0` to 0, even for NaN."""
+    if op_name(value) is None or not any(is_constant(a) and a.ty.ndim == 0 for a in value.args):
+        return None
+    arguments = [editor.emit(a, "scalar") if is_constant(a) and a.ty.ndim == 0 else a for a in value.args]
+    return relax.Call(value.op, arguments, value.attrs, value.ty_args)
+
+
+def _take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's own warns that it does not check indices, which is untrue of our kernels."""
+    if (
+        call.attrs.mode != "fast"
+        or call.attrs.axis is None
+        or not isinstance(call.args[1].ty, relax.TensorType)
+    ):
+        return call.op.get_attr("FLegalize")(builder, call)
+    axis = int(call.attrs.axis) % call.args[0].ty.ndim
+
+    def take(data: Any, indices: Any) -> Any:
+        end = axis + len(indices.shape)
+        shape = [*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]]
+        return tvm.te.compute(shape, lambda *i: data(*i[:axis], indices(*i[axis:end]), *i[end:]), "take")
+
+    return builder.call_te(take, *call.args)
+
+
+_MENDED = {"relax.take": _take}
+
+
+def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+    if isinstance(value, relax.TupleGetItem) and isinstance(editor.resolve(value.tuple_value), relax.Tuple):
+        return editor.resolve(value.tuple_value).fields[value.index]
+    function = called_function(editor.module, value)
+    if function is None:
+        return None
+    arguments = [editor.resolve(argument) for argument in value.args[1].fields]
+    types = list(variable.ty.fields) if isinstance(variable.ty, relax.TupleType) else [variable.ty]
+    results = [relax.Var("result", ty) for ty in types]
+    signature = read_signature([*arguments, *results], Tensors())
+    stages = signature if isinstance(signature, Refusal) else read_stages(function, signature)
+    outputs = list(function.params)[len(arguments) :]
+    if isinstance(stages, Refusal) or not {*outputs} <= {target for target, _ in stages}:
+        return None
+    if len(stages) == 1:
+        return relax.call_tir(value.args[0], arguments, types)
+    tensors = dict(zip(function.params, [*arguments, *results], strict=True))
+    sizes = _size_arguments(tensors)
+    name = re.sub(r"\d+$", "", value.args[0].name_hint)
+    for nest, (target, primitive) in zip(loop_nests(function) or (), stages, strict=True):
+        reads = [
+            all_buffers(function)[n] for n in sorted({int(load.buffer.name) for load in primitive.loads})
+        ]
+        if _feeds_only(target, "max", function, stages):
+            nest = _pad_with_infinity(nest)
+        stage = _stage_function(
+            nest, [*reads, *sizes, target], f"{name}.{innermost(nest)[1].block.name_hint}"
+        )
+        shape = tvm_ffi.structural_map(list(target.shape), (tirx.Var, lambda n: sizes.get(n, n)))
+        call = relax.call_tir(
+            editor.builder.add_func(stage, f"{name}_stage"),
+            [*(tensors[read] for read in reads), *sizes.values()],
+            tensors[target].ty if target in tensors else relax.TensorType(list(shape), dtype_of(target)),
+        )
+        tensors[target] = editor.emit(call, f"{variable.name}/{target.name}")
+    fields = [tensors[output] for output in outputs]
+    return relax.Tuple(fields) if isinstance(variable.ty, relax.TupleType) else fields[0]
+
+
+def _size_arguments(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The caller's expression for each of a function's size variables."""
+    sizes = {}
+    for parameter, argument in tensors.items():
+        if tirx.is_buffer_var(parameter):
+            pairs = zip(parameter.shape, argument.ty.shape.values, strict=True)
+            sizes |= {own: given for own, given in pairs if isinstance(own, tirx.Var)}
+        else:
+            sizes[parameter] = argument
+    return sizes
+
+
+def _stage_function(nest: Any, parameters: list[Any], operator: str) -> tirx.PrimFunc:
+    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", nest))
+    attributes = {"s_tir": True, "tirx.noalias": True, OPERATOR: operator}
+    return s_tir.renew_defs(tirx.PrimFunc(parameters, root).with_attr(attributes))
+
+
+def _feeds_only(target: Any, op: str, function: tirx.PrimFunc, stages: list[tuple[Any, Primitive]]) -> bool:
+    name = next(str(n) for n, buffer in enumerate(all_buffers(function)) if buffer.same_as(target))
+    readers = [stage for _, stage in stages if any(load.buffer.name == name for load in stage.loads)]
+    return bool(readers) and all([fold.op for fold in stage.folds] == [op] for stage in readers)
+
+
+def _pad_with_infinity(nest: Any) -> Any:
+    """TVM pads a max-pool with the lowest finite number, which would beat a real -inf."""
+
+    def widen(number: tirx.FloatImm) -> tirx.FloatImm:
+        return tirx.FloatImm(dtype_of(number), -math.inf) if is_extreme(number, "max") else number
+
+    return tvm_ffi.structural_map(nest, (tirx.FloatImm, widen))

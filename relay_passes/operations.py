@@ -1,0 +1,176 @@
+"""Read `call_tir` bindings as primitives over named buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from relay_passes.bindings import called_function, is_constant, known_shape, op_name
+from relay_passes.expr.index import Index, product
+from relay_passes.expr.parse import VALUE_TYPES, Parser, Unreadable, dtype_of
+from relay_passes.expr.scalar import Buffer, Load, Weight, constant
+from relay_passes.expr.term import substitute
+from relay_passes.primitive import Primitive, loop_nests, read_nest
+from relay_passes.refusal import Refusal
+
+OPERATOR = "apollo.operator"  # on a PrimFunc: the operator that it was legalized from
+
+
+class Tensors:
+    """Gives each Relax tensor a buffer, and finds the tensor again."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Any, Index] = {}
+        self._buffers: dict[relax.Expr, Buffer] = {}
+        self._tensors: dict[Buffer, relax.Expr] = {}
+
+    def shape(self, tensor: relax.Expr) -> tuple[Index, ...]:
+        shape = known_shape(tensor)
+        if shape is None:
+            raise Unreadable("a shape is known only at run time")
+        return tuple(map(Parser(self.sizes, {}).index, shape))
+
+    def buffer(self, tensor: relax.Expr) -> Buffer:
+        if tensor not in self._buffers:
+            kind = Weight if is_constant(tensor) else Buffer
+            buffer = kind(f"t{len(self._buffers)}", dtype_of(tensor), product(self.shape(tensor)))
+            self._buffers[tensor], self._tensors[buffer] = buffer, tensor
+        return self._buffers[tensor]
+
+    def alias(self, inner: relax.Var, outer: relax.Expr) -> None:
+        """Let a callee's variable share the buffer of the caller's tensor."""
+        self._buffers[inner] = self.buffer(outer)
+
+    def __contains__(self, buffer: Buffer) -> bool:
+        return buffer in self._tensors
+
+    def tensor(self, buffer: Buffer) -> relax.Expr:
+        return self._tensors[buffer]
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """One binding that is a primitive."""
+
+    binding: relax.VarBinding
+    operator: str
+    result: Buffer
+    primitive: Primitive
+
+    @cached_property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(load.buffer for load in self.primitive.loads))
+
+    @property
+    def name(self) -> str:
+        return str(self.binding.var.name)
+
+
+def operator_of(module: tvm.IRModule, value: relax.Expr) -> str:
+    function = called_function(module, value)
+    if function is not None:
+        return str(function.attrs.get(OPERATOR, value.args[0].name_hint))
+    if isinstance(value, relax.Call) and value.args and isinstance(value.args[0], relax.ExternFunc):
+        return str(value.args[0].global_symbol)
+    return op_name(value) or type(value).__name__
+
+
+def read_operation(module: tvm.IRModule, binding: relax.Binding, tensors: Tensors) -> Operation | Refusal:
+    function = called_function(module, binding.value)
+    if function is None or not isinstance(binding, relax.VarBinding):
+        return Refusal("opaque", "it is not a tensor computation in TIR")
+    if not isinstance(binding.var.ty, relax.TensorType):
+        return Refusal("opaque", "it computes several results at once")
+    arguments = [*binding.value.args[1].fields, binding.var]
+    signature = read_signature(arguments, tensors)
+    primitive = signature if isinstance(signature, Refusal) else _only_stage(function, signature)
+    if isinstance(primitive, Refusal):
+        return primitive
+    replacements: dict[Any, Any] = {}
+    for load in primitive.loads:
+        argument = arguments[int(load.buffer.name)]
+        replacements[load.buffer] = tensors.buffer(argument)
+        if is_constant(argument) and load.buffer.size.value == 1:
+            replacements[load] = constant(argument.value.numpy().item(), load.dtype)
+    (value,) = substitute([primitive.value], replacements)
+    primitive = Primitive(primitive.position, primitive.reduced, value)
+    return Operation(binding, operator_of(module, binding.value), tensors.buffer(binding.var), primitive)
+
+
+Signature = tuple[tuple[Index, ...] | Index, ...]
+"""For each argument of a call, a tensor's shape or an integer's value."""
+
+
+def read_signature(arguments: Sequence[Any], tensors: Tensors) -> Signature | Refusal:
+    if any(isinstance(a.ty, relax.TensorType) and dtype_of(a) not in VALUE_TYPES for a in arguments):
+        return Refusal("opaque", "it works on an element type that only TVM handles")
+    try:
+        integer = Parser(tensors.sizes, {}).index
+        return tuple(integer(a) if tvm.ir.is_prim_expr(a) else tensors.shape(a) for a in arguments)
+    except Unreadable as reason:
+        return Refusal("opaque", str(reason))
+
+
+@lru_cache(maxsize=1024)
+def read_stages(function: tirx.PrimFunc, signature: Signature) -> list[tuple[Any, Primitive]] | Refusal:
+    """Each loop nest's TIR buffer and primitive. Buffer `i` of `all_buffers` is named `str(i)`."""
+    nests = loop_nests(function)
+    if nests is None or len(signature) != len(function.params):
+        return Refusal("opaque", "it is not written as blocks")
+    sizes: dict[Any, Index] = {}
+    for parameter, argument in zip(function.params, signature, strict=True):
+        if isinstance(argument, Index):
+            sizes[parameter] = argument
+        elif (
+            tirx.is_buffer_var(parameter) and not parameter.strides and len(parameter.shape) == len(argument)
+        ):
+            sizes |= {n: a for n, a in zip(parameter.shape, argument, strict=True) if isinstance(n, tirx.Var)}
+        else:
+            return Refusal("opaque", "a parameter is not a dense buffer")
+    size = Parser(sizes, {}).index
+    try:
+        buffers = {
+            tir: Buffer(str(number), dtype_of(tir), product(map(size, tir.shape)))
+            for number, tir in enumerate(all_buffers(function))
+            if tirx.is_buffer_var(tir)
+        }
+    except Unreadable as reason:
+        return Refusal("opaque", str(reason))
+    for parameter, argument in zip(function.params, signature, strict=True):
+        if not isinstance(argument, Index) and buffers[parameter].size is not product(argument):
+            return Refusal("opaque", "its shapes can be checked only at run time")
+    readable = {buffers.get(parameter) for parameter in function.params}
+    stages = []
+    for nest in nests:
+        stage = read_nest(nest, buffers, sizes)
+        if isinstance(stage, Refusal):
+            return stage
+        if not _reads_only(stage[1].loads, readable):
+            return Refusal("opaque", "it reads a buffer before filling it")
+        readable.add(buffers[stage[0]])
+        stages.append(stage)
+    if len({target for target, _ in stages}) < len(stages):
+        return Refusal("opaque", "it fills one buffer in several steps")
+    return stages
+
+
+def all_buffers(function: tirx.PrimFunc) -> list[Any]:
+    return [*function.params, *function.body.block.alloc_buffers]
+
+
+def _reads_only(loads: Sequence[Load], allowed: set[Any]) -> bool:
+    return all(load.buffer in allowed for load in loads)
+
+
+def _only_stage(function: tirx.PrimFunc, signature: Signature) -> Primitive | Refusal:
+    stages = read_stages(function, signature)
+    if isinstance(stages, Refusal):
+        return stages
+    if len(stages) != 1 or not stages[0][0].same_as(function.params[-1]):
+        return Refusal("opaque", "it has several loop nests; Legalize opens those")
+    return stages[0][1]

@@ -1,0 +1,49 @@
+"""Give every result of a function memory of its own."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax, topi
+
+from relay_passes.bindings import entry_functions, known_shape, op_name
+
+
+def SeparateOutputs() -> tvm.transform.Pass:
+    """Copy each result that is an input, a constant, or another result.
+
+    Before: `e = exp(x); return x, e, e`
+    After:  `e = exp(x); return copy(x), e, copy(e)`
+    """
+
+    def separate(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        builder = relax.BlockBuilder(module)
+        for name, function in entry_functions(module):
+            builder.update_func(name, _separate(builder, function))
+        return builder.get()
+
+    return tvm.transform.module_pass(separate, 0, "SeparateOutputs")
+
+
+def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Function:
+    values = relax.analysis.get_var2val(function)
+    returned: set[relax.Expr] = set()
+    copies: list[relax.Binding] = []
+
+    def own(result: relax.Expr) -> relax.Expr:
+        source = result
+        while isinstance(values.get(source), relax.Var | relax.Tuple):
+            source = values[source]
+        if isinstance(source, relax.Tuple):
+            return relax.Tuple([own(field) for field in source.fields])
+        fresh = op_name(values.get(source)) in ("call_tir", "call_dps_packed") and source not in returned
+        returned.add(source)
+        if fresh or known_shape(result) is None:
+            return result
+        copy = builder.call_te(topi.identity, result, primfunc_name_hint="copy")
+        copies.append(relax.VarBinding(relax.Var("copy", result.ty), copy))
+        return copies[-1].var
+
+    result = own(function.body.body)
+    body = relax.SeqExpr([*function.body.blocks, relax.BindingBlock(copies)], result)
+    separate = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    return builder.normalize(separate)

@@ -1,0 +1,223 @@
+"""Group the operations of one sub-graph into micro-graphs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from relay_passes.backend import Backend
+from relay_passes.classify import FOLDING, Kind, is_copy, kind_of, relation
+from relay_passes.expr.axes import split_axes
+from relay_passes.expr.index import ONE, product
+from relay_passes.expr.scalar import Apply, Buffer, Load
+from relay_passes.operations import Operation
+from relay_passes.ordering import reorder_for_merge
+from relay_passes.placement import Placement, place
+from relay_passes.refusal import Refusal
+from relay_passes.rules import Rule, merged_kind, rule_for
+
+# A contraction's prologue runs when an operand is packed, which happens about this often.
+PACKINGS = {Kind.MATMUL: 4, Kind.CONV: 16}
+
+
+@dataclass(eq=False)
+class Group:
+    rank: int
+    kind: Kind
+    operations: list[Operation]
+    """In topological order. A cheap operation may be in several groups."""
+    rules: dict[str, None] = field(default_factory=dict)
+    refusals: dict[Buffer, Refusal] = field(default_factory=dict)
+    """For each input that another group computes, why the two are apart."""
+
+    @property
+    def inputs(self) -> list[Buffer]:
+        return _inputs(self.operations)
+
+
+class Partition:
+    """Starts with one group per operation; `aggregate` merges them as far as the rules allow."""
+
+    def __init__(self, operations: Sequence[Operation], live: Collection[Buffer], backend: Backend) -> None:
+        self._operations = operations
+        self._live = live
+        self._backend = backend
+        self._order = {operation: number for number, operation in enumerate(operations)}
+        self._owner: dict[Buffer, Group] = {}
+        self._readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
+        self._users: dict[Buffer, int] = defaultdict(int)
+        for rank, operation in enumerate(operations):
+            self._owner[operation.result] = Group(rank, kind_of(operation.primitive), [operation])
+            for buffer in operation.inputs:
+                self._readers[buffer][self._owner[operation.result]] = None
+                self._users[buffer] += 1
+
+    @property
+    def groups(self) -> list[Group]:
+        return _by_rank(self._owner.values())
+
+    def outputs(self, group: Group) -> list[Buffer]:
+        return self._outputs(group.operations, [group])
+
+    def aggregate(self) -> None:
+        """Epilogues first, where work is done once; then prologues; then all that is left."""
+        for operation in self._operations:
+            self._join_as_epilogue(operation)
+        for operation in reversed(self._operations):
+            self._join_readers(operation)
+        while sum([self._join_producers(group) for group in self.groups]):
+            pass
+
+    def _join_as_epilogue(self, operation: Operation) -> None:
+        group = self._owner[operation.result]
+        if is_copy(operation.primitive) and not self._is_free_to_store(operation):
+            return
+        for producer in reversed(self._producers(group)):
+            if producer.kind in FOLDING and self._merge(producer, group) is None:
+                return
+
+    def _is_free_to_store(self, copy: Operation) -> bool:
+        """An output view is free if it keeps rows contiguous and replaces the plain store."""
+        primitive = copy.primitive
+        if not copy.inputs or self._users[copy.inputs[0]] > 1 or copy.inputs[0] in self._live:
+            return False
+        parts, (offset,) = split_axes([primitive.position], [primitive.loads[0].offset])
+        return all(offset.stride(axis) is ONE for axis in parts[primitive.position][-1:])
+
+    def _join_readers(self, operation: Operation) -> None:
+        group = self._owner[operation.result]
+        if len(group.operations) > 1 or group.kind in FOLDING:
+            return
+        readers = _by_rank(self._readers[operation.result])
+        shared = len(readers) > 1 or operation.result in self._live
+        if is_copy(operation.primitive) or (shared and self._is_cheaper_to_repeat(operation)):
+            for reader in readers:
+                self._repeat_in(reader, group)
+            if not self.outputs(group):
+                self._replace(group, [])
+                del self._owner[operation.result]
+        elif readers:
+            self._merge(group, readers[0])
+
+    def _is_cheaper_to_repeat(self, operation: Operation) -> bool:
+        """`x - mean` is, when `x` is in memory anyway. Never a product: an FMA may round it."""
+        value = operation.primitive.value
+        if not isinstance(value, Apply) or value.op not in ("add", "sub") or operation.primitive.work > 1:
+            return False
+        large = [buffer for buffer in operation.inputs if buffer.size is operation.result.size]
+        stored = all(buffer not in self._owner or self._users[buffer] > 1 for buffer in large)
+        return len(large) == 1 and stored and operation.result not in self._live
+
+    def _join_producers(self, group: Group) -> bool:
+        group.refusals.clear()
+        for producer in reversed(self._producers(group)):
+            refusal = self._merge(producer, group)
+            if refusal is None:
+                return True
+            group.refusals |= {b: refusal for b in group.inputs if self._owner.get(b) is producer}
+        return False
+
+    def _repeat_in(self, reader: Group, producer: Group) -> None:
+        operations = self._union(producer, reader)
+        rule = self._check(producer, reader, operations, self._outputs(operations, [reader]))
+        if isinstance(rule, Rule):
+            reader.kind = merged_kind(producer.kind, reader.kind)
+            reader.rules[rule.name] = None
+            self._replace(reader, operations)
+
+    def _merge(self, producer: Group, consumer: Group) -> Refusal | None:
+        operations = self._union(producer, consumer)
+        rule = self._check(producer, consumer, operations, self._outputs(operations, [producer, consumer]))
+        if isinstance(rule, Refusal):
+            return rule
+        between = reorder_for_merge(producer, consumer, self._producers, self._consumers)
+        if between is not None:
+            return Refusal("cycle", f"{between.operations[-1].name} must run between the two")
+        for operation in producer.operations:
+            if self._owner.get(operation.result) is producer:
+                self._owner[operation.result] = consumer
+        consumer.kind = merged_kind(producer.kind, consumer.kind)
+        consumer.rules = producer.rules | consumer.rules | {rule.name: None}
+        self._replace(producer, [])
+        self._replace(consumer, operations)
+        return None
+
+    def _check(
+        self, producer: Group, consumer: Group, operations: list[Operation], outputs: list[Buffer]
+    ) -> Rule | Refusal:
+        rule = rule_for(producer.kind, _edge_kind(producer, consumer))
+        if isinstance(rule, Refusal):
+            return rule
+        if len(operations) > self._backend.max_operators:
+            return Refusal("size", f"a micro-graph holds at most {self._backend.max_operators} operators")
+        if len(_inputs(operations)) + len(outputs) > self._backend.max_tensors:
+            return Refusal(
+                "size", f"a micro-graph reads and writes at most {self._backend.max_tensors} tensors"
+            )
+        placement = place(operations, outputs)
+        if isinstance(placement, Refusal):
+            return placement
+        extra, saved = _recomputation(operations, placement, merged_kind(producer.kind, consumer.kind))
+        if extra and not self._backend.recompute_pays(extra, saved):
+            return Refusal("recompute", f"it would take {extra:,} more instructions to save {saved:,} bytes")
+        return rule
+
+    def _union(self, first: Group, second: Group) -> list[Operation]:
+        return sorted({*first.operations, *second.operations}, key=self._order.__getitem__)
+
+    def _outputs(self, operations: Sequence[Operation], groups: Collection[Group]) -> list[Buffer]:
+        owned = (o.result for o in operations if self._owner.get(o.result) in groups)
+        return [b for b in owned if b in self._live or any(r not in groups for r in self._readers[b])]
+
+    def _replace(self, group: Group, operations: list[Operation]) -> None:
+        for buffer in group.inputs:
+            del self._readers[buffer][group]
+        group.operations = operations
+        for buffer in group.inputs:
+            self._readers[buffer][group] = None
+
+    def _producers(self, group: Group) -> list[Group]:
+        return _by_rank(self._owner[buffer] for buffer in group.inputs if buffer in self._owner)
+
+    def _consumers(self, group: Group) -> list[Group]:
+        return [reader for buffer in self.outputs(group) for reader in self._readers[buffer]]
+
+
+def _by_rank(groups: Iterable[Group]) -> list[Group]:
+    return sorted(set(groups), key=lambda group: group.rank)
+
+
+def _inputs(operations: Sequence[Operation]) -> list[Buffer]:
+    made = {operation.result for operation in operations}
+    return list(dict.fromkeys(b for operation in operations for b in operation.inputs if b not in made))
+
+
+def _edge_kind(producer: Group, consumer: Group) -> Kind:
+    """The least favourable way in which the consumer reads this producer."""
+    made = {operation.result for operation in producer.operations}
+    kinds = set()
+    for operation in consumer.operations:
+        reads: list[Load] = [load for load in operation.primitive.loads if load.buffer in made]
+        if reads and operation.primitive.folds:
+            return consumer.kind
+        kinds |= {relation(load, operation.primitive.position) for load in reads}
+    if consumer.kind in FOLDING and producer.kind in FOLDING:
+        return consumer.kind
+    worst_first = (Kind.VIEW, Kind.BROADCAST, Kind.TRANSPOSE)
+    return next((kind for kind in worst_first if kind in kinds), Kind.ELEMENTWISE)
+
+
+def _recomputation(operations: Sequence[Operation], placement: Placement, kind: Kind) -> tuple[int, int]:
+    """Instructions beyond computing each element once, and the traffic that they save."""
+    kept = placement.position.extent.hint
+    folded = kept * product(axis.extent for axis in placement.reduced).hint
+    extra = saved = 0
+    for operation in operations:
+        size = operation.result.size.hint
+        in_fold = size * PACKINGS[kind] if kind in PACKINGS else folded
+        count = sum(in_fold if site.in_fold else kept for site in placement.sites[operation.result])
+        if count > size and operation.primitive.work:
+            extra += (count - size) * operation.primitive.work
+            saved = max(saved, 2 * operation.result.byte_count)
+    return extra, saved

@@ -1,0 +1,117 @@
+"""Fold constants, and drop operators that do nothing or are never used."""
+
+from __future__ import annotations
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.expr.axes import split_axes
+from relay_passes.expr.evaluate import evaluate
+from relay_passes.legalize import legalize
+from relay_passes.operations import Operation, Tensors, read_operation
+
+FOLDED_GROWTH = 1 << 16  # elements that a folded constant may have beyond its operands
+FOLDED_ITERATIONS = 1 << 22  # of a reduction, which NumPy holds in memory all at once
+_RESHAPES = ("reshape", "broadcast_to", "squeeze", "flatten", "astype")
+
+
+def Simplify() -> tvm.transform.Pass:
+    """Before: `w = transpose(c); a = exp(x); b = exp(reshape(x, x.shape)); y = (a + b) @ w`
+    After:  `a = exp(x); y = (a + a) @ c_transposed`
+
+    Constants are folded with NumPy: TVM's FoldConstant runs LLVM once per operator, expands
+    broadcasts, and loses NaN.
+    """
+    return tvm.transform.Sequential(
+        [
+            tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, _simplify), 0, "Fold"),
+            relax.transform.CanonicalizeBindings(),
+            relax.transform.EliminateCommonSubexpr(),
+            relax.transform.CanonicalizeBindings(),
+            relax.transform.DeadCodeElimination(),
+        ],
+        name="Simplify",
+    )
+
+
+def _simplify(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+    if isinstance(value, relax.Var):
+        return editor.resolve(value)
+    if isinstance(value, relax.TupleGetItem):
+        whole = editor.resolve(value.tuple_value)
+        return editor.resolve(whole.fields[value.index]) if isinstance(whole, relax.Tuple) else None
+    if op_name(value) is None:
+        return None
+    if _does_nothing(value):
+        return editor.resolve(value.args[0])
+    arguments = [_resolved(editor, argument) for argument in value.args]
+    call = relax.Call(value.op, arguments, value.attrs, value.ty_args)
+    folded = _fold(editor.module, call) if _is_foldable(variable, call) else None
+    if folded is not None:
+        return folded
+    return None if all(map(relax.Expr.same_as, arguments, value.args)) else call
+
+
+def _resolved(editor: Editor, argument: relax.Expr) -> relax.Expr:
+    argument = editor.resolve(argument)
+    if isinstance(argument, relax.Tuple):
+        return relax.Tuple([editor.resolve(field) for field in argument.fields])
+    return argument
+
+
+def _does_nothing(call: relax.Call) -> bool:
+    if op_name(call) == "permute_dims" and call.attrs.axes is not None:
+        return [int(axis) for axis in call.attrs.axes] == list(range(call.ty.ndim))
+    return op_name(call) in _RESHAPES and known_shape(call) is not None and call.ty == call.args[0].ty
+
+
+def _is_foldable(variable: relax.Var, call: relax.Call) -> bool:
+    shape = known_shape(variable)
+    if shape is None or not all(isinstance(extent, tvm.tirx.IntImm) for extent in shape):
+        return False
+    leaves = [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
+    if any(isinstance(leaf, relax.Var) for leaf in leaves) or relax.analysis.contains_impure_call(call):
+        return False
+    operands = sum(np.prod(leaf.value.shape, dtype=int) for leaf in leaves if is_constant(leaf))
+    return bool(np.prod([int(extent) for extent in shape], dtype=object) <= operands + FOLDED_GROWTH)
+
+
+def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:
+    builder = relax.BlockBuilder()
+    if op_name(call) == "call_tir":
+        call = relax.call_tir(builder.add_func(module[call.args[0]], "stage"), call.args[1], call.ty_args[0])
+    with builder.function("main", []):
+        builder.emit_func_output(builder.emit(call))
+    opened = legalize(builder.get())
+    body = opened["main"].body
+    tensors = Tensors()
+    values: dict[relax.Expr, np.ndarray] = {}
+    for binding in (binding for block in body.blocks for binding in block.bindings):
+        if binding.value in values:
+            values[binding.var] = values[binding.value]
+            continue
+        operation = read_operation(opened, binding, tensors)
+        array = _evaluate(operation, tensors, values) if isinstance(operation, Operation) else None
+        if array is None:
+            return None
+        values[binding.var] = array
+    return relax.const(tvm.runtime.tensor(values[body.body])) if body.body in values else None
+
+
+def _evaluate(
+    operation: Operation, tensors: Tensors, values: dict[relax.Expr, np.ndarray]
+) -> np.ndarray | None:
+    primitive = operation.primitive
+    extents = [axis.extent.value for axis in (primitive.position, *primitive.reduced)]
+    if None in extents or 0 in extents or operation.result.dtype == "bfloat16":
+        return None
+    if primitive.reduced and np.prod(np.array(extents, object)) > FOLDED_ITERATIONS:
+        return None
+    sources = {buffer: tensors.tensor(buffer) for buffer in operation.inputs}
+    arrays = {b: values[t] if t in values else t.value.numpy() for b, t in sources.items()}
+    parts, (value,) = split_axes([primitive.position], [primitive.value])
+    result = evaluate(value, parts[primitive.position], primitive.reduced, arrays)
+    shape = [extent.hint for extent in tensors.shape(operation.binding.var)]
+    return np.array(result, operation.result.dtype, order="C").reshape(shape)
