@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import tvm
 from tvm import relax
 
-from relay_passes.bindings import is_constant
 from relay_passes.classify import Kind
 from relay_passes.expr.index import Size
 from relay_passes.expr.parse import parse_size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import find
-from relay_passes.operations import Operation, Tensors, read_operation
+from relay_passes.operations import Operation, Tensors, is_inline, read_operation
 from relay_passes.partition import Group
 from relay_passes.refusal import Refusal
 
@@ -43,10 +42,7 @@ def outline(
     for operation in group.operations:
         call = operation.binding.value
         for operand in call.args[1].fields:
-            inline = tvm.ir.is_prim_expr(operand) or (
-                is_constant(operand) and tensors.buffer(operand).size.value == 1
-            )
-            if not inline and operand not in made and operand not in local:
+            if not is_inline(operand) and operand not in made and operand not in local:
                 local[operand] = relax.Var(getattr(operand, "name", "weight"), operand.ty)
                 arguments.append(operand)
         operands = [local.get(operand, operand) for operand in call.args[1].fields]

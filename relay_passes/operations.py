@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import tvm
@@ -61,10 +61,8 @@ class Operation:
     operator: str
     result: Buffer
     primitive: Primitive
-
-    @cached_property
-    def inputs(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(load.buffer for load in self.primitive.loads))
+    inputs: tuple[Buffer, ...]
+    """Its tensor arguments, read or not. Constants of one element are part of the primitive."""
 
     @property
     def name(self) -> str:
@@ -95,11 +93,18 @@ def read_operation(module: tvm.IRModule, binding: relax.Binding, tensors: Tensor
     for load in primitive.loads:
         argument = arguments[int(load.buffer.name)]
         replacements[load.buffer] = tensors.buffer(argument)
-        if is_constant(argument) and load.buffer.size.value == 1:
+        if is_inline(argument):
             replacements[load] = constant(argument.value.numpy().item(), load.dtype)
     (value,) = substitute([primitive.value], replacements)
     primitive = Primitive(primitive.position, primitive.reduced, value)
-    return Operation(binding, operator_of(module, binding.value), tensors.buffer(binding.var), primitive)
+    inputs = dict.fromkeys(tensors.buffer(a) for a in arguments[:-1] if not is_inline(a))
+    operator = operator_of(module, binding.value)
+    return Operation(binding, operator, tensors.buffer(binding.var), primitive, tuple(inputs))
+
+
+def is_inline(argument: relax.Expr) -> bool:
+    """Whether an argument is a size or a single number, which needs no buffer."""
+    return tvm.ir.is_prim_expr(argument) or (is_constant(argument) and set(argument.value.shape) <= {1})
 
 
 Signature = tuple[tuple[Index, ...] | Index, ...]

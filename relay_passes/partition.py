@@ -80,7 +80,7 @@ class Partition:
     def _is_free_to_store(self, copy: Operation) -> bool:
         """An output view is free if it keeps rows contiguous and replaces the plain store."""
         primitive = copy.primitive
-        if not copy.inputs or self._users[copy.inputs[0]] > 1 or copy.inputs[0] in self._live:
+        if not primitive.loads or any(self._users[b] > 1 or b in self._live for b in copy.inputs):
             return False
         parts, (offset,) = split_axes([primitive.position], [primitive.loads[0].offset])
         return all(offset.stride(axis) is ONE for axis in parts[primitive.position][-1:])

@@ -45,6 +45,8 @@ class Access:
             if self.stride > 1:
                 mask = tirx.Shuffle([mask, *[number(False, "bool", self.width)] * (self.stride - 1)], picks)
             value = tirx.op.masked_load(vector_type(dtype, wide), self.buffer, *self._ramp(1, wide), mask)
+            # The skipped lanes would be poison to LLVM, which spreads even through `false and x`.
+            value = tirx.Select(mask, value, number(0, dtype, wide))
             return value if self.stride == 1 else lanes(name(value), range(0, wide, self.stride))
         offsets = self._offsets()
         if self.mask is not None:

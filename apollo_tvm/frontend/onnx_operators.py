@@ -112,6 +112,14 @@ def _layer_norm(node: Node) -> Expr:
     return relax.Tuple([R.astype(y, dtype), R.astype(mean, "float32"), R.astype(inverse, "float32")])
 
 
+def _group_norm(node: Node) -> Expr | None:
+    """Any `stash_type` is served, since the variance is taken around the mean."""
+    if node.opset < 21 or not node.shapes_known:
+        return None
+    axes = list(range(2, node.inputs[0].ty.ndim))
+    return R.nn.group_norm(*node.inputs, node.attrs["num_groups"], 1, axes, node.attrs.get("epsilon", 1e-5))
+
+
 def _chain(operator: Callable[[Expr, Expr], Expr]) -> Callable[[Node], Expr | None]:
     """TVM would stack the operands and reduce over the stack."""
     return lambda node: functools.reduce(operator, node.inputs) if node.shapes_known else None
@@ -154,6 +162,7 @@ CONVERTERS: dict[str, Callable[[Node], Expr | None]] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "LayerNormalization": _layer_norm,
+    "GroupNormalization": _group_norm,
     "Max": _chain(R.maximum),
     "Min": _chain(R.minimum),
     "Sum": _chain(R.add),

@@ -100,7 +100,7 @@ def _in_tile(
     for n in sorted(range(len(cuts)), key=lambda n: -strides[n].hint):
         stride, cut = strides[n], cuts[n]
         period = stride * cut.axis.extent
-        along = offset % period // stride
+        along = offset // stride % cut.axis.extent
         coordinates += [offset // period, along % cut.length]
         shape += [above // period, as_index(cut.length)]
         tile[n], offset, above = along // cut.length, offset % stride, stride

@@ -19,7 +19,7 @@ def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> Mdh:
     counts = [cut.count for cut in stage.cuts]
     numbers = unflatten(tile, counts)
     starts = {
-        cut.axis: number * cut.length + Axis("within", cut.length * ONE).index
+        cut.axis: number * cut.length + Axis("within", ONE * cut.length).index % cut.length
         for cut, number in zip(stage.cuts, numbers, strict=True)
     }
     for buffer in find(stage.mdh.stores, TileBuffer):

@@ -45,8 +45,9 @@ def evaluate(
     known: dict[Term, Any] = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
 
     def strided(term: Term) -> bool:
-        plain = isinstance(term, Load) and term.guard is scalar.TRUE
-        return plain and all(atom in known for atom in term.offset.children)  # type: ignore[attr-defined]
+        if not isinstance(term, Load) or term.guard is not scalar.TRUE:
+            return False
+        return all(len(atoms) <= 1 and set(atoms) <= set(axes) for atoms, _ in term.offset.terms)
 
     with np.errstate(all="ignore"):
         for term in walk([value], lambda term: not strided(term)):
@@ -62,7 +63,7 @@ def evaluate(
 
 def _window(term: Load, axes: Sequence[Axis], array: np.ndarray) -> np.ndarray:
     flat = array.reshape(-1)
-    steps = [(term.offset.stride(axis) or term.offset).hint for axis in axes]
+    steps = [term.offset.coefficient(axis).hint for axis in axes]
     shape = [axis.extent.hint if step else 1 for axis, step in zip(axes, steps, strict=True)]
     strides = [step * flat.itemsize for step in steps]
     view = np.lib.stride_tricks.as_strided(flat[term.offset.hint :], shape, strides)

@@ -1,0 +1,94 @@
+"""Build small graphs, and compare results with float64."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax
+
+import apollo_tvm
+from apollo_tvm import hardware
+from apollo_tvm.bench.tracing import trace
+
+CPU_FEATURES = {"haswell": "avx2", "x86-64-v2": "sse4.2"}
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.asarray(np.random.default_rng([seed, *shape]).normal(size=shape), dtype)
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """Within `tolerance` of the largest expected magnitude, with NaN and infinities in place."""
+    got, want = as_tuple(got), tuple(want) if isinstance(want, list) else as_tuple(want)
+    assert [np.shape(x) for x in got] == [np.shape(x) for x in want]
+    for actual, expected in zip(got, want, strict=True):
+        expected = np.asarray(expected, float)
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        np.testing.assert_allclose(np.asarray(actual, float), expected, rtol=0, atol=tolerance * scale)
+
+
+def onnx_model(function, *arrays):
+    """`function(graph, *inputs)` returns one traced value or a list of them."""
+
+    def results(graph, *inputs):
+        made = function(graph, *inputs)
+        return made if isinstance(made, list) else [made]
+
+    return trace(results, {f"x{n}": array for n, array in enumerate(arrays)})
+
+
+def onnx_text(signature, body, opset=21):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {signature} {{ {body} }}')
+
+
+def relax_module(function, *inputs):
+    """`function(builder, *variables)`; an input is an array, or the shape of a float32 tensor."""
+    types = [(x.shape, x.dtype.name) if isinstance(x, np.ndarray) else (x, "float32") for x in inputs]
+    variables = [relax.Var(f"x{n}", relax.TensorType(*ty)) for n, ty in enumerate(types)]
+    builder = relax.BlockBuilder()
+    with builder.function("main", variables):
+        with builder.dataflow():
+            result = builder.emit_output(function(builder, *variables))
+        builder.emit_func_output(result)
+    return builder.get()
+
+
+def run_relax(function, *arrays, **options):
+    model = apollo_tvm.compile(relax_module(function, *arrays), **options)
+    return model(*arrays), model.plan
+
+
+def run_stock(module, *arrays):
+    main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
+    return main(*map(tvm.runtime.tensor, arrays)).numpy()
+
+
+def older_cpu(name):
+    """A target with narrower vectors that this machine can run; else this machine itself."""
+    host = hardware.resolve_target("cpu")
+    usable = name in CPU_FEATURES and tvm.target.codegen.target_has_features(CPU_FEATURES[name], host)
+    return tvm.target.Target({"kind": "llvm", "mcpu": name}) if usable else host
+
+
+@contextmanager
+def machine(**changes):
+    """Plan for a fixed machine, so that a test of the plan passes on every real one."""
+    fixed = {"l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "cores": 2} | changes
+    with mock.patch("apollo_tvm.passes.describe", lambda target: replace(hardware.describe(target), **fixed)):
+        yield
+
+
+def tiny_tiles():
+    """A machine on which even small graphs are cut into many ragged tiles."""
+    return machine(l1_bytes=2 << 10, l2_bytes=64 << 10, cores=5, launch_cycles=100, tile_elements=100)
+
+
+def codes(plan):
+    return {boundary.code for kernel in plan.kernels for boundary in kernel.boundaries}
