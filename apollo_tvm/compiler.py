@@ -15,7 +15,7 @@ from apollo_tvm.frontend.onnx_file import load_onnx, onnx_signature
 from apollo_tvm.frontend.onnx_import import import_onnx
 from apollo_tvm.frontend.relax_module import relax_signature, specialize
 from apollo_tvm.hardware import resolve_target
-from apollo_tvm.passes import pipeline
+from apollo_tvm.passes import building_passes, fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.signature import Signature
@@ -39,11 +39,14 @@ def compile(
     the model leaves open. Those that stay open are symbolic: one compile serves every size.
     """
     target = resolve_target(target)
-    passes = pipeline(target, layers)
+    passes = fusion_passes(target, layers)
     module, signature = to_relax(source, example_inputs, shapes)
-    module = passes(module)
-    executable = tvm.compile(module, target, relax_pipeline=None)
-    return Model(executable, signature, Plan.of(module), target)
+    return build(run_passes(passes, module, target), signature, target)
+
+
+def build(fused: tvm.IRModule, signature: Signature, target: Target) -> Model:
+    module = run_passes(building_passes(target), fused, target)
+    return Model(tvm.compile(module, target, relax_pipeline=None), signature, Plan.of(fused), target)
 
 
 def to_relax(

@@ -22,12 +22,15 @@ def pipeline(target: str | Target = "cpu", layers: int = 3) -> tvm.transform.Pas
     """
     target = resolve_target(target)
     passes = [*fusion_passes(target, layers), *building_passes(target)]
+    return tvm.transform.module_pass(lambda module, _: run_passes(passes, module, target), 0, "Apollo")
 
-    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        with target:
-            return tvm.transform.Sequential(passes)(module)
 
-    return tvm.transform.module_pass(run, 0, "Apollo")
+def run_passes(passes: list[tvm.transform.Pass], module: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """Every pass runs, whatever the caller's `opt_level`."""
+    with target:
+        for each in passes:
+            module = each(module)
+    return module
 
 
 def fusion_passes(target: Target, layers: int) -> list[tvm.transform.Pass]:

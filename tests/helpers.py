@@ -45,7 +45,9 @@ def onnx_model(function, *arrays):
 
 
 def onnx_text(signature, body, opset=21):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : {opset}]> g {signature} {{ {body} }}')
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["" : {opset}]> g {signature} {{ {body} }}'
+    )
 
 
 def relax_module(function, *inputs):

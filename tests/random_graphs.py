@@ -89,7 +89,9 @@ class RandomGraph:
     def reduce(self, v, x):
         if x.ndim:
             op, axes, keep = self.pick(list(REDUCE)), self.axes(x), self.pick([True, True, False])
-            return self.graph.apply(op, v, axes, keepdims=keep), np.asarray(REDUCE[op](x, tuple(axes), keepdims=keep))
+            return self.graph.apply(op, v, axes, keepdims=keep), np.asarray(
+                REDUCE[op](x, tuple(axes), keepdims=keep)
+            )
         return None
 
     def transpose(self, v, x):
@@ -116,23 +118,33 @@ class RandomGraph:
     def concat(self, v, x):
         if x.ndim:
             axis = self.pick(range(x.ndim))
-            other = self.fresh([self.pick(SIZES[:8]) if n == axis else size for n, size in enumerate(x.shape)])
+            other = self.fresh(
+                [self.pick(SIZES[:8]) if n == axis else size for n, size in enumerate(x.shape)]
+            )
             alike = [pair for pair in self.values if pair[1].shape == x.shape]
             parts = [(v, x), *(self.pick([other, *alike]) for _ in range(self.pick([1, 2])))]
-            return self.graph.apply("Concat", *(p[0] for p in parts), axis=axis), np.concatenate([p[1] for p in parts], axis)
+            return self.graph.apply("Concat", *(p[0] for p in parts), axis=axis), np.concatenate(
+                [p[1] for p in parts], axis
+            )
         return None
 
     def pad(self, v, x):
         if x.ndim:
             widths = self.random.choice([0, 0, 1, 3], (x.ndim, 2))
-            return self.graph.apply("Pad", v, widths.T.ravel().tolist(), 0.5), np.pad(x, widths, constant_values=0.5)
+            return self.graph.apply("Pad", v, widths.T.ravel().tolist(), 0.5), np.pad(
+                x, widths, constant_values=0.5
+            )
         return None
 
     def gather(self, v, x):
         if x.ndim:
             axis = self.pick(range(x.ndim))
-            indices = self.random.integers(-x.shape[axis], x.shape[axis], self.pick([(), (5,), (19,), (2, 3)]))
-            return self.graph.apply("Gather", v, self.leaf(np.asarray(indices)), axis=axis), np.asarray(x.take(indices, axis))
+            indices = self.random.integers(
+                -x.shape[axis], x.shape[axis], self.pick([(), (5,), (19,), (2, 3)])
+            )
+            return self.graph.apply("Gather", v, self.leaf(np.asarray(indices)), axis=axis), np.asarray(
+                x.take(indices, axis)
+            )
         return None
 
     def matmul(self, v, x):
@@ -140,7 +152,11 @@ class RandomGraph:
             return None
         batch, left = self.pick([(), x.shape[:-2]]), self.random.random() < 0.25
         depth = x.shape[-2 if left else -1]
-        alike = [(w, y) for w, y in self.values if y.ndim > 1 and y.shape[:-2] in (batch, ()) and y.shape[-2] == depth]
+        alike = [
+            (w, y)
+            for w, y in self.values
+            if y.ndim > 1 and y.shape[:-2] in (batch, ()) and y.shape[-2] == depth
+        ]
         if left:
             w, y = self.fresh([*batch, self.pick(SIZES), depth], scale=depth**-0.5)
             return w @ v, y @ x
@@ -168,6 +184,8 @@ class RandomGraph:
             return None
         op, pad = self.pick(["MaxPool", "AveragePool"]), self.pick([0, 1])
         padded = np.pad(x, [(0, 0), (0, 0), (pad, pad), (pad, pad)], constant_values=np.nan)
-        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))[:, :, ::stride, ::stride]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (size, size), (2, 3))[
+            :, :, ::stride, ::stride
+        ]
         result = (np.nanmax if op == "MaxPool" else np.nanmean)(windows, (4, 5))
         return self.graph.apply(op, v, kernel_shape=[size] * 2, strides=[stride] * 2, pads=[pad] * 4), result

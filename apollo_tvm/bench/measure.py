@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import psutil
 
-from apollo_tvm.bench.engines import ENGINES, Job
+from apollo_tvm.bench.engines import ENGINES, LIMIT, Job
 
 PAUSE_SECONDS = 0.05
 WARM_UP_SECONDS = 0.1
@@ -25,6 +25,7 @@ class Measurement:
     compile_seconds: float = 0
     """Until the first result, since some engines compile lazily."""
     rounds: list[float] = field(default_factory=list)
+    kernels: int | None = None
     error: float | None = None
     failure: str | None = None
 
@@ -36,12 +37,11 @@ class Measurement:
 def measure(
     job: Job,
     engines: Sequence[str],
-    expected: Sequence[np.ndarray] | None,
+    expected: Sequence[np.ndarray],
     rounds: int,
     seconds: float,
     announce: Callable[[str], None],
 ) -> dict[str, Measurement]:
-    """Without `expected`, the first engine that runs is the reference for the others."""
     context = multiprocessing.get_context("spawn")
     results = {name: Measurement() for name in engines}
     processes, workers = [], {}
@@ -54,10 +54,8 @@ def measure(
             theirs.close()
             outputs = _receive(ours, result)
             if outputs is not None:
-                result.compile_seconds = outputs.pop()
-                if expected is None:
-                    expected = outputs
-                else:
+                result.compile_seconds, result.kernels = outputs.pop()
+                if name != LIMIT:
                     _check(outputs, expected, result)
                 workers[name] = ours, psutil.Process(processes[-1].pid)
                 workers[name][1].suspend()  # an idle thread pool spins, which would slow the others
@@ -108,23 +106,23 @@ def _serve(name: str, job: Job, connection: Connection) -> None:
     arrays = list(job.inputs.values())
     try:
         start = time.perf_counter()
-        run = ENGINES[name].build(job)
-        outputs = run(*arrays)
+        built = ENGINES[name].build(job)
+        outputs = built.run(*arrays)
         took = time.perf_counter() - start
     except Exception as error:  # an engine's failure is a result of the comparison
         connection.send(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
         return
-    connection.send([*(outputs if isinstance(outputs, tuple | list) else [outputs]), took])
+    connection.send([*(outputs if isinstance(outputs, tuple | list) else [outputs]), (took, built.kernels)])
     del outputs
     while True:
         seconds = connection.recv()
-        _times(lambda: run(*arrays), min(WARM_UP_SECONDS, seconds))
-        connection.send([statistics.median(_times(lambda: run(*arrays), seconds))])
+        _times(lambda: built.run(*arrays), min(WARM_UP_SECONDS, seconds))
+        connection.send([statistics.median(_times(lambda: built.run(*arrays), seconds))])
 
 
 def _times(call: Callable[[], object], seconds: float) -> list[float]:
     times: list[float] = []
-    while sum(times[-1:]) == 0 or (len(times) < 2000 and sum(times) < seconds):
+    while not times or (len(times) < 2000 and sum(times) < seconds):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -20,6 +20,8 @@ class Workload:
     """Takes the `Functions`, then the inputs, then the weights."""
     inputs: Arrays
     weights: Sequence[np.ndarray] = field(default_factory=tuple)
+    flops: int = 0
+    """Of its matmuls, if they and not memory bound its time."""
 
     def bound(self, functions: Functions) -> Callable[..., Sequence[Array]]:
         weights = [functions.constant(weight) for weight in self.weights]
@@ -107,12 +109,17 @@ def mdh_mask(batch: int = 16, length: int = 384) -> Workload:
 
 
 def batch_matmul(batch: Sequence[int] = (8, 12), length: int = 128, depth: int = 64) -> Workload:
-    return Workload(lambda f, a, b: [a @ b], _normal(a=(*batch, length, depth), b=(*batch, depth, length)))
+    inputs = _normal(a=(*batch, length, depth), b=(*batch, depth, length))
+    return Workload(lambda f, a, b: [a @ b], inputs, flops=2 * inputs["a"].size * length)
 
 
 def attention(heads: int = 12, length: int = 512, depth: int = 64) -> Workload:
     inputs = _normal(**dict.fromkeys("qkv", (1, heads, length, depth)))
-    return Workload(lambda f, q, k, v: [f.softmax(q @ f.transpose(k, (0, 1, 3, 2)) * 0.125) @ v], inputs)
+    return Workload(
+        lambda f, q, k, v: [f.softmax(q @ f.transpose(k, (0, 1, 3, 2)) * 0.125) @ v],
+        inputs,
+        flops=4 * inputs["q"].size * length,
+    )
 
 
 def bert(layers: int = 4, length: int = 128, width: int = 256, heads: int = 4, words: int = 4096) -> Workload:
@@ -154,7 +161,12 @@ def bert(layers: int = 4, length: int = 128, width: int = 256, heads: int = 4, w
     weights = [w * 20 if w.ndim == 1 else w for w in _weights(*shapes, scale=0.04)]
     ids = np.random.default_rng(0).integers(words, size=(1, length))
     mask = (np.arange(length) < length * 7 // 8).astype(np.float32)[None]
-    return Workload(encode, {"input_ids": ids, "attention_mask": mask}, weights)
+    return Workload(
+        encode,
+        {"input_ids": ids, "attention_mask": mask},
+        weights,
+        layers * length * width * (24 * width + 4 * length),
+    )
 
 
 _SUBGRAPHS: list[Callable[..., Workload]] = [

@@ -117,6 +117,12 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Ex
         return tirx.call_llvm_pure_intrin(
             "float32x16", "llvm.x86.avx512.mask.scalef.ps.512", *operands, *extra
         )
+    if op == "sigmoid":
+        one, exp = (
+            number(1, dtype, width),
+            _library_call("exp", [name(tirx.Mul(first, number(-1, dtype, width)))]),
+        )
+        return tirx.Div(one, tirx.Add(one, exp))
     if op in MATH_FUNCTIONS or op == "mod":
         return _library_call("fmod" if op == "mod" else op, operands)
     return tirx.call_intrin(vector_type(dtype, width), f"tirx.{op}", *operands)

@@ -51,7 +51,7 @@ def _shape(node: Node) -> Expr | None:
     shape = _static_shape(node)
     if shape is None:
         return None
-    return relax.const(np.array(shape[node.attrs.get("start", 0) : node.attrs.get("end")], np.int64))
+    return relax.const(np.array(shape[node.attrs.get("start", 0) : node.attrs.get("end")], np.int64), "int64")
 
 
 def _size(node: Node) -> Expr | None:
@@ -150,7 +150,7 @@ def _slice(node: Node) -> Expr | None:
     if node.opset >= 10:
         return convert_slice(node.builder, *(node.optional(n) for n in range(5)))
     bounds = [
-        relax.const(np.array(node.attrs[k], np.int64)) if k in node.attrs else None
+        relax.const(list(node.attrs[k]), "int64") if k in node.attrs else None
         for k in ("starts", "ends", "axes")
     ]
     return convert_slice(node.builder, node.inputs[0], *bounds, None)

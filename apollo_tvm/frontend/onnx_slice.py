@@ -15,8 +15,8 @@ def convert_slice(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax
     """`bounds` are the starts, ends, axes and steps; the last two may be None."""
     starts, ends, axes, steps = bounds
     count = int(starts.ty.shape[0])
-    axes = relax.const(np.arange(count)) if axes is None else axes
-    steps = relax.const(np.ones(count, np.int64)) if steps is None else steps
+    axes = relax.const(np.arange(count), "int64") if axes is None else axes
+    steps = relax.const(np.ones(count), "int64") if steps is None else steps
     if not all(map(is_constant, (starts, ends, axes, steps))):
         return _at_run_time(builder, data, starts, ends, axes, steps)
     shape = list(data.ty.shape.values)

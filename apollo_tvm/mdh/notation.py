@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-
 from dataclasses import replace
 from typing import Any
 
 from apollo_tvm.mdh.canonical import memory_order
 from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh, Store
-from relay_passes.expr.axes import split_axes
 from relay_passes.expr import scalar
+from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import Axis, Index, unflatten
 from relay_passes.expr.scalar import Apply, Buffer, Load, Scalar
 from relay_passes.expr.term import Term, walk

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,14 @@ class Model:
         """A virtual machine is not thread-safe, so each thread has one. They share the weights."""
         self._local.main = self._machine()["main"]
         return self._local.main
+
+    def _watched(self, instrument: Callable[..., int]) -> Model:
+        """A copy for this thread, whose virtual machine reports every call to `instrument`."""
+        machine, twin = self._machine(), copy.copy(self)
+        machine.set_instrument(instrument)
+        twin._local = threading.local()
+        twin._local.main = machine["main"]
+        return twin
 
     def _usual(self, arrays: Sequence[Any]) -> list[Any] | None:
         """The quick way for plain arrays of exactly the compiled shapes; None for all else."""

@@ -1,0 +1,4 @@
+from apollo_tvm.cli import main
+
+if __name__ == "__main__":
+    main()

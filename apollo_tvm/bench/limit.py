@@ -1,0 +1,69 @@
+"""This machine's limit for a workload: a kernel that only moves its bytes, or only does its FMAs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from fractions import Fraction
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from apollo_tvm.codegen.build import build_kernel
+from apollo_tvm.codegen.lanes import lane_axis
+from apollo_tvm.codegen.writer import Storage, Writer, declare
+from apollo_tvm.hardware import Cpu, describe, resolve_target
+from apollo_tvm.mdh.form import store
+from apollo_tvm.runtime.threads import use_all_cores
+from relay_passes.expr.index import Index, as_index
+from relay_passes.expr.scalar import Buffer, combine, constant, fma, load
+
+CHAINS = 12  # of FMAs, enough to fill two ports
+
+
+def limit_kernel(bytes_read: int, bytes_written: int, flops: int) -> Callable[[], object]:
+    """With `flops`, that many at peak rate; otherwise the bytes, streamed from aligned arrays."""
+    target = resolve_target("cpu")
+    cpu = describe(target)
+    assert isinstance(cpu, Cpu)
+    sizes = [max(count // 4, CHAINS * cpu.lanes * cpu.cores) for count in (bytes_read, bytes_written)]
+    source, sink = (Buffer(name, "float32", as_index(n)) for name, n in zip("ab", sizes, strict=True))
+    writer = Writer({})
+    for buffer in (source, sink):
+        writer.storage[buffer] = Storage(declare(buffer.name, "float32", [writer.extent(buffer.size)]))
+    with writer.loop(cpu.cores, kind=tirx.ForKind.PARALLEL) as core:
+        if flops:
+            _multiply(writer, sink, core, flops // cpu.cores, cpu.lanes)
+        else:
+            _stream(writer, source, sink, core, cpu)
+    function = tirx.PrimFunc([writer.storage[b].buffer for b in (source, sink)], writer.finish())
+    kernel = build_kernel(function.with_attr("global_symbol", "limit"), target)["limit"]
+    arrays = [tvm.runtime.tensor(np.ones(size, np.float32)) for size in sizes]
+    use_all_cores()
+    return lambda: kernel(*arrays)
+
+
+def _multiply(writer: Writer, sink: Buffer, core: Index, flops: int, lanes: int) -> None:
+    totals = writer.scratch("totals", "float32", CHAINS * lanes)
+    slots = [lane_axis(lanes).index + n * lanes for n in range(CHAINS)]
+    writer.assign([store(totals, at, load(sink, core * totals.size + at)) for at in slots])
+    with writer.loop(flops // (2 * CHAINS * lanes)):
+        writer.assign([store(totals, at, fma(load(totals, at), 0.5, 0.25)) for at in slots])
+    writer.assign([store(sink, core * totals.size + at, load(totals, at)) for at in slots])
+
+
+def _stream(writer: Writer, source: Buffer, sink: Buffer, core: Index, cpu: Cpu) -> None:
+    share = Fraction(source.size.hint, source.size.hint + sink.size.hint).limit_denominator(8)
+    reads, writes = 4 * share.numerator, 4 * (share.denominator - share.numerator)
+    counts = ((source, reads), (sink, writes))
+    steps = min(buffer.size.hint // (count * cpu.lanes * cpu.cores) for buffer, count in counts if count)
+    lane = lane_axis(cpu.lanes).index
+    total = writer.scratch("total", "float32", cpu.lanes)
+    writer.assign([store(total, lane, constant(1, "float32"))])
+    with writer.loop(steps) as step:
+        loads, stores = (
+            [((core * steps + step) * n + v) * cpu.lanes + lane for v in range(n)] for _, n in counts
+        )
+        value = combine("add", [load(total, lane), *(load(source, at) for at in loads)])
+        writer.assign([store(total, lane, value), *(store(sink, at, value) for at in stores)])
+    writer.assign([store(sink, core * cpu.lanes + lane, load(total, lane))])

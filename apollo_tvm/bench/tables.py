@@ -1,0 +1,71 @@
+"""Print measurements."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from apollo_tvm.bench.engines import LIMIT, OURS, PEERS
+from apollo_tvm.bench.measure import Measurement
+
+Row = Mapping[str, Measurement]
+
+
+def speedup(row: Row) -> float | None:
+    """The fastest peer's time over ours."""
+    peers = [seconds for peer in PEERS if peer.name in row and (seconds := row[peer.name].seconds)]
+    ours = row[OURS].seconds
+    return min(peers) / ours if peers and ours else None
+
+
+def model_table(row: Row) -> Table:
+    table = _table("engine", "kernels", "compile s", "ms", "time / ours", "largest error")
+    ours = row[OURS].seconds
+    for name, result in row.items():
+        table.add_row(
+            name,
+            str(result.kernels or ""),
+            f"{result.compile_seconds:.1f}",
+            _milliseconds(result),
+            _ratio(result.seconds, ours),
+            "" if result.error is None else f"{result.error:.1e}",
+        )
+    return table
+
+
+def suite_table(rows: Mapping[str, Row]) -> Table:
+    engines = list(dict.fromkeys(name for row in rows.values() for name in row))
+    table = _table("ms", "kernels", *engines, "peer / ours", "limit / ours")
+    for workload, row in rows.items():
+        times = (_milliseconds(row[name]) if name in row else "" for name in engines)
+        near = _ratio(row[LIMIT].seconds if LIMIT in row else None, row[OURS].seconds)
+        table.add_row(Text(workload), str(row[OURS].kernels or ""), *times, _ratio(speedup(row), 1), near)
+    if ratios := [ratio for row in rows.values() if (ratio := speedup(row))]:
+        table.add_section()
+        table.add_row(
+            "geometric mean", "", *[""] * len(engines), _ratio(statistics.geometric_mean(ratios), 1)
+        )
+    return table
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for number, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if number else "left", no_wrap=True)
+    return table
+
+
+def _milliseconds(result: Measurement) -> str:
+    return (
+        "failed"
+        if result.seconds is None
+        else f"{result.seconds * 1e3:.{3 if result.seconds < 0.01 else 1}f}"
+    )
+
+
+def _ratio(numerator: float | None, denominator: float | None) -> str:
+    return f"{numerator / denominator:.2f}" if numerator and denominator else ""

@@ -1,0 +1,28 @@
+"""The `apollo-tvm` command."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from apollo_tvm.cli.bench import bench
+from apollo_tvm.cli.explain import explain
+from apollo_tvm.cli.run import run
+from apollo_tvm.errors import InputError, ModelError
+
+app = typer.Typer(
+    help="Compile ONNX models to fused kernels with Apache TVM.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run, explain, bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="apollo-tvm")
+    except (ModelError, InputError, OSError) as error:
+        sys.exit(f"error: {error}")

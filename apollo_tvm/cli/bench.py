@@ -1,0 +1,103 @@
+"""`apollo-tvm bench`."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Annotated
+
+import onnx
+import typer
+from rich.text import Text
+
+from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, Job, reference_outputs
+from apollo_tvm.bench.measure import Measurement, measure
+from apollo_tvm.bench.tables import model_table, suite_table
+from apollo_tvm.bench.workloads import SUBGRAPHS, WORKLOADS
+from apollo_tvm.cli import options
+from apollo_tvm.errors import InputError
+
+
+def bench(
+    models: Annotated[
+        list[str] | None, typer.Argument(help=options.MODEL_HELP + " Default: the twelve sub-graphs.")
+    ] = None,
+    inputs: options.InputsOption = None,
+    shape: options.ShapeOption = None,
+    against: Annotated[
+        str | None, typer.Option(help="Engines to compare with, separated by commas. Default: all installed.")
+    ] = None,
+    ablation: Annotated[
+        bool, typer.Option("--ablation", help="Compare with our own layers=1 and layers=2.")
+    ] = False,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = 5,
+    seconds: Annotated[float, typer.Option(min=0, help="The length of a turn.")] = 0.3,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", help="Also write the measurements to this file.")
+    ] = None,
+) -> None:
+    """Check and time apollo-tvm beside stock TVM and each installed peer."""
+    options.check_destination(json_file)
+    names = _engines(against, ablation)
+    rows = {model: _measure(model, inputs, shape, names, rounds, seconds) for model in models or SUBGRAPHS}
+    table = suite_table(rows) if len(rows) > 1 else model_table(*rows.values())
+    screen = options.console()
+    screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
+    screen.print(table)
+    for model, row in rows.items():
+        for name, result in row.items():
+            if result.failure:
+                screen.print(f"{name} failed on {model}: {result.failure}", soft_wrap=True)
+    if json_file:
+        data = {
+            model: {n: asdict(m) | {"seconds": m.seconds} for n, m in row.items()}
+            for model, row in rows.items()
+        }
+        json_file.write_text(json.dumps({"version": 1, "models": data}, indent=1), encoding="utf-8")
+    raise typer.Exit(any(row[OURS].failure for row in rows.values()))
+
+
+def _engines(against: str | None, ablation: bool) -> list[str]:
+    lower = [engine.name for engine in LOWER_LAYERS]
+    others = [name for name in ENGINES if name not in (OURS, *lower)]
+    if against is None:
+        return [*lower, OURS] if ablation else [OURS, *(name for name in others if ENGINES[name].installed)]
+    chosen = list(dict.fromkeys(against.lower().replace(",", " ").split()))
+    for name in chosen:
+        if name not in others:
+            raise InputError(f"unknown engine {name!r}; choose from {', '.join(others)}")
+        if not ENGINES[name].installed:
+            raise InputError(f"{name} needs the package {ENGINES[name].package}, which is not installed")
+    return [*lower * ablation, OURS, *chosen]
+
+
+def _measure(
+    model: str,
+    inputs: Path | None,
+    shapes: Sequence[str] | None,
+    names: Sequence[str],
+    rounds: int,
+    seconds: float,
+) -> dict[str, Measurement]:
+    proto, signature, given = options.open_model(model, inputs, shapes)
+    arrays = options.made_up_inputs(signature) if given is None else given
+    progress = options.console(stderr=True)
+    with tempfile.TemporaryDirectory() as folder, progress.status(Text(model)) as status:
+
+        def announce(step: str) -> None:
+            status.update(Text(f"{model}: {step}"))
+            if not progress.is_terminal and "round" not in step:
+                progress.print(f"{model}: {step}")
+
+        if options.is_workload(model):
+            job = Job(Path(folder) / "model.onnx", arrays, model)
+            onnx.save(proto, job.path)
+            expected = replace(WORKLOADS[model](), inputs=arrays).reference()
+        else:
+            job = Job(Path(model), arrays)
+            names = [name for name in names if ENGINES[name].reads_onnx]
+            expected = reference_outputs(job)
+        return measure(job, names, expected, rounds, seconds, announce)

@@ -1,0 +1,71 @@
+"""`apollo-tvm explain`."""
+
+from __future__ import annotations
+
+import enum
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from apollo_tvm.cli import options
+from apollo_tvm.codegen.build import KERNEL, build_kernel
+from apollo_tvm.compiler import build
+from apollo_tvm.explain.page import render_page
+from apollo_tvm.explain.profile import profile as time_kernels
+from apollo_tvm.explain.text import render_text
+from apollo_tvm.frontend.onnx_import import import_onnx
+from apollo_tvm.hardware import resolve_target
+from apollo_tvm.passes import fusion_passes, run_passes
+from apollo_tvm.plan.report import Plan
+
+
+class Language(str, enum.Enum):
+    TIR = "tir"
+    LLVM = "llvm"
+    ASM = "asm"
+
+
+def explain(
+    model: options.ModelArgument,
+    inputs: options.InputsOption = None,
+    shape: options.ShapeOption = None,
+    layers: options.LayersOption = 3,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Run the model, and add each kernel's time.")
+    ] = False,
+    source: Annotated[bool, typer.Option("--source", help="Add each kernel's code.")] = False,
+    language: Annotated[Language, typer.Option(help="Of the code that --source adds.")] = Language.TIR,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the same as data.")] = False,
+    html: Annotated[
+        Path | None, typer.Option(help="Write a self-contained page with the graph to this file.")
+    ] = None,
+) -> None:
+    """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
+    options.check_destination(html)
+    proto, signature, arrays = options.open_model(model, inputs, shape)
+    if profile and arrays is None:
+        arrays = options.made_up_inputs(signature)
+    target = resolve_target("cpu")
+    with options.console(stderr=True).status("compiling"):
+        fused = run_passes(fusion_passes(target, layers), import_onnx(proto, signature), target)
+        plan = Plan.of(fused)
+        seconds = time_kernels(build(fused, signature, target), arrays or {}) if profile else None
+        sources = {}
+        for name, function in fused.functions_items() if source else ():
+            if language is not Language.TIR and KERNEL in function.attrs:
+                sources[name.name_hint] = build_kernel(function, target).inspect_source(
+                    "ll" if language is Language.LLVM else "asm"
+                )
+            elif name.name_hint != "main":
+                sources[name.name_hint] = function.script()
+    if html is not None:
+        html.write_text(render_page(Path(model).name, plan, seconds, sources), encoding="utf-8")
+    if as_json:
+        data = json.loads(plan.to_json())
+        for kernel, measured in zip(data["kernels"], seconds or (), strict=False):
+            kernel["measured_seconds"] = measured
+        typer.echo(json.dumps(data | ({"sources": sources} if source else {}), indent=1))
+    else:
+        typer.echo(f"wrote {html}" if html else render_text(plan, seconds, sources))

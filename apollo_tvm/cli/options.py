@@ -1,0 +1,117 @@
+"""The options that the commands share, and the model and inputs that they name."""
+
+from __future__ import annotations
+
+import re
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import onnx
+import typer
+from rich.console import Console
+
+from apollo_tvm.bench.workloads import WORKLOADS
+from apollo_tvm.errors import InputError
+from apollo_tvm.frontend.onnx_file import load_onnx, onnx_signature
+from apollo_tvm.runtime.signature import Input, Signature, format_shape
+
+MODEL_HELP = f"An ONNX file, or a built-in workload: {', '.join(WORKLOADS)}."
+ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
+InputsOption = Annotated[
+    Path | None, typer.Option(help="An .npz file with one array for each input; otherwise they are made up.")
+]
+ShapeOption = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=1x128", help="Fix an input's shape. Repeatable.")
+]
+LayersOption = Annotated[
+    int,
+    typer.Option(min=1, max=3, help="1: loop fusion; 2: and memory stitching; 3: and parallelism stitching."),
+]
+
+Arrays = dict[str, np.ndarray]
+
+
+def console(stderr: bool = False) -> Console:
+    """Tensor names are the user's text, never markup. A pipe gets whole lines."""
+    screen = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not screen.is_terminal:
+        screen.width = 200
+    return screen
+
+
+def is_workload(model: str) -> bool:
+    return model in WORKLOADS and not Path(model).is_file()
+
+
+def open_model(
+    model: str, inputs: Path | None, shapes: Sequence[str] | None
+) -> tuple[onnx.ModelProto, Signature, Arrays | None]:
+    """The model, its signature with the given shapes filled in, and the given inputs."""
+    workload = WORKLOADS[model]() if is_workload(model) else None
+    proto = workload.to_onnx() if workload else load_onnx(model)
+    signature = onnx_signature(proto)
+    arrays = _read_arrays(inputs, signature) if inputs else workload.inputs if workload else None
+    signature = signature.fixed(arrays, dict(map(_parse_shape, shapes or ())))
+    if arrays is not None:
+        arrays = {e.name: a for e, a in zip(signature.inputs, signature.ordered((), arrays), strict=True)}
+        for expected in signature.inputs:
+            expected.check_dtype(arrays[expected.name].dtype.name)
+            expected.check_shape(arrays[expected.name].shape, {})
+    return proto, signature, arrays
+
+
+def made_up_inputs(signature: Signature) -> Arrays:
+    """Floats are normal. Integers are ones, which serve as token ids and as masks."""
+    generator = np.random.default_rng(0)
+    return {
+        each.name: np.asarray(
+            generator.normal(size=_fixed(each)) if "float" in each.dtype else np.ones(_fixed(each)),
+            each.dtype,
+        )
+        for each in signature.inputs
+    }
+
+
+def check_destination(path: Path | None) -> None:
+    """Before the long work, so that none of it is lost."""
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise InputError(
+            f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}"
+        )
+
+
+def _fixed(expected: Input) -> list[int]:
+    shape = expected.shape or ()
+    if any(isinstance(length, str) for length in shape):
+        example = format_shape(
+            [length if isinstance(length, int) else 128 if n else 1 for n, length in enumerate(shape)]
+        )
+        raise InputError(
+            f"input {expected.name!r} has the open shape {format_shape(shape)}: give --inputs, or --shape {expected.name}={example}"
+        )
+    return [int(length) for length in shape]
+
+
+def _parse_shape(text: str) -> tuple[str, list[int]]:
+    name, _, shape = text.rpartition("=")
+    lengths = re.split(r"\s*[x×X*,]\s*", shape.strip(" []()").rstrip(","))
+    if not name or not all(length.isdecimal() for length in lengths):
+        raise InputError(f"cannot read --shape {text!r}: write it as NAME=1x128")
+    return name.strip(), list(map(int, lengths))
+
+
+def _read_arrays(path: Path, signature: Signature) -> Arrays:
+    try:
+        loaded = np.load(path)
+        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from error
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is not an .npz file of plain arrays, or is cut short") from error
+    unnamed = [f"arr_{n}" for n in range(len(signature.inputs))]  # from np.savez(path, x, y)
+    if list(arrays) == unnamed and not set(unnamed) & {each.name for each in signature.inputs}:
+        return {each.name: array for each, array in zip(signature.inputs, arrays.values(), strict=True)}
+    return arrays

@@ -1,0 +1,130 @@
+"""Every CPU schedule, at sizes that leave tails."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from tvm import relax, tirx
+from tvm.relax import op as R
+
+import apollo_tvm
+from apollo_tvm.bench import workloads
+from apollo_tvm.bench.arrays import float64_functions
+from tests.helpers import assert_close, machine, normal, older_cpu, relax_module, run_relax, tiny_tiles
+
+CPUS = pytest.mark.parametrize("cpu", ["host", "haswell"])
+
+
+@CPUS
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 70, 133), (37, 1, 5), (131, 1031, 67), (64, 1024, 96), (300, 9, 2)]
+)
+def test_matmul_with_its_epilogue_is_one_kernel(m, k, n, constant, cpu):
+    a, b, bias = normal(m, k), normal(k, n), normal(n)
+
+    def graph(_, a, variable):
+        return R.nn.relu(R.matmul(a, relax.const(b) if constant else variable) + relax.const(bias))
+
+    got, plan = run_relax(graph, a, b, target=older_cpu(cpu))
+    assert_close(got, np.maximum(a.astype(float) @ b + bias, 0))
+    assert len(plan.kernels) == 1
+
+
+@CPUS
+def test_batched_matmul_of_transposed_operands(cpu):
+    a, b = normal(3, 1, 45, 19), normal(2, 70, 45)
+    got, plan = run_relax(
+        lambda _, a, b: R.matmul(R.permute_dims(a, [0, 1, 3, 2]), R.permute_dims(b, [0, 2, 1])),
+        a,
+        b,
+        target=older_cpu(cpu),
+    )
+    assert_close(got, a.swapaxes(2, 3).astype(float) @ b.swapaxes(1, 2))
+    assert len(plan.kernels) == 1
+
+
+@CPUS
+@pytest.mark.parametrize("dtype", ["float32", "int8", "float64", "bool"])
+def test_blocked_transpose(dtype, cpu):
+    x = (normal(2, 203, 149) * 3).astype(int).astype(dtype)
+    got, plan = run_relax(lambda _, x: R.permute_dims(x, [0, 2, 1]), x, target=older_cpu(cpu))
+    np.testing.assert_array_equal(got, x.swapaxes(1, 2))
+    assert [kernel.form for kernel in plan.kernels] == ["transpose"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ((3_000_017,), None),
+        ((2, 700_001), [1]),
+        ((200_003, 7), [0]),
+        ((5000, 3, 101), [0, 2]),
+        ((9, 3001, 40), [1]),
+    ],
+)
+def test_long_sums_are_blocked(shape, axes):
+    x = np.full(shape, 0.1, np.float32)
+    got, _ = run_relax(lambda _, x: R.sum(x, axes), x)
+    assert_close(got, x.astype(float).sum(axes and tuple(axes)), 1e-5)
+
+
+def test_results_do_not_depend_on_the_number_of_cores():
+    x, results = normal(3000, 333), []
+    for cores in (1, 7):
+        with machine(cores=cores):
+            results.append(run_relax(lambda _, x: R.sum(R.exp(x), 0), x)[0])
+    np.testing.assert_array_equal(*results)
+
+
+def test_padding_never_wins_a_max_pool():
+    got, _ = run_relax(lambda _, x: R.nn.max_pool2d(x, 3, 2, 1), np.full((1, 1, 5, 5), -np.inf, np.float32))
+    assert np.isneginf(got).all()
+
+
+def test_integer_division_never_traps():
+    a, b = np.array([7, -(2**31), -7], np.int32), np.array([0, -1, 2], np.int32)
+    (quotient, floor), _ = run_relax(
+        lambda _, a, b: relax.Tuple([R.divide(a, b), R.floor_divide(a, b)]), a, b
+    )
+    assert (quotient.tolist(), floor.tolist()) == ([0, -(2**31), -3], [0, -(2**31), -4])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_half_precision_matmul_accumulates_in_float32(dtype):
+    a, b = np.ones((5, 4096), dtype), np.full((4096, 19), 0.75, dtype)
+    got, _ = run_relax(lambda _, a, b: R.matmul(a, b), a, b)
+    assert got.dtype == dtype
+    np.testing.assert_array_equal(got.astype(float), np.full((5, 19), 3072))
+
+
+@pytest.mark.parametrize("tiling", [machine, tiny_tiles])
+def test_one_compile_serves_every_size(tiling):
+    b, n, w = tirx.Var("b", "int64"), tirx.Var("n", "int64"), normal(24, 24) / 5
+
+    def graph(builder, x):
+        q = builder.emit(R.matmul(x, relax.const(w)))
+        mixed = builder.emit(R.matmul(R.nn.softmax(R.matmul(q, R.permute_dims(x, [0, 2, 1]))), x))
+        return relax.Tuple([mixed, R.mean(mixed, [1]), R.permute_dims(mixed, [0, 2, 1])])
+
+    with tiling():
+        model = apollo_tvm.compile(relax_module(graph, (b, n, 24)))
+    assert not model.plan.fallbacks
+    for shape in [(1, 1), (3, 17), (2, 128), (1, 601), (0, 5)]:
+        x = normal(*shape, 24)
+        mixed = float64_functions().softmax(x.astype(float) @ w @ x.swapaxes(1, 2)) @ x
+        assert_close(model(x), [mixed, mixed.mean(1), mixed.swapaxes(1, 2)])
+
+
+@pytest.mark.parametrize(
+    "workload",
+    [
+        workloads.mdh_mask(3, 37),
+        workloads.bias_pool((2, 5, 14, 38)),
+        workloads.interleaved_reduce((5, 11, 7, 35)),
+    ],
+)
+def test_the_papers_examples_are_one_loop_nest(workload):
+    model = apollo_tvm.compile(workload.to_onnx(), layers=1)
+    result = model(**workload.inputs)
+    assert_close(result, workload.reference())
+    assert [kernel.bytes_written for kernel in model.plan.kernels] == [result.nbytes]
