@@ -2,8 +2,9 @@
 
 from apollo_tvm.compiler import compile
 from apollo_tvm.errors import InputError, ModelError
+from apollo_tvm.mdh.custom import md_hom
 from apollo_tvm.passes import pipeline
 from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.model import Model
 
-__all__ = ["InputError", "Model", "ModelError", "Plan", "compile", "pipeline"]
+__all__ = ["InputError", "Model", "ModelError", "Plan", "compile", "md_hom", "pipeline"]

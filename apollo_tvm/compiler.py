@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 import tvm
@@ -20,7 +20,7 @@ from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.signature import Signature
 
-Source = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
+Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
 Examples = Sequence[Any] | Mapping[str, Any] | None
 Shapes = Mapping[str, Sequence[int]] | None
 

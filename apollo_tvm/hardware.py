@@ -40,6 +40,9 @@ class Cpu:
 @dataclass(frozen=True)
 class Gpu:
     block_threads: int = 256
+    instructions_per_second: float = 2e13
+    memory_bytes_per_second: float = 2e12
+    launch_seconds: float = 3e-6
 
 
 Hardware = Cpu | Gpu

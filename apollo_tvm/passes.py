@@ -8,6 +8,7 @@ from tvm.target import Target
 
 import relay_passes as partition
 from apollo_tvm.codegen.build import BuildKernels
+from apollo_tvm.cost.gpu import GpuRoofline
 from apollo_tvm.cost.roofline import Roofline
 from apollo_tvm.fallback import PrepareFallbacks
 from apollo_tvm.fuse import FuseKernels
@@ -37,7 +38,7 @@ def fusion_passes(target: Target, layers: int) -> list[tvm.transform.Pass]:
     if layers not in (1, 2, 3):
         raise ValueError(f"layers must be 1, 2 or 3, not {layers!r}")
     hardware = describe(target)
-    cost = Roofline(hardware if isinstance(hardware, Cpu) else describe(resolve_target("cpu")))
+    cost = Roofline(hardware) if isinstance(hardware, Cpu) else GpuRoofline(hardware)
     backend = partition.Backend(recompute_pays=cost.recompute_pays)
     return [
         relax.transform.InlinePrivateFunctions(),

@@ -9,13 +9,13 @@ from typing import Any
 
 import tvm
 from tvm import relax, tirx
+from tvm.relax import Expr
 from tvm.relax import op as R
 
 from relay_passes.bindings import Editor, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
 
-Expr = relax.Expr
 CONCAT_WIDTH = 32  # each element of a concat tests every operand's range
 
 

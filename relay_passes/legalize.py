@@ -106,7 +106,7 @@ def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> rela
 
 def _size_arguments(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
     """The caller's expression for each of a function's size variables."""
-    sizes = {}
+    sizes: dict[Any, Any] = {}
     for parameter, argument in tensors.items():
         if tirx.is_buffer_var(parameter):
             pairs = zip(parameter.shape, argument.ty.shape.values, strict=True)

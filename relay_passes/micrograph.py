@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from relay_passes.classify import Kind
-from relay_passes.expr.index import Size
+from relay_passes.expr.index import Index, Size
 from relay_passes.expr.parse import parse_size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import find
@@ -72,7 +72,7 @@ def outline(
 
 
 def _size_variables(operations: Sequence[Operation], tensors: Tensors) -> list[tvm.tirx.Var]:
-    sizes = []
+    sizes: list[Index] = []
     for operation in operations:
         for operand in (*operation.binding.value.args[1].fields, operation.binding.var):
             sizes += [parse_size(operand)] if tvm.ir.is_prim_expr(operand) else tensors.shape(operand)

@@ -144,6 +144,6 @@ def reference_outputs(job: Job) -> Sequence[np.ndarray]:
     try:
         if ENGINES["onnxruntime"].installed:
             return list(_onnx_runtime(job).run(*job.inputs.values()))
-        return list(ReferenceEvaluator(str(job.path)).run(None, job.inputs))
+        return list(map(np.asarray, ReferenceEvaluator(str(job.path)).run(None, job.inputs)))
     except Exception as error:  # neither has a common base class for its errors
         raise ModelError(f"no reference result for {job.path}: {' '.join(str(error).split())}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing
 import statistics
 import time
@@ -17,6 +18,7 @@ from apollo_tvm.bench.engines import ENGINES, LIMIT, Job
 
 PAUSE_SECONDS = 0.05
 WARM_UP_SECONDS = 0.1
+EXIT_SECONDS = 5
 TOLERANCE = 1e-4  # of the largest expected value
 
 
@@ -44,7 +46,8 @@ def measure(
 ) -> dict[str, Measurement]:
     context = multiprocessing.get_context("spawn")
     results = {name: Measurement() for name in engines}
-    processes, workers = [], {}
+    processes = []
+    workers: dict[str, tuple[Connection, psutil.Process]] = {}
     try:
         for name, result in results.items():
             announce(f"compiling with {name}")
@@ -69,9 +72,13 @@ def measure(
                     results[name].rounds += _receive(connection, results[name]) or []
                     process.suspend()
     finally:
+        for connection, process in workers.values():
+            connection.close()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
         for child in processes:
+            child.join(EXIT_SECONDS)
             child.kill()
-            child.join()
     return results
 
 
@@ -114,10 +121,16 @@ def _serve(name: str, job: Job, connection: Connection) -> None:
         return
     connection.send([*(outputs if isinstance(outputs, tuple | list) else [outputs]), (took, built.kernels)])
     del outputs
-    while True:
-        seconds = connection.recv()
+    while (seconds := _next_turn(connection)) is not None:
         _times(lambda: built.run(*arrays), min(WARM_UP_SECONDS, seconds))
         connection.send([statistics.median(_times(lambda: built.run(*arrays), seconds))])
+
+
+def _next_turn(connection: Connection) -> float | None:
+    try:
+        return float(connection.recv())
+    except EOFError:
+        return None
 
 
 def _times(call: Callable[[], object], seconds: float) -> list[float]:

@@ -90,7 +90,8 @@ def _fixed(expected: Input) -> list[int]:
             [length if isinstance(length, int) else 128 if n else 1 for n, length in enumerate(shape)]
         )
         raise InputError(
-            f"input {expected.name!r} has the open shape {format_shape(shape)}: give --inputs, or --shape {expected.name}={example}"
+            f"input {expected.name!r} has the open shape {format_shape(shape)}: "
+            f"give --inputs, or --shape {expected.name}={example}"
         )
     return [int(length) for length in shape]
 

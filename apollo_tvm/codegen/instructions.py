@@ -5,6 +5,7 @@ Nodes are built with TIR's constructors, not its operators, which fold `x * 0` t
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -130,11 +131,20 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Ex
 
 def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
     dtype, width = split_type(vector)
+    if op in ("max", "min") and is_float(dtype):
+        quick = across_lanes("clamp_low" if op == "max" else "clamp_high", vector, name)
+        bits = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", _is_nan(vector))
+        return tirx.Select(bits, number(math.nan, dtype), quick)
     while width > 1:
         width //= 2
         halves = [name(lanes(vector, range(start, start + width))) for start in (0, width)]
         vector = name(instruction(op, dtype, halves, name))
     return vector
+
+
+def table_entry(entries: Sequence[float], numbers: Expr) -> Expr:
+    table = tirx.Shuffle([number(entry, "float32") for entry in entries], list(range(len(entries))))
+    return tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.permvar.sf.512", table, numbers)
 
 
 def _is_nan(value: Expr) -> Expr:

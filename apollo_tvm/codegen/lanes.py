@@ -72,3 +72,19 @@ class Permute(Scalar):
 
     def dependencies(self) -> frozenset[Term]:
         return super().dependencies() | {lane_axis(len(self.picks))}
+
+
+@dataclass(frozen=True, eq=False)
+class Table(Scalar):
+    """`entries[number % 16]` in each lane, from a table that fits one AVX-512 register."""
+
+    entries: tuple[float, ...]
+    number: Scalar
+    dtype = "float32"
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.number,)
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return Table(self.entries, children[0])

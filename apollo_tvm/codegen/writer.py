@@ -14,7 +14,7 @@ from tvm import tirx
 
 from apollo_tvm.codegen import instructions as ins
 from apollo_tvm.codegen.instructions import Expr, number, spread
-from apollo_tvm.codegen.lanes import AcrossLanes, Lane, Permute, lane_of, width_of
+from apollo_tvm.codegen.lanes import AcrossLanes, Lane, Permute, Table, lane_of, width_of
 from apollo_tvm.codegen.memory import Access
 from apollo_tvm.mdh.form import Store
 from relay_passes.expr import scalar
@@ -23,6 +23,8 @@ from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
 from relay_passes.expr.term import Term, substitute, walk
 
+CACHE_LINE = 64
+_FOR_READING_INTO_L2 = (0, 2, 1)  # llvm.prefetch's arguments
 ON_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
 
 
@@ -32,6 +34,11 @@ class Storage:
 
     buffer: Any
     row: Index | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Store):
+    """Travels through a schedule like a store, but only asks for the address to be cached."""
 
 
 @dataclass
@@ -139,7 +146,8 @@ class Writer:
 
     def assign(self, stores: Sequence[Store]) -> None:
         """Evaluate all the values, then store them."""
-        stores = [store for store in stores if store.guard is not FALSE]
+        self._prefetch([store for store in stores if isinstance(store, Prefetch)])
+        stores = [store for store in stores if store.guard is not FALSE and not isinstance(store, Prefetch)]
         self._evaluate([part for store in stores for part in (store.value, store.guard)])
         scope = self._scopes[-1]
         for store in stores:
@@ -148,11 +156,20 @@ class Writer:
             scope.statements += access.store(value, lambda expr: self._name(expr, scope))
         self._volatile.clear()
 
-    def prefetch(self, buffer: Buffer, offset: Index, level: int = 2, write: bool = False) -> None:
-        """Ask for a cache line in the cache of `level`. Any address is safe."""
-        address = tirx.address_of(self._access(buffer, offset, TRUE).load(lambda expr: expr))
-        hints = (tirx.IntImm("int32", hint) for hint in (write, 4 - level, 1))
-        self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hints)))
+    def _prefetch(self, requests: Sequence[Prefetch]) -> None:
+        """One instruction for each cache line, into the second level. Any address is safe."""
+        lines: dict[tuple[Buffer, Index], None] = {}
+        for request in requests:
+            offset = substitute([request.offset], {lane_of(request.offset) or Lane("", ONE): ZERO})[0]
+            constant, line = (
+                dict(offset.terms).get((), 0),
+                CACHE_LINE // scalar.bytes_of(request.buffer.dtype),
+            )
+            lines[request.buffer, offset - constant % line] = None
+        for buffer, offset in lines:
+            address = tirx.address_of(self._access(buffer, offset, TRUE).load(lambda expr: expr))
+            hints = (tirx.IntImm("int32", hint) for hint in _FOR_READING_INTO_L2)
+            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hints)))
 
     def extent(self, size: Index) -> Expr:
         """A size as one expression of the parameters, which passes can compare and move."""
@@ -245,6 +262,8 @@ class Writer:
                 return self._lookup(scope, *operands())
             case AcrossLanes():
                 return ins.across_lanes(term.op, self._get(term.vector), name)
+            case Table():
+                return ins.table_entry(term.entries, self._get(term.number))
             case Permute():
                 return tirx.Shuffle(operands(), list(term.picks))
         raise TypeError(f"{term} has no value here")
@@ -271,7 +290,7 @@ class Writer:
 
     def _not_negative(self, index: Index) -> Expr:
         lane = lane_of(index)
-        stride = lane and index.stride(lane)
+        stride = index.stride(lane) if lane else None
         if lane is None or stride is None or stride.value is None or abs(stride.value) >= 1 << 20:
             return tirx.GE(self._get(index), number(0, "int64", width_of(index)))
         # Narrow lanes keep a tail's mask to one instruction; saturating keeps it right.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from apollo_tvm.hardware import Cpu
@@ -14,10 +14,11 @@ from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.cpu.parameters import register_tile_of, tile_extents
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from relay_passes.expr.index import Axis
-from relay_passes.expr.scalar import Buffer, Load, Scalar, bytes_of, work
+from relay_passes.expr.scalar import Buffer, Load, Scalar, Weight, bytes_of, work
 
 STAGE_CYCLES = 60  # to enter a stage's loops
 ROW_CYCLES = 12  # to combine a row's lanes
+WEIGHTS_EXPOSED = 0.4  # the share of their loading that prefetching does not hide
 RUN_BYTES = 256  # what starting another contiguous run of far memory costs
 
 
@@ -74,7 +75,7 @@ def bytes_moved(group: TileGroup) -> int:
 def _tile_cycles(group: TileGroup, cpu: Cpu) -> float:
     tiles_per_core = max(group.tiles.hint / cpu.cores, 1)
     compute = sum(_compute_cycles(stage, cpu) for stage in group.stages)
-    far: dict[Buffer, float] = {}
+    runs: dict[Buffer, list[float]] = {}
     streamed = near = 0
     for stage in group.stages:
         extents = tile_extents(stage)
@@ -83,20 +84,19 @@ def _tile_cycles(group: TileGroup, cpu: Cpu) -> float:
             buffer, size = access.buffer, _touched(access, extents)
             near += size
             if buffer in group.inputs or (buffer in group.outputs and isinstance(access, Store)):
-                streamed += size * (buffer not in far)
-                far[buffer] = max(
-                    far.get(buffer, 0), size * (1 + RUN_BYTES / _run_bytes(access, extents, stage.mdh))
-                )
+                streamed += size * (buffer not in runs and not isinstance(buffer, Weight))
+                runs.setdefault(buffer, []).append(size * (1 + RUN_BYTES / _run_bytes(access, stage)))
     footprint = live_bytes(group)
-    if streamed + footprint <= cpu.l2_bytes:  # what neighbouring tiles share is still cached
-        far = {
-            buffer: min(size, max(2 * buffer.byte_count / cpu.cores, size) / tiles_per_core)
-            for buffer, size in far.items()
-        }
-    memory = sum(far.values()) / cpu.memory_bytes_per_cycle
-    if streamed + footprint > cpu.l1_bytes:
-        compute += near / (2 * cpu.l2_bytes_per_cycle) * (1 + 2 * footprint / cpu.l2_bytes)
-    return max(compute, memory) + 0.3 * min(compute, memory)
+    weights = sum(max(sizes) for buffer, sizes in runs.items() if isinstance(buffer, Weight))
+    memory = 0.0
+    for buffer, sizes in runs.items():
+        far = max(sizes) if streamed + footprint <= cpu.l2_bytes / 2 else sum(sizes)
+        if streamed + footprint + weights <= cpu.l2_bytes:  # what neighbouring tiles share is still cached
+            far = min(far, max(2 * buffer.byte_count / cpu.cores, far) / tiles_per_core)
+        memory += far / cpu.memory_bytes_per_cycle * (WEIGHTS_EXPOSED if isinstance(buffer, Weight) else 1)
+    if streamed + footprint > cpu.l1_bytes / 2:
+        compute += near / (2 * cpu.l2_bytes_per_cycle) * (1 + min((footprint + streamed) / cpu.l2_bytes, 1))
+    return compute + memory
 
 
 def _touched(access: Load | Store, extents: Mapping[Axis, int]) -> int:
@@ -104,7 +104,11 @@ def _touched(access: Load | Store, extents: Mapping[Axis, int]) -> int:
     return min(count * bytes_of(access.buffer.dtype), access.buffer.byte_count)
 
 
-def _run_bytes(access: Load | Store, extents: Mapping[Axis, int], mdh: Mdh) -> int:
+def _run_bytes(access: Load | Store, stage: TiledStage) -> int:
+    """A core takes consecutive tiles, so a run goes on through the last cut."""
+    mdh, extents = stage.mdh, tile_extents(replace(stage, cuts=stage.cuts[:-1]))
+    if stage.cuts and abs(step(access.offset, stage.cuts[-1].axis)) == 1 and len(mdh.axes) > len(stage.cuts):
+        extents = tile_extents(stage)  # but not across the rows of a strip of columns
     if isinstance(access, Load) and is_weight(access):
         return 1 << 20  # laid out to suit
     run = 1

@@ -38,7 +38,8 @@ class _Drawing:
         self._producer_y: dict[str, int] = {}
 
     def svg(self) -> str:
-        return f'<svg viewBox="0 0 {LEFT + WIDTH + 12} {self._y}" role="img" aria-label="kernels">{"".join(self._shapes)}</svg>'
+        size = f"{LEFT + WIDTH + 12} {self._y}"
+        return f'<svg viewBox="0 0 {size}" aria-label="kernels">{"".join(self._shapes)}</svg>'
 
     def hue(self, kernel: Kernel) -> str:
         return (
@@ -60,8 +61,10 @@ class _Drawing:
                 self._producer_y |= dict.fromkeys(repeat.outputs, self._y - GAP - 10)
         if run.count > 1:
             self._shapes.append(
-                f'<rect class="repeat" x="{LEFT - 8}" y="{top}" width="{WIDTH + 16}" height="{self._y - top - 8}" rx="12"/>'
-                f'<text class="heading" x="{LEFT + 6}" y="{top + 20}">× {run.count}: launches {run.start + 1} to {end}</text>'
+                f'<rect class="repeat" x="{LEFT - 8}" y="{top}" width="{WIDTH + 16}" '
+                f'height="{self._y - top - 8}" rx="12"/>'
+                f'<text class="heading" x="{LEFT + 6}" y="{top + 20}">'
+                f"× {run.count}: launches {run.start + 1} to {end}</text>"
             )
             self._y += 8
 
@@ -80,8 +83,10 @@ class _Drawing:
             label = operator.op if len(operator.op) <= 11 else operator.op[:10] + "…"
             shapes.append(
                 f'<g class="node{" output" * (operator.name in kernel.outputs)}">'
-                f"<title>{escape(operator.name)} = {escape(operator.op)}({escape(', '.join(operator.inputs))})</title>"
-                f'<rect x="{x - NODE_WIDTH // 2}" y="{y - NODE_HEIGHT // 2}" width="{NODE_WIDTH}" height="{NODE_HEIGHT}" rx="5"/>'
+                f"<title>{escape(operator.name)} = {escape(operator.op)}"
+                f"({escape(', '.join(operator.inputs))})</title>"
+                f'<rect x="{x - NODE_WIDTH // 2}" y="{y - NODE_HEIGHT // 2}" '
+                f'width="{NODE_WIDTH}" height="{NODE_HEIGHT}" rx="5"/>'
                 f'<text x="{x}" y="{y + 4}">{escape(label)}</text></g>'
             )
         for start in sorted(
@@ -89,7 +94,8 @@ class _Drawing:
         ):
             bulge = LEFT - min(24 + (top - start) // 8, LEFT)
             shapes.append(
-                f'<path class="flow" d="M{LEFT} {start}C{bulge} {start} {bulge} {top + 18} {LEFT} {top + 18}"/>'
+                f'<path class="flow" d="M{LEFT} {start}'
+                f'C{bulge} {start} {bulge} {top + 18} {LEFT} {top + 18}"/>'
             )
         self._shapes.append(
             f'<a class="kernel" style="{self.hue(kernel)}" href="#kernel{number}">{"".join(shapes)}</a>'
@@ -124,5 +130,6 @@ def _details(kernel: Kernel, number: int, drawing: _Drawing, sources: Mapping[st
     )
     return (
         f'<section id="kernel{number}" class="kernel" style="{drawing.hue(kernel)}">'
-        f"<h2>{drawing.heading(number)} <small>{escape(kernel.name)}</small></h2><dl>{rows}</dl>{code}</section>"
+        f"<h2>{drawing.heading(number)} <small>{escape(kernel.name)}</small></h2>"
+        f"<dl>{rows}</dl>{code}</section>"
     )

@@ -17,7 +17,8 @@ def summary(plan: Plan) -> str:
     operators = len({operator for kernel in plan.kernels for operator in kernel.operators})
     fallbacks = Counter(kernel.operators[0].op for kernel in plan.fallbacks)
     left = ", ".join(f"{n} {op}" for op, n in fallbacks.items()) or "none"
-    return f"{_counted(operators, 'primitive')} in {_counted(count, 'kernel')} ({distinct} distinct); on TVM's own code: {left}"
+    kernels = f"{_counted(count, 'kernel')} ({distinct} distinct)"
+    return f"{_counted(operators, 'primitive')} in {kernels}; on TVM's own code: {left}"
 
 
 def headline(kernel: Kernel, seconds: float | None) -> str:

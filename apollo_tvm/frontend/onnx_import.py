@@ -21,8 +21,9 @@ from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import is_constant, op_name
 
 _SHAPE_ARITHMETIC = frozenset(
-    "Abs Add And Cast Ceil Concat ConstantOfShape Div Equal Expand Floor Gather Greater Identity Less Max Min "
-    "Mod Mul Neg Not Or Pow Range ReduceProd Reshape Slice Split Sqrt Squeeze Sub Transpose Unsqueeze Where".split()
+    "Abs Add And Cast Ceil Concat ConstantOfShape Div Equal Expand Floor Gather Greater Identity "
+    "Less Max Min Mod Mul Neg Not Or Pow Range ReduceProd Reshape Slice Split Sqrt Squeeze Sub "
+    "Transpose Unsqueeze Where".split()
 )
 _SMALL = 1024  # elements; larger constants are left to Simplify
 _DEFAULT_DOMAINS = ("", "ai.onnx")

@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
+from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx_slice import convert_slice
 from relay_passes.bindings import is_constant, known_shape
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
-
-Expr = relax.Expr
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def relax_signature(module: tvm.IRModule) -> Signature:
         shape = known_shape(parameter)
         if shape is None:
             raise ModelError(
-                f"parameter {parameter.name!r} of main is not a tensor of known shape; use apollo_tvm.pipeline"
+                f"parameter {parameter.name!r} of main is not a tensor of known shape; "
+                "use apollo_tvm.pipeline"
             )
         inputs.append(Input(parameter.name, dtype_of(parameter), tuple(map(_dimension, shape))))
     result = module["main"].ret_ty

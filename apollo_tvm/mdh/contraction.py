@@ -47,3 +47,28 @@ def is_weight(factor: Scalar) -> bool:
     """Whether a factor is known at compile time, so that it can be packed then."""
     buffers = [term for term in factor.varies_with if not isinstance(term, Axis)]
     return bool(buffers) and all(isinstance(buffer, Weight) for buffer in buffers)
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """A contraction with one axis for each role."""
+
+    mdh: Mdh
+    batch: tuple[Axis, ...]
+    row: Axis
+    column: Axis
+    depth: Axis
+    left: Scalar
+    right: Scalar
+
+
+def as_matrices(mdh: Mdh, roles: Contraction, merge_depth: bool = True) -> Matrices:
+    """`mdh` may be a tile of the MDH in which `roles` was found."""
+    by_name = {axis.name: axis for axis in mdh.kept}
+    right_first = roles.mdh.folds[0].operand.children[0] is roles.right
+    mdh, column = mdh.merged([by_name[axis.name] for axis in roles.columns], "n")
+    mdh, row = mdh.merged([by_name[axis.name] for axis in roles.rows], "m")
+    mdh, depth = mdh.merged(mdh.reduced, "k") if merge_depth else (mdh, mdh.reduced[-1])
+    batch = tuple(by_name[axis.name] for axis in roles.batch)
+    left, right = mdh.folds[0].operand.operands[:: -1 if right_first else 1]  # type: ignore[attr-defined]
+    return Matrices(mdh, batch, row, column, depth, left, right)

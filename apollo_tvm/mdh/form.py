@@ -26,7 +26,7 @@ class Store(Term):
         return self.buffer, self.offset, self.value, self.guard
 
     def rebuild(self, children: Sequence[Any]) -> Term:
-        return Store(*children)
+        return type(self)(*children)
 
 
 def store(buffer: Buffer, offset: Index, value: Scalar) -> Store:

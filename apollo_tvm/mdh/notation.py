@@ -80,7 +80,7 @@ def _function(results: Sequence[Scalar], arguments: Mapping[Term, str]) -> str:
         return _SYMBOLS.get(only.op, only.op)
     terms = walk(results, lambda term: isinstance(term, Apply) and term not in names)
     uses = Counter(child for term in terms if isinstance(term, Apply) for child in term.operands)
-    steps = []
+    steps: list[str] = []
     for term in (term for term in terms if term not in names):
         names[term] = _text(term, names)
         if isinstance(term, Apply) and (uses[term] > 1 or len(names[term]) > 200):

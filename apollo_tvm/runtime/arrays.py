@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
+
+_TENSOR = tvm.runtime.Tensor
+_ITEM = tvm.get_global_func("ffi.ArrayGetItem")
 
 
 def is_torch(value: Any) -> bool:
@@ -38,14 +42,15 @@ def to_tvm(array: Any) -> Any:
 
 def from_tvm(value: Any, as_torch: bool) -> Any:
     """The result keeps TVM's memory alive, and returns it to TVM's pool when it is dropped."""
+    if not as_torch and type(value) is _TENSOR:
+        try:
+            return np.from_dlpack(value)
+        except (BufferError, RuntimeError):  # on a GPU, or of a type that only ml_dtypes has
+            return value.numpy()
     if isinstance(value, tvm_ffi.Array):
-        return tuple(from_tvm(item, as_torch) for item in value)
-    if not isinstance(value, tvm_ffi.Tensor):  # a shape, or one of its dimensions
-        array = np.array(value, np.int64)
-        return sys.modules["torch"].from_numpy(array) if as_torch else array
-    if as_torch:
+        items = map(_ITEM, itertools.repeat(value), range(len(value)))  # twice as fast as iterating
+        return tuple([from_tvm(item, as_torch) for item in items])
+    if isinstance(value, tvm_ffi.Tensor):
         return sys.modules["torch"].from_dlpack(value)
-    try:
-        return np.from_dlpack(value)
-    except (BufferError, RuntimeError):  # on a GPU, or of a type that only ml_dtypes has
-        return value.numpy()
+    array = np.array(value, np.int64)  # a shape, or one of its dimensions
+    return sys.modules["torch"].from_numpy(array) if as_torch else array

@@ -75,7 +75,7 @@ class Model:
         for array, (shape, dtype) in zip(arrays, self._expected, strict=True):
             if (
                 type(array) is not np.ndarray
-                or array.dtype is not dtype
+                or array.dtype != dtype
                 or array.shape != shape
                 or not array.flags.carray
             ):

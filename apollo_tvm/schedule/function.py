@@ -31,12 +31,12 @@ class Scheduled:
 
 
 def schedule(group: TileGroup, hardware: Hardware) -> Scheduled:
-    schedules: list[CpuSchedule | PlainSchedule] = [
-        schedule_for_cpu(stage, hardware, f"packed{n}")
+    tiled = tile_layout(group)
+    schedules: Sequence[CpuSchedule | PlainSchedule] = (
+        schedule_for_cpu(tiled, hardware)
         if isinstance(hardware, Cpu)
-        else PlainSchedule(stage, hardware)
-        for n, stage in enumerate(tile_layout(group))
-    ]
+        else [PlainSchedule(s, hardware) for s in tiled]
+    )
     stages = [each.stage.mdh for each in schedules]
     buffers = find([store for mdh in stages for store in mdh.stores], Buffer)
     inputs = [b for b in buffers if not isinstance(b, TileBuffer) and b not in group.outputs]

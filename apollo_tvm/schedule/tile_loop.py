@@ -14,8 +14,8 @@ from relay_passes.expr.index import ONE, Axis, Index, unflatten
 from relay_passes.expr.term import find, substitute
 
 
-def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> Mdh:
-    """Bind the coordinates of tile number `tile`, and return the MDH of that tile."""
+def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> tuple[Mdh, list[Index]]:
+    """Bind the coordinates of tile number `tile`, and return that tile's MDH and them."""
     counts = [cut.count for cut in stage.cuts]
     numbers = unflatten(tile, counts)
     starts = {
@@ -26,7 +26,7 @@ def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> Mdh:
         row = substitute([buffer.row], starts)[0]
         writer.storage[buffer] = replace(writer.storage[buffer], row=row)
     coordinates = [writer.let("at", number, count) for number, count in zip(numbers, counts, strict=True)]
-    return restrict(stage.mdh, stage.cuts, coordinates)
+    return restrict(stage.mdh, stage.cuts, coordinates), coordinates
 
 
 @contextmanager

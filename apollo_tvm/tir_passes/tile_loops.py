@@ -14,6 +14,7 @@ from tvm import tirx
 from relay_passes.refusal import Refusal
 
 REFUSAL = "apollo.refusal"
+_PREFETCH = tvm.target.codegen.llvm_lookup_intrinsic_id("llvm.prefetch")
 _MASKED_INDEX = {"tirx.masked_load": 1, "tirx.masked_store": 2}  # where the indices start
 
 
@@ -39,9 +40,11 @@ def tile_loops(function: tirx.PrimFunc) -> tuple[list[Any], list[tirx.For]] | Re
 def touches(statement: tirx.Stmt) -> list[Touch]:
     found: list[Touch] = []
 
-    def call(node: tvm.ir.Call) -> None:
+    def call(node: tvm.ir.Call) -> Any:
         if start := _MASKED_INDEX.get(node.op.name):
             found.append(Touch(node.args[0], list(node.args)[start:-1], start == 2))
+        is_prefetch = node.op.name == "tirx.call_llvm_intrin" and node.args[0].value == _PREFETCH
+        return tvm_ffi.WalkResult.SKIP if is_prefetch else None
 
     tvm_ffi.structural_walk(
         statement,
@@ -50,6 +53,7 @@ def touches(statement: tirx.Stmt) -> list[Touch]:
             (tirx.BufferStore, lambda node: found.append(Touch(node.buffer, list(node.indices), True))),
             (tvm.ir.Call, call),
         ],
+        order="pre",
     )
     return found
 

@@ -128,7 +128,7 @@ def test_repeated_layers_are_folded():
 def test_the_page_opens_in_a_browser_and_names_stay_text(cli, model, tmp_path):
     page = tmp_path / "plan.html"
     assert cli("explain", model, "--html", page, "--source")[0] == 0
-    flags = "--headless --disable-gpu --disable-background-networking --disable-component-update --no-first-run".split()
+    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *["--no-sandbox"] * (os.geteuid() == 0)]
     shown = subprocess.run(
         ["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120

@@ -71,7 +71,8 @@ def run_time_slice():
 @given(start=BOUNDS, end=BOUNDS, axis=st.integers(-2, 1), step=st.sampled_from([-3, -1, 1, 2]))
 def test_slice_bounds_as_constants_and_at_run_time(run_time_slice, start, end, axis, step):
     bounds = {
-        name: np.array([value]) for name, value in dict(start=start, end=end, axis=axis, step=step).items()
+        name: np.array([value])
+        for name, value in {"start": start, "end": end, "axis": axis, "step": step}.items()
     }
     assert_as_onnx_runtime(RUN_TIME_SLICE, run_time_slice, x=normal(4, 9), **bounds)
     fixed = onnx_text("(float[4, 9] x) => (float[a, b] y)", "y = Slice(x, start, end, axis, step)")

@@ -1,20 +1,30 @@
-"""Matmul and its kin, on a tile of registers."""
+"""Matmul and its kin, on a tile of registers.
+
+    for panel of columns:  for pass over the depth:  for a few rows:
+        for k:  registers += left[rows, k] * right[k, panel]
+        out[rows, panel] = epilogue(registers)
+
+An operand is read in place if it can be, and otherwise packed, with its prologue applied.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from apollo_tvm.codegen.lanes import lane_axis
-from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.codegen.writer import CACHE_LINE, Writer
 from apollo_tvm.hardware import Cpu
-from apollo_tvm.mdh.contraction import Contraction
+from apollo_tvm.mdh.canonical import transposed_loads
+from apollo_tvm.mdh.contraction import Matrices
 from apollo_tvm.mdh.form import Mdh, store
-from apollo_tvm.schedule.cpu.loops import blocks, vector_at
+from apollo_tvm.schedule.cpu.loops import blocks, emit, vector_at
+from apollo_tvm.schedule.cpu.parameters import RegisterTile
 from apollo_tvm.schedule.cpu.pointwise import pointwise
+from apollo_tvm.schedule.cpu.streams import Stream
 from apollo_tvm.schedule.tile_loop import nest
 from relay_passes.expr.axes import split_axes
-from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index, least
+from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index, flatten, greatest, least, product
 from relay_passes.expr.scalar import (
     TRUE,
     Buffer,
@@ -26,173 +36,185 @@ from relay_passes.expr.scalar import (
     fma,
     load,
     not_negative,
-    value_type,
+    work,
 )
 from relay_passes.expr.term import substitute
 
 DEPTH_UNROLL = 4
-CACHE_LINE = 64
+WIDEST_PITCH = 256  # elements between rows of a right operand that is read in place
+LIGHT_EPILOGUE = 4  # instructions, up to which it is applied to the registers, unrolled
 
 
 @dataclass(frozen=True)
-class RegisterTile:
-    rows: int
-    vectors: int
-    depth: int
-    """Reduced iterations between two passes over the rows."""
+class _Clock:
+    """How many steps of the depth loop have passed, out of how many."""
+
+    now: Index
+    end: int
+
+    def within(self, step: Index, steps: Index) -> _Clock:
+        count = max(steps.hint, 1)
+        return _Clock(self.now * count + step, self.end * count)
 
 
 @dataclass(frozen=True)
-class Matrices:
-    """A contraction with one axis for each role."""
+class Contractor:
+    writer: Writer
+    tile: RegisterTile
+    cpu: Cpu
+    streams: Sequence[Stream]
 
-    mdh: Mdh
-    batch: tuple[Axis, ...]
-    row: Axis
-    column: Axis
-    depth: Axis
-    left: Scalar
-    right: Scalar
+    def write(self, m: Matrices) -> None:
+        width = self.tile.vectors * self.cpu.lanes
+        with nest(self.writer, m.batch) as point:
+            left, right = substitute([m.left, m.right], point)
+            if not _is_strided(left, m.depth) or left.buffer.dtype != left.dtype:  # type: ignore[attr-defined]
+                left = self._pack(left, m.row, m.depth, m.depth.extent)
+            extents = [axis.extent for axis in m.batch]
+            clock = _Clock(ZERO, 1).within(flatten(list(point.values()), extents), product(extents))
+            for start, count in blocks(self.writer, m.column.extent, width):
+                column = Axis("j", count)
+                here = {**point, m.column: start + column.index}
+                panel = replace(
+                    m,
+                    mdh=m.mdh.substituted(here),
+                    column=column,
+                    left=left,
+                    right=substitute([right], here)[0],
+                )
+                self._panel(panel, clock.within(start // width, m.column.extent.ceildiv(width)))
 
+    def _pack(self, operand: Scalar, outer: Axis, inner: Axis, pitch: Index) -> Scalar:
+        packed = self.writer.scratch("packed", operand.dtype, outer.extent * pitch)
+        offset = outer.index * pitch + inner.index
+        parts, stores = split_axes([outer, inner], [store(packed, offset, operand)])
+        pointwise(self.writer, Mdh((*parts[outer], *parts[inner]), (), tuple(stores)), self.cpu)
+        return load(packed, offset)
 
-def as_matrices(mdh: Mdh, roles: Contraction, merge_depth: bool = True) -> Matrices:
-    """`mdh` may be a tile of the MDH in which `roles` was found."""
-    by_name = {axis.name: axis for axis in mdh.kept}
-    right_first = roles.mdh.folds[0].operand.children[0] is roles.right
-    mdh, column = mdh.merged([by_name[axis.name] for axis in roles.columns], "n")
-    mdh, row = mdh.merged([by_name[axis.name] for axis in roles.rows], "m")
-    mdh, depth = mdh.merged(mdh.reduced, "k") if merge_depth else (mdh, mdh.reduced[-1])
-    batch = tuple(by_name[axis.name] for axis in roles.batch)
-    left, right = mdh.folds[0].operand.operands[:: -1 if right_first else 1]  # type: ignore[attr-defined]
-    return Matrices(mdh, batch, row, column, depth, left, right)
-
-
-def contraction(writer: Writer, matrices: Matrices, tile: RegisterTile, cpu: Cpu) -> None:
-    """for panel of columns:  for block of depth:  for a few rows:
-        for k:  registers += left[rows, k] * right[k, panel]
-        out[rows, panel] = epilogue(registers)
-
-    An operand is read in place if it can be, and otherwise packed, with its prologue applied.
-    """
-    m = matrices
-    with nest(writer, m.batch) as point:
-        left, right = substitute([m.left, m.right], point)
-        if not is_direct(left, m.depth, None):
-            left = _pack(writer, left, m.row, m.depth, m.depth.extent, cpu)
-        for start, count in blocks(writer, m.column.extent, tile.vectors * cpu.lanes):
-            column = Axis("j", count)
-            here = {**point, m.column: start + column.index}
-            panel = Matrices(
-                m.mdh.substituted(here), (), m.row, column, m.depth, left, substitute([right], here)[0]
-            )
-            _panel(writer, panel, tile, cpu)
-
-
-def is_direct(operand: Scalar, depth: Axis, column: Axis | None) -> bool:
-    """Whether the inner loop can read an operand where it is."""
-    if not isinstance(operand, Load) or operand.guard is not TRUE or operand.offset.stride(depth) is None:
-        return False
-    if column is None:
-        return operand.buffer.dtype == operand.dtype
-    return operand.offset.stride(column) is ONE and abs(operand.offset.coefficient(depth).hint) <= 256
-
-
-def _pack(writer: Writer, operand: Scalar, outer: Axis, inner: Axis, pitch: Index, cpu: Cpu) -> Scalar:
-    packed = writer.scratch("packed", operand.dtype, outer.extent * pitch)
-    offset = outer.index * pitch + inner.index
-    parts, stores = split_axes([outer, inner], [store(packed, offset, operand)])
-    pointwise(writer, Mdh((*parts[outer], *parts[inner]), (), tuple(stores)), cpu)
-    return load(packed, offset)
-
-
-def _panel(writer: Writer, m: Matrices, tile: RegisterTile, cpu: Cpu) -> None:
-    pitch = -(-int(m.column.extent.interval[1]) // cpu.lanes) * cpu.lanes
-    dtype = value_type(m.mdh.folds[0].dtype)
-    in_one_pass = m.depth.extent.interval[1] <= tile.depth
-    sums = writer.scratch(
-        "sums", dtype, (as_index(tile.rows) if in_one_pass else m.row.extent + tile.rows) * pitch
-    )
-    passes = ONE if in_one_pass else -least(-m.depth.extent.ceildiv(tile.depth), -1)
-    with writer.loop(passes) as depth_pass:
-        first = depth_pass * tile.depth
-        even = m.depth.extent.exact_quotient(as_index(tile.depth)) is not None
-        depth = Axis("d", as_index(tile.depth) if even else least(tile.depth, m.depth.extent - first))
-        left, right = substitute([m.left, m.right], {m.depth: first + depth.index})
-        if not is_direct(right, depth, m.column):
-            right = _pack(writer, right, depth, m.column, as_index(pitch), cpu)
-        block = Matrices(m.mdh, (), m.row, m.column, depth, left, right)
-        for top, height in _row_blocks(writer, m.row.extent, tile.rows):
-            slot = ZERO if in_one_pass else top * pitch
-            _multiply(writer, block, _Block(top, height, tile.rows, pitch, sums, slot), depth_pass, cpu)
-            with writer.when(not_negative(depth_pass + 1 - passes)):
-                row = Axis("i", height)
-                result = load(sums, slot + row.index * pitch + m.column.index)
-                epilogue = m.mdh.substituted({m.mdh.folds[0]: result}).substituted({m.row: top + row.index})
-                pointwise(writer, Mdh((row, m.column), (), epilogue.stores), cpu)
-
-
-def _row_blocks(writer: Writer, extent: Index, rows: int) -> Iterator[tuple[Index, Index]]:
-    if extent.value is not None:
-        yield from blocks(writer, extent, rows)
-    else:
-        with writer.loop(extent.ceildiv(rows)) as block:
-            yield block * rows, least(rows, extent - block * rows)
-
-
-@dataclass(frozen=True)
-class _Block:
-    """Rows from `top` on, whose sums go to `sums[slot + row * pitch + column]`."""
-
-    top: Index
-    height: Index
-    most_rows: int
-    pitch: int
-    sums: Buffer
-    slot: Index
-
-
-def _multiply(writer: Writer, m: Matrices, block: _Block, depth_pass: Index, cpu: Cpu) -> None:
-    lane, rows = lane_axis(cpu.lanes).index, range(block.height.value or block.most_rows)
-    columns = range(0, block.pitch, cpu.lanes)
-    cells = {(r, c): r * block.pitch + c + lane for r in rows for c in columns}
-    registers = writer.scratch("registers", block.sums.dtype, len(rows) * block.pitch)
-    writer.assign([store(registers, at, constant(0, registers.dtype)) for at in cells.values()])
-    # A short last block repeats its final row, so that one loop serves every height.
-    lefts = [substitute([m.left], {m.row: block.top + least(r, block.height - 1)})[0] for r in rows]
-    rights = {
-        c: vector_at(as_index(c), m.column.extent - c, cpu.lanes).of(m.right, m.column, {}) for c in columns
-    }
-    for start, count in blocks(writer, m.depth.extent, DEPTH_UNROLL):
-        with writer.loop(ONE if count.value else count) as step:
-            _prefetch_next_panel(writer, m, block, start)
-            for k in range(count.value or 1):
-                here = {m.depth: start + step + k}
-                for r in rows:
-                    steps = [
-                        store(registers, cells[r, c], fma(lefts[r], rights[c], load(registers, cells[r, c])))
-                        for c in columns
-                    ]
-                    writer.assign(substitute(steps, here))
-    # Each pass is summed on its own, which keeps rounding errors from growing with the depth.
-    later = not_negative(depth_pass - 1)
-    for condition, added in ((~later, False), (later, True)):
-        with writer.when(condition):
-            results = {block.slot + at: load(registers, at) for at in cells.values()}
-            writer.assign(
-                [store(block.sums, at, v + load(block.sums, at) if added else v) for at, v in results.items()]
-            )
-
-
-def _prefetch_next_panel(writer: Writer, m: Matrices, block: _Block, k: Index) -> None:
-    """Weights come from far memory, so each block of rows fetches its share of the next panel."""
-    right = m.right
-    if not isinstance(right, Load) or not isinstance(right.buffer, Weight) or m.depth.extent.value is None:
-        return
-    line = CACHE_LINE // bytes_of(right.buffer.dtype)
-    row_blocks = max(m.row.extent.hint // block.most_rows, 1)
-    share = -(-block.pitch // row_blocks)
-    origin = substitute([right.offset], {m.column: ZERO, m.depth: m.depth.extent})[0]
-    for ahead in range(0, share * DEPTH_UNROLL, line):
-        writer.prefetch(
-            right.buffer, origin + (block.top // block.most_rows * m.depth.extent + k) * share + ahead
+    def _panel(self, m: Matrices, clock: _Clock) -> None:
+        """Each pass is summed on its own, which keeps rounding errors from growing with the depth."""
+        writer, rows, length, pitch = self.writer, self.tile.rows, self.tile.depth, self._pitch(m)
+        passes = greatest(m.depth.extent.ceildiv(length), 1)
+        even = m.depth.extent.exact_quotient(as_index(length)) is not None
+        sums = writer.scratch(
+            "sums", m.left.dtype, (ZERO if passes is ONE else m.row.extent) * pitch + rows * pitch
         )
+        with writer.loop(passes) as number:
+            depth = Axis("d", as_index(length) if even else least(length, m.depth.extent - number * length))
+            left, right = substitute([m.left, m.right], {m.depth: number * length + depth.index})
+            if not _is_panel(right, depth, m.column):
+                right = self._pack(right, depth, m.column, as_index(pitch))
+            for top, height in self._row_blocks(m.row.extent):
+                row = Axis("i", height)
+                block = Matrices(
+                    m.mdh.substituted({m.row: top + row.index}),
+                    (),
+                    row,
+                    m.column,
+                    depth,
+                    substitute([left], {m.row: top + row.index})[0],
+                    right,
+                )
+                step, steps = top // rows, m.row.extent.ceildiv(rows)
+                fetches = [
+                    (stream, clock.within(number, passes).within(step, steps)) for stream in self.streams
+                ]
+                fetches += [
+                    (stream, _Clock(ZERO, 1).within(step, steps))
+                    for stream in _next_weights(right, depth, m.column, pitch)
+                ]
+                registers = self._multiply(block, fetches)
+                self._finish(block, registers, sums, ZERO if passes is ONE else top * pitch, number, passes)
+
+    def _pitch(self, m: Matrices) -> int:
+        return -(-int(m.column.extent.interval[1]) // self.cpu.lanes) * self.cpu.lanes
+
+    def _row_blocks(self, extent: Index) -> Iterator[tuple[Index, Index]]:
+        rows = self.tile.rows
+        if extent.value is not None:
+            yield from blocks(self.writer, extent, rows)
+        else:
+            with self.writer.loop(extent.ceildiv(rows)) as block:
+                yield block * rows, least(rows, extent - block * rows)
+
+    def _cells(self, m: Matrices) -> dict[tuple[int, int], Index]:
+        """Where each register's row and first column lie in a block of sums."""
+        pitch, lane = self._pitch(m), lane_axis(self.cpu.lanes).index
+        rows, columns = range(m.row.extent.value or self.tile.rows), range(0, pitch, self.cpu.lanes)
+        return {(r, c): r * pitch + c + lane for r in rows for c in columns}
+
+    def _multiply(self, m: Matrices, fetches: Sequence[tuple[Stream, _Clock]]) -> Buffer:
+        writer, cells, lanes = self.writer, self._cells(m), self.cpu.lanes
+        registers = writer.scratch("registers", m.left.dtype, len(cells) * lanes)
+        writer.assign([store(registers, at, constant(0, registers.dtype)) for at in cells.values()])
+        updates = []
+        for (r, c), at in cells.items():
+            # A short last block repeats its final row, so that one loop serves every height.
+            left = substitute([m.left], {m.row: least(r, m.row.extent - 1)})[0]
+            right = vector_at(as_index(c), m.column.extent - c, lanes).of(m.right, m.column, {})
+            updates.append(store(registers, at, fma(left, right, load(registers, at))))
+        per_row = self._pitch(m) // lanes
+        for start, count in blocks(writer, m.depth.extent, DEPTH_UNROLL):
+            for stream, clock in fetches:
+                self._fetch(stream, clock.within(start // DEPTH_UNROLL, m.depth.extent.ceildiv(DEPTH_UNROLL)))
+            with writer.loop(ONE if count.value else count) as step:
+                for k in range(count.value or 1):
+                    placed = substitute(updates, {m.depth: start + step + k})
+                    for first in range(0, len(placed), per_row):
+                        writer.assign(placed[first : first + per_row])
+        return registers
+
+    def _fetch(self, stream: Stream, clock: _Clock) -> None:
+        """This step's share of a stream, unless so many requests would stall the FMAs."""
+        share, line = -(-stream.count // clock.end), CACHE_LINE // bytes_of(stream.buffer.dtype)
+        if share <= 4 * line:
+            self.writer.assign([stream.fetch(clock.now * share + ahead) for ahead in range(0, share, line)])
+
+    def _finish(
+        self, m: Matrices, registers: Buffer, sums: Buffer, slot: Index, number: Index, passes: Index
+    ) -> None:
+        writer, cells = self.writer, self._cells(m)
+        cell = m.row.index * self._pitch(m) + m.column.index
+
+        def epilogue(result: Scalar) -> Mdh:
+            return Mdh((m.row, m.column), (), m.mdh.substituted({m.mdh.folds[0]: result}).stores)
+
+        direct = epilogue(load(registers, cell))
+        light = work([each.value for each in direct.stores]) <= LIGHT_EPILOGUE and not transposed_loads(
+            direct
+        )
+        if passes is ONE and light and m.row.extent.value:
+            for r, c in cells:
+                vector = vector_at(as_index(c), m.column.extent - c, self.cpu.lanes)
+                stores = vector.stores(direct.stores, m.column, {m.row: as_index(r)})
+                # A mask on the registers themselves would force them into memory.
+                unmasked = {load(registers, cells[r, c], vector.mask): load(registers, cells[r, c])}
+                emit(writer, substitute(stores, unmasked), self.cpu)
+            return
+        later = not_negative(number - 1)
+        with writer.when(~later):
+            writer.assign([store(sums, slot + at, load(registers, at)) for at in cells.values()])
+        with writer.when(later):
+            writer.assign(
+                [store(sums, slot + at, load(registers, at) + load(sums, slot + at)) for at in cells.values()]
+            )
+        with writer.when(not_negative(number + 1 - passes)):
+            pointwise(writer, epilogue(load(sums, slot + cell)), self.cpu)
+
+
+def _is_strided(operand: Scalar, depth: Axis) -> bool:
+    return isinstance(operand, Load) and operand.guard is TRUE and operand.offset.stride(depth) is not None
+
+
+def _is_panel(right: Scalar, depth: Axis, column: Axis) -> bool:
+    if not isinstance(right, Load) or not _is_strided(right, depth):
+        return False
+    return right.offset.stride(column) is ONE and abs(right.offset.coefficient(depth).hint) <= WIDEST_PITCH
+
+
+def _next_weights(right: Scalar, depth: Axis, column: Axis, pitch: int) -> list[Stream]:
+    """Packed weights come from far memory in the order of their use, so fetch what follows."""
+    if not isinstance(right, Load) or not isinstance(right.buffer, Weight):
+        return []
+    end = substitute([right.offset], {column: ZERO, depth: depth.extent})[0]
+    return [Stream(right.buffer, end, (), ((max(depth.extent.hint, 1) * pitch, 1),))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,17 @@ from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.form import Store
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, least
-from relay_passes.expr.scalar import TRUE, Scalar, guarded, not_negative
+from relay_passes.expr.scalar import (
+    TRUE,
+    Scalar,
+    apply,
+    combine,
+    constant,
+    guarded,
+    is_float,
+    not_negative,
+    select,
+)
 from relay_passes.expr.term import rewrite, substitute
 
 Point = Mapping[Axis, Index]
@@ -47,7 +58,7 @@ class Vector:
         if self.mask is TRUE:
             return placed
         return [
-            Store(s.buffer, s.offset, guarded(s.value, self.mask, self.lane), self.mask & s.guard)
+            type(s)(s.buffer, s.offset, guarded(s.value, self.mask, self.lane), self.mask & s.guard)
             for s in placed
         ]
 
@@ -76,6 +87,19 @@ def width_for(extent: Index, cpu: Cpu) -> int:
 def unroll_for(work: int, cpu: Cpu) -> int:
     """Enough independent chains to hide latency, without a huge loop body."""
     return 1 if work > 150 else 2 if work > 60 or (work > 15 and cpu.registers < 32) else 4
+
+
+def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) -> Scalar:
+    """Combine values as a tree, and then with a running total.
+
+    Keeping NaN in every `max` would take four instructions, so NaN is looked for once.
+    """
+    if op not in ("max", "min") or not is_float(values[0].dtype):
+        return combine(op, values) if total is None else apply(op, total, combine(op, values))
+    quick = "clamp_low" if op == "max" else "clamp_high"
+    result = combine(quick, values) if total is None else apply(quick, combine(quick, values), total)
+    any_nan = combine("or", [apply("isnan", value) for value in values])
+    return select(any_nan, constant(math.nan, result.dtype), result)
 
 
 def emit(writer: Writer, stores: Sequence[Store], cpu: Cpu) -> None:

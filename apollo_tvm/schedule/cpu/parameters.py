@@ -4,19 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, transposed_loads
-from apollo_tvm.mdh.contraction import Contraction, find_contraction
+from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction
 from apollo_tvm.mdh.form import Mdh
-from apollo_tvm.schedule.cpu.contraction import RegisterTile, as_matrices
 from apollo_tvm.schedule.layout import TiledStage
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length
 from relay_passes.expr.index import Axis, product
 
 MOST_ROWS = 12
 DEPTH = 512  # fixed, because it decides the order of the additions
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    vectors: int
+    depth: int
+    """Reduced iterations between two passes over the rows."""
 
 
 @lru_cache(maxsize=4096)

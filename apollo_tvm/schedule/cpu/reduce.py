@@ -10,11 +10,20 @@ from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.canonical import memory_order
 from apollo_tvm.mdh.form import Mdh, Store, store
-from apollo_tvm.schedule.cpu.loops import Point, Vector, blocks, emit, unroll_for, vectors, width_for
+from apollo_tvm.schedule.cpu.loops import (
+    Point,
+    Vector,
+    blocks,
+    emit,
+    fold_values,
+    unroll_for,
+    vectors,
+    width_for,
+)
 from apollo_tvm.schedule.cpu.pointwise import pointwise, without_unit_axes
 from apollo_tvm.schedule.tile_loop import nest
 from relay_passes.expr.index import ONE, Axis, Index, flatten, product
-from relay_passes.expr.scalar import Buffer, Fold, Scalar, apply, combine, load, select, work
+from relay_passes.expr.scalar import TRUE, Buffer, Fold, Scalar, load, select, work
 from relay_passes.expr.term import substitute
 
 Totals = Mapping[Fold, Buffer]
@@ -101,13 +110,8 @@ def _accumulate(
         for vector, point in parts:
             value = vector.of(fold.operand, along, point)
             values.append(value if masked else select(vector.mask, value, fold.identity))
-        step = store(buffer, slot, apply(fold.op, load(buffer, slot), combine(fold.op, values)))
-        if masked:
-            mask = parts[0][0].mask
-            step = Store(
-                buffer, slot, apply(fold.op, load(buffer, slot, mask), combine(fold.op, values)), mask
-            )
-        stores.append(step)
+        mask = parts[0][0].mask if masked else TRUE
+        stores.append(Store(buffer, slot, fold_values(fold.op, values, load(buffer, slot, mask)), mask))
     return stores
 
 

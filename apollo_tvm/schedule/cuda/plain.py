@@ -44,7 +44,7 @@ class PlainSchedule:
             writer.loop(threads, "thread", kind=bound, thread="threadIdx.x") as thread,
             writer.when(not_negative(results - 1 - block * threads - thread)),
         ):
-            mdh = enter_tile(writer, self.stage, writer.let("result", block * threads + thread, results))
+            mdh, _ = enter_tile(writer, self.stage, writer.let("result", block * threads + thread, results))
             mdh = mdh.substituted(dict.fromkeys(mdh.kept, ZERO))
             totals = {fold: writer.scratch("total", fold.dtype, 1) for fold in mdh.folds}
             writer.assign([store(total, ZERO, fold.identity) for fold, total in totals.items()])

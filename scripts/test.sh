@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# Run the tests. Arguments go to pytest.
+set -euo pipefail
+source "$(dirname "$0")/setup.sh"
+.venv/bin/python -m pytest -n auto "$@"
