@@ -17,6 +17,7 @@ from apollo_tvm.frontend.relax_module import relax_signature, specialize
 from apollo_tvm.hardware import resolve_target
 from apollo_tvm.passes import building_passes, fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
+from apollo_tvm.runtime.entry import SkipEntryChecks
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.signature import Signature
 
@@ -45,7 +46,7 @@ def compile(
 
 
 def build(fused: tvm.IRModule, signature: Signature, target: Target) -> Model:
-    module = run_passes(building_passes(target), fused, target)
+    module = run_passes([*building_passes(target), SkipEntryChecks()], fused, target)
     return Model(tvm.compile(module, target, relax_pipeline=None), signature, Plan.of(fused), target)
 
 

@@ -28,20 +28,23 @@ def Aggregate(backend: Backend | None = None) -> tvm.transform.Pass:
     def aggregate(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         # Afterwards, only what is used outside its block is a plain variable.
         module = relax.transform.CanonicalizeBindings()(module)
-        builder = relax.BlockBuilder(module)
+        builder, tensors = relax.BlockBuilder(module), Tensors()
         return rewrite_blocks(
-            builder, lambda block: [_aggregate(module, builder, block, backend or Backend())]
+            builder, lambda block: [_aggregate(module, builder, block, tensors, backend or Backend())]
         )
 
     return tvm.transform.module_pass(aggregate, 0, "Aggregate")
 
 
 def _aggregate(
-    module: tvm.IRModule, builder: relax.BlockBuilder, block: relax.BindingBlock, backend: Backend
+    module: tvm.IRModule,
+    builder: relax.BlockBuilder,
+    block: relax.BindingBlock,
+    tensors: Tensors,
+    backend: Backend,
 ) -> relax.BindingBlock:
     if not isinstance(block, relax.DataflowBlock):
         return block
-    tensors = Tensors()
     read = [(binding, fusible(module, binding, tensors, backend)) for binding in block.bindings]
     runs = [list(run) for _, run in itertools.groupby(read, lambda pair: isinstance(pair[1], Operation))]
     used_later: set[relax.Var] = set()

@@ -46,7 +46,7 @@ def outline(
                 local[operand] = relax.Var(getattr(operand, "name", "weight"), operand.ty)
                 arguments.append(operand)
         operands = [local.get(operand, operand) for operand in call.args[1].fields]
-        local[operation.binding.var] = relax.Var(operation.name, operation.binding.var.ty)
+        local[operation.binding.var] = relax.Var(tensors.name(operation.result), operation.binding.var.ty)
         call = relax.call_tir(call.args[0], operands, call.ty_args[0])
         bindings.append(relax.VarBinding(local[operation.binding.var], call))
     parameters = [local[argument] for argument in arguments]
@@ -58,6 +58,7 @@ def outline(
     body = relax.SeqExpr([relax.DataflowBlock(bindings)], relax.Tuple([local[result] for result in results]))
     record = {
         "kind": group.kind.value,
+        "result": tensors.name(outputs[0]),  # or TVM would share equal functions, and their names
         "rules": list(group.rules),
         "refusals": [refusal and [refusal.code, refusal.detail] for refusal in refusals],
     }
@@ -115,6 +116,7 @@ def _read(
         if isinstance(operation, Refusal):
             raise ValueError(f"{binding.var.name} in {call.op.name_hint} is no primitive: {operation}")
         operations.append(operation)
+        tensors.names[operation.result] = operation.name
     record = json.loads(function.attrs[MICRO_GRAPH])
     refusals = {b: Refusal(*why) for b, why in zip(inputs, record["refusals"], strict=True) if why}
     outputs = [tensors.buffer(result) for result in results]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -26,6 +27,8 @@ class Tensors:
 
     def __init__(self) -> None:
         self.sizes: dict[Any, Index] = {}
+        self.names: dict[Buffer, str] = {}
+        self._uses: Counter[str] = Counter()
         self._buffers: dict[relax.Expr, Buffer] = {}
         self._tensors: dict[Buffer, relax.Expr] = {}
 
@@ -45,6 +48,14 @@ class Tensors:
     def alias(self, inner: relax.Var, outer: relax.Expr) -> None:
         """Let a callee's variable share the buffer of the caller's tensor."""
         self._buffers[inner] = self.buffer(outer)
+
+    def name(self, buffer: Buffer) -> str:
+        """The tensor's name, made unique: Relax lets variables share one."""
+        if buffer not in self.names:
+            name = str(getattr(self._tensors[buffer], "name", "constant"))
+            self._uses[name] += 1
+            self.names[buffer] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+        return self.names[buffer]
 
     def __contains__(self, buffer: Buffer) -> bool:
         return buffer in self._tensors

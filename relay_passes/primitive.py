@@ -88,7 +88,7 @@ def _read_nest(nest: Any, buffers: Mapping[Any, Buffer], sizes: Mapping[Any, Ind
     position = Axis("p", product(shape))
     extents = _iteration_extents(loops, realize, size_parser)
     variables = dict(sizes) | _output_coordinates(store.indices, shape, position, extents)
-    reduced = []
+    reduced: list[Axis] = []
     for iterator in block.iter_vars:
         if iterator.iter_type == tirx.IterVar.CommReduce and iterator.var not in variables:
             reduced.append(Axis(f"r{len(reduced)}", extents[iterator.var]))

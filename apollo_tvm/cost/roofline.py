@@ -90,12 +90,17 @@ def _tile_cycles(group: TileGroup, cpu: Cpu) -> float:
     weights = sum(max(sizes) for buffer, sizes in runs.items() if isinstance(buffer, Weight))
     memory = 0.0
     for buffer, sizes in runs.items():
-        far = max(sizes) if streamed + footprint <= cpu.l2_bytes / 2 else sum(sizes)
+        again = 0 if streamed + footprint <= cpu.tile_bytes else (sum(sizes) - max(sizes)) / 2
+        far = max(sizes) + again
         if streamed + footprint + weights <= cpu.l2_bytes:  # what neighbouring tiles share is still cached
             far = min(far, max(2 * buffer.byte_count / cpu.cores, far) / tiles_per_core)
         memory += far / cpu.memory_bytes_per_cycle * (WEIGHTS_EXPOSED if isinstance(buffer, Weight) else 1)
     if streamed + footprint > cpu.l1_bytes / 2:
-        compute += near / (2 * cpu.l2_bytes_per_cycle) * (1 + min((footprint + streamed) / cpu.l2_bytes, 1))
+        compute += (
+            (near - streamed)
+            / (2 * cpu.l2_bytes_per_cycle)
+            * (1 + min((footprint + streamed) / cpu.l2_bytes, 1))
+        )
     return compute + memory
 
 

@@ -11,7 +11,7 @@ from apollo_tvm.explain.folding import Run, fold_repeats
 from apollo_tvm.explain.text import Times, facts, headline, summary
 from apollo_tvm.plan.report import Kernel, Plan
 
-COLUMNS, CELL_WIDTH, CELL_HEIGHT, NODE_WIDTH, NODE_HEIGHT = 10, 94, 42, 76, 22
+COLUMNS, CELL_WIDTH, CELL_HEIGHT, NODE_WIDTH, NODE_HEIGHT = 10, 94, 42, 80, 22
 LEFT, HEADER, GAP = 90, 40, 16
 WIDTH = COLUMNS * CELL_WIDTH + 8
 GOLDEN_ANGLE = 137.5

@@ -33,7 +33,7 @@ def describe_launch(
     def label(buffer: Buffer) -> str:
         if isinstance(buffer, Weight):
             return "constant"
-        return str(tensors.tensor(buffer).name) if buffer in tensors else "partial results"
+        return tensors.name(buffer) if buffer in tensors else "partial results"
 
     stages = [stage for branch in branches for stage in branch.stages]
     operations = dict.fromkeys(operation for stage in stages for operation in stage.source.operations)

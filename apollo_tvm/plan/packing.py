@@ -9,6 +9,7 @@ from apollo_tvm.plan.stitching import Group
 from relay_passes.expr.scalar import Buffer
 
 MAX_ARGUMENTS = 512
+MAX_STAGES = 64  # LLVM's time grows faster than a function's length
 
 
 def pack(groups: Sequence[Group], cost: CostModel) -> list[list[Group]]:
@@ -28,9 +29,8 @@ def _launches(groups: list[Group], cost: CostModel) -> list[list[Group]]:
         return [groups]
     alone = {group: cost.seconds([group.tiling]) for group in groups}
     arguments = {buffer for group in groups for buffer in (*group.tiling.inputs, *group.tiling.outputs)}
-    if len(arguments) <= MAX_ARGUMENTS and cost.seconds([group.tiling for group in groups]) < sum(
-        alone.values()
-    ):
+    fits = len(arguments) <= MAX_ARGUMENTS and sum(len(group.stages) for group in groups) <= MAX_STAGES
+    if fits and cost.seconds([group.tiling for group in groups]) < sum(alone.values()):
         return [groups]
     ordered, half = sorted(groups, key=alone.__getitem__), len(groups) // 2
     return _launches(ordered[:half], cost) + _launches(ordered[half:], cost)

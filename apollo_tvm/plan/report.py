@@ -89,7 +89,7 @@ class Plan:
 
 
 def _kernel(data: dict[str, Any]) -> Kernel:
-    nested = {
+    nested: dict[str, Any] = {
         "operators": tuple(Operator(o["name"], o["op"], tuple(o["inputs"])) for o in data["operators"]),
         "stages": tuple(StageReport(**stage) for stage in data["stages"]),
         "boundaries": tuple(Boundary(**boundary) for boundary in data["boundaries"]),
