@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import tvm
 from tvm import relax
 
-from apollo_tvm.codegen.writer import size_expression
+from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.hardware import Cpu, Hardware
 from apollo_tvm.kernels import Argument, KernelTable, Launch

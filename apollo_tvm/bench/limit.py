@@ -9,9 +9,10 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.codegen.build import build_kernel
 from apollo_tvm.codegen.lanes import lane_axis
-from apollo_tvm.codegen.writer import Storage, Writer, declare
+from apollo_tvm.codegen.writer import Storage, Writer
 from apollo_tvm.hardware import Cpu, describe, resolve_target
 from apollo_tvm.mdh.form import store
 from apollo_tvm.runtime.threads import use_all_cores

@@ -9,8 +9,8 @@ from tvm import tirx
 from tvm.target import Target, codegen
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
+from apollo_tvm.codegen.lower_tiles import LowerCpuTiles, LowerCudaTiles
 from apollo_tvm.hardware import core_count
-from apollo_tvm.tir_passes.lower_tiles import LowerCpuTiles, LowerCudaTiles
 
 KERNEL = "apollo.kernel"
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +12,7 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen import instructions as ins
+from apollo_tvm.codegen.buffers import ON_STACK, declare, size_expression
 from apollo_tvm.codegen.instructions import Expr, number, spread
 from apollo_tvm.codegen.lanes import AcrossLanes, Lane, Permute, Table, lane_of, width_of
 from apollo_tvm.codegen.memory import Access
@@ -25,7 +25,6 @@ from relay_passes.expr.term import Term, substitute, walk
 
 CACHE_LINE = 64
 _FOR_READING_INTO_L2 = (0, 2, 1)  # llvm.prefetch's arguments
-ON_STACK = {"disable_lower_builtin": tirx.IntImm("bool", 1)}
 
 
 @dataclass(frozen=True)
@@ -49,31 +48,10 @@ class _Scope:
     values: dict[Term, Expr] = field(default_factory=dict)
 
 
-def declare(name: str, dtype: str, shape: Sequence[Expr], scope: str = "global", alignment: int = 0) -> Any:
-    """A buffer; by default aligned to its element only, as NumPy's arrays may be."""
-    alignment = alignment or scalar.bytes_of(dtype)
-    return tirx.decl_buffer(
-        shape, ins.storage_type(dtype), name, scope=scope, data_alignment=alignment, layout=None
-    )
-
-
 def sequence(statements: Sequence[tirx.Stmt]) -> tirx.Stmt:
     if len(statements) == 1:
         return statements[0]
     return tirx.SeqStmt(list(statements)) if statements else tirx.Evaluate(0)
-
-
-def size_expression(size: Index, variable: Callable[[Size], Expr]) -> Expr:
-    """A size as one TVM expression."""
-
-    def atom(factor: Term) -> Expr:
-        if isinstance(factor, Size):
-            return variable(factor).astype("int64")
-        a, b = (size_expression(child, variable) for child in factor.children)  # type: ignore[arg-type]
-        return tirx.Min(a, b) if isinstance(factor, Least) else a // b
-
-    terms = (math.prod(map(atom, atoms), start=number(c, "int64")) for atoms, c in size.terms)
-    return sum(terms, number(0, "int64"))
 
 
 class Writer:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from apollo_tvm.codegen.writer import Storage, Writer, declare
+from apollo_tvm.codegen.buffers import declare
+from apollo_tvm.codegen.writer import Storage, Writer
 from apollo_tvm.hardware import Cpu, Hardware
 from apollo_tvm.schedule.cpu.body import CpuSchedule, schedule_for_cpu
 from apollo_tvm.schedule.cpu.packing import Packing

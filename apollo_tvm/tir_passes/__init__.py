@@ -1,1 +1,1 @@
-"""Passes on scheduled TIR: Layers II and III, and the lowering of the tile loop."""
+"""Layers II and III, as passes on scheduled TIR."""

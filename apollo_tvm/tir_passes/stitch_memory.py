@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from apollo_tvm.codegen.writer import declare
+from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.tir_passes.tile_loops import Touch, drop_rows, stitching_pass, tile_loops, touches
 from relay_passes.expr.index import Axis, Index
 from relay_passes.expr.parse import Parser, Unreadable, parse_size

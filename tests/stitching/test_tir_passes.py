@@ -4,8 +4,8 @@ import numpy as np
 import tvm
 from tvm import tirx
 
+from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.codegen.build import build_kernel
-from apollo_tvm.codegen.writer import declare
 from apollo_tvm.hardware import resolve_target
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
 from apollo_tvm.tir_passes.stitch_parallel import StitchParallel

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from apollo_tvm.codegen.writer import ON_STACK
+from apollo_tvm.codegen.buffers import ON_STACK
 from relay_passes.expr.scalar import EXACT_FUNCTIONS, bytes_of
 
 STACK_BYTES = 16 * 1024  # larger buffers come from TVM's per-thread workspace pool
