@@ -17,8 +17,9 @@ from apollo_tvm.frontend.relax_module import relax_signature, specialize
 from apollo_tvm.hardware import resolve_target
 from apollo_tvm.passes import building_passes, fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
-from apollo_tvm.runtime.entry import SkipEntryChecks
+from apollo_tvm.runtime.entry import AddRelease, SkipEntryChecks
 from apollo_tvm.runtime.model import Model
+from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature
 
 Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
@@ -42,20 +43,22 @@ def compile(
     target = resolve_target(target)
     passes = fusion_passes(target, layers)
     module, signature = to_relax(source, example_inputs, shapes)
-    return build(run_passes(passes, module, target), signature, target)
+    return build(run_passes(passes, module, target), signature, Requirements.of(module), target)
 
 
-def build(fused: tvm.IRModule, signature: Signature, target: Target) -> Model:
-    module = run_passes([*building_passes(target), SkipEntryChecks()], fused, target)
-    return Model(tvm.compile(module, target, relax_pipeline=None), signature, Plan.of(fused), target)
+def build(fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target) -> Model:
+    module = run_passes([AddRelease(), *building_passes(target), SkipEntryChecks()], fused, target)
+    return Model(
+        tvm.compile(module, target, relax_pipeline=None), signature, requirements, Plan.of(fused), target
+    )
 
 
 def to_relax(
     source: Source, examples: Examples = None, shapes: Shapes = None
 ) -> tuple[tvm.IRModule, Signature]:
     if isinstance(source, tvm.IRModule):
-        signature = relax_signature(source).fixed(examples, shapes)
-        return specialize(source, signature), signature
+        module = specialize(source, relax_signature(source).fixed(examples, shapes))
+        return module, relax_signature(module)
     if isinstance(source, str | os.PathLike):
         source = load_onnx(source)
     if not isinstance(source, onnx.ModelProto):

@@ -1,6 +1,11 @@
 """The errors that a user's mistake raises."""
 
+import tvm_ffi
 
+FIX_SHAPES = "fixing the open dimensions, with shapes= or --shape, may help"
+
+
+@tvm_ffi.register_error  # so that it keeps its class on the way out of a TVM pass
 class ModelError(ValueError):
     """The model cannot be read or compiled."""
 

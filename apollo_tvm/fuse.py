@@ -10,6 +10,7 @@ from tvm import relax
 
 from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.cost.model import CostModel
+from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.hardware import Cpu, Hardware
 from apollo_tvm.kernels import Argument, KernelTable, Launch
 from apollo_tvm.plan.describe import describe_fallback, describe_launch
@@ -28,6 +29,7 @@ from relay_passes.micrograph import calls_micro_graph, read_micro_graphs
 from relay_passes.operations import Tensors
 from relay_passes.refusal import Refusal
 
+_RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
 _BOOKKEEPING = ("shape_of", "null_value")
 
 
@@ -77,6 +79,9 @@ class _Driver:
 
     def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
         if isinstance(binding.value, relax.Call) and op_name(binding.value) not in _BOOKKEEPING:
+            name = op_name(binding.value)
+            if name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None:
+                raise ModelError(f"cannot infer the shape of {name} {binding.var.name!r}; {FIX_SHAPES}")
             why = fusible(self._module, binding, self._tensors, self._backend)
             why = why if isinstance(why, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
             self.kernels.append(describe_fallback(self._module, binding, why))

@@ -10,6 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.codegen.build import KERNEL
 from apollo_tvm.hardware import Cpu, Hardware
 from apollo_tvm.mdh.canonical import form_of
@@ -106,7 +107,8 @@ def _joined(functions: Sequence[tirx.PrimFunc], wiring: Sequence[Sequence[int]])
         shared: dict[Any, Any] = {}
         for number, own in zip(numbers, function.params, strict=True):
             if number not in parameters:
-                parameters[number] = _with_variables(own, shared)
+                shape = _with_variables(own.shape, shared) if tirx.is_buffer_var(own) else None
+                parameters[number] = own if shape is None else declare(own.name, str(own.dtype), list(shape))
             shared[own] = parameters[number]
         bodies.append(_with_variables(function.body, shared))
     joined = tirx.PrimFunc([parameters[number] for number in sorted(parameters)], tirx.SeqStmt(bodies))

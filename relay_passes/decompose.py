@@ -228,6 +228,8 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
     name = op_name(value)
     if name == "concat":
         return _narrow_concat(editor.resolve(value.args[0]), value.attrs.axis)
+    if name in ("max", "min") and dtype_of(variable) == "bool":  # TVM knows no lowest bool
+        return R.astype(relax.Call(value.op, [R.astype(value.args[0], "uint8")], value.attrs), "bool")
     if name not in _COMPOUNDS or any(known_shape(operand) is None for operand in value.args):
         return None
     opened = _COMPOUNDS[name](_Compound(value))

@@ -9,6 +9,8 @@ from tvm import relax
 from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.evaluate import evaluate
+from relay_passes.expr.index import Size
+from relay_passes.expr.term import find
 from relay_passes.legalize import legalize
 from relay_passes.operations import Operation, Tensors, read_operation
 
@@ -105,13 +107,21 @@ def _evaluate(
 ) -> np.ndarray | None:
     primitive = operation.primitive
     extents = [axis.extent.value for axis in (primitive.position, *primitive.reduced)]
-    if None in extents or 0 in extents or operation.result.dtype == "bfloat16":
+    if (
+        None in extents
+        or 0 in extents
+        or find([primitive.value], Size)
+        or operation.result.dtype == "bfloat16"
+    ):
         return None
     if primitive.reduced and np.prod(np.array(extents, object)) > FOLDED_ITERATIONS:
         return None
     sources = {buffer: tensors.tensor(buffer) for buffer in operation.inputs}
     arrays = {b: values[t] if t in values else t.value.numpy() for b, t in sources.items()}
     parts, (value,) = split_axes([primitive.position], [primitive.value])
-    result = evaluate(value, parts[primitive.position], primitive.reduced, arrays)
+    try:
+        result = evaluate(value, parts[primitive.position], primitive.reduced, arrays)
+    except IndexError:  # a bad gather index is reported when the model runs, like any other
+        return None
     shape = [extent.hint for extent in tensors.shape(operation.binding.var)]
     return np.array(result, operation.result.dtype, order="C").reshape(shape)

@@ -24,5 +24,5 @@ for command in (run, explain, bench):
 def main() -> None:
     try:
         app(prog_name="apollo-tvm")
-    except (ModelError, InputError, OSError) as error:
+    except (ModelError, InputError, OSError, MemoryError) as error:
         sys.exit(f"error: {error}")

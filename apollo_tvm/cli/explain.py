@@ -19,6 +19,7 @@ from apollo_tvm.frontend.onnx_import import import_onnx
 from apollo_tvm.hardware import resolve_target
 from apollo_tvm.passes import fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
+from apollo_tvm.runtime.requirements import Requirements
 
 
 class Language(str, enum.Enum):
@@ -49,9 +50,12 @@ def explain(
         arrays = options.made_up_inputs(signature)
     target = resolve_target("cpu")
     with options.console(stderr=True).status("compiling"):
-        fused = run_passes(fusion_passes(target, layers), import_onnx(proto, signature), target)
+        module = import_onnx(proto, signature)
+        fused = run_passes(fusion_passes(target, layers), module, target)
         plan = Plan.of(fused)
-        seconds = time_kernels(build(fused, signature, target), arrays or {}) if profile else None
+        seconds = None
+        if profile:
+            seconds = time_kernels(build(fused, signature, Requirements.of(module), target), arrays or {})
         sources = {}
         for name, function in fused.functions_items() if source else ():
             if language is not Language.TIR and KERNEL in function.attrs:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import math
+import re
 import warnings
 from typing import Any
 
@@ -15,10 +16,12 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from apollo_tvm.errors import ModelError
-from apollo_tvm.frontend.onnx_operators import CONVERTERS, Node
+from apollo_tvm.errors import FIX_SHAPES, ModelError
+from apollo_tvm.frontend.onnx_node import Node
+from apollo_tvm.frontend.onnx_operators import CONVERTERS
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import is_constant, op_name
+from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 
 _SHAPE_ARITHMETIC = frozenset(
     "Abs Add And Cast Ceil Concat ConstantOfShape Div Equal Expand Floor Gather Greater Identity "
@@ -42,7 +45,12 @@ def import_onnx(model: onnx.ModelProto, signature: Signature) -> tvm.IRModule:
     # TVM's importer prints and warns about things that we report, or have already handled.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _Importer(shapes, "float32", sanitize=False).from_onnx(model.graph, opset)
+        importer = _Importer(shapes, "float32", sanitize=False)
+        try:
+            return importer.from_onnx(model.graph, opset)
+        except ModelError:
+            importer.bb._end_block()  # or TVM logs a warning about it after our message
+            raise
 
 
 def _refuse_unsupported(graph: onnx.GraphProto, opset: int) -> None:
@@ -58,6 +66,10 @@ def _describe(node: onnx.NodeProto) -> str:
 
 
 class _Importer(onnx_frontend.ONNXGraphImporter):
+    @property
+    def _has_open_dimensions(self) -> bool:
+        return any(isinstance(extent, tirx.Var) for shape in self._shape.values() for extent in shape)
+
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
         """Done before importing."""
 
@@ -69,11 +81,11 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 if not self._fold(node):
                     super()._construct_nodes(onnx.GraphProto(node=[node]))
                     self._name_outputs(node)
+                for name in filter(None, (*node.input, *node.output)):
+                    _check_type(self._nodes[name])
             except Exception as error:  # TVM's converters refuse with every type of exception
-                reason = str(error).strip().splitlines() or [type(error).__name__]
-                raise ModelError(
-                    f"cannot import {_describe(node)} (opset {self.opset}): {reason[0]}"
-                ) from error
+                problem = f"cannot import {_describe(node)} (opset {self.opset}): {_reason(error)}"
+                raise ModelError(problem + f"; {FIX_SHAPES}" * self._has_open_dimensions) from error
         if missing := [value.name for value in graph.output if value.name not in self._nodes]:
             raise ModelError(f"nothing computes the output {missing[0]!r}")
 
@@ -111,6 +123,19 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         for name, result in zip(node.output, results, strict=True):
             self._nodes[name] = relax.const(tvm.runtime.tensor(np.asarray(result)))
         return True
+
+
+def _check_type(value: Any) -> None:
+    """TVM's 8-bit floats and sub-byte types neither round nor saturate as ONNX's do."""
+    typed = isinstance(getattr(value, "ty", None), relax.TensorType) and value.ty.dtype is not None
+    if typed and dtype_of(value) not in VALUE_TYPES:
+        raise NotImplementedError(f"{dtype_of(value)} is not supported")
+
+
+def _reason(error: Exception) -> str:
+    """The first line, with TVM's dump of an operator's fields cut down to its name."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return re.sub(r'ir\.Op\(.*?name="([\w.]+)".*?\)(?=,? [a-z]+ )', r"\1", lines[0])
 
 
 def _small_array(value: Any) -> Any:

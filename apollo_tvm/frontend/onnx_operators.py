@@ -1,14 +1,10 @@
-"""Converters for the ONNX operators that TVM's importer gets wrong, or opens badly for fusion.
-
-A converter that returns None leaves the node to TVM.
-"""
+"""Our converters for shapes, indexing, norms and variadic operators, in forms that fuse well."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,45 +12,23 @@ from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.onnx_corrections import CORRECTIONS
+from apollo_tvm.frontend.onnx_node import Node
 from apollo_tvm.frontend.onnx_slice import convert_slice
-from relay_passes.bindings import is_constant, known_shape
+from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
 
 
-@dataclass(frozen=True)
-class Node:
-    builder: relax.BlockBuilder
-    inputs: list[Any]
-    attrs: dict[str, Any]
-    opset: int
-
-    def optional(self, number: int) -> Any:
-        return self.inputs[number] if number < len(self.inputs) else None
-
-    @property
-    def shapes_known(self) -> bool:
-        return all(known_shape(value) is not None for value in self.inputs if value is not None)
-
-
-def _static_shape(node: Node) -> list[int] | None:
-    shape = known_shape(node.inputs[0])
-    return (
-        list(map(int, shape))
-        if shape is not None and all(isinstance(n, tirx.IntImm) for n in shape)
-        else None
-    )
-
-
 def _shape(node: Node) -> Expr | None:
-    shape = _static_shape(node)
+    shape = node.static_shape()
     if shape is None:
         return None
     return relax.const(np.array(shape[node.attrs.get("start", 0) : node.attrs.get("end")], np.int64), "int64")
 
 
 def _size(node: Node) -> Expr | None:
-    shape = _static_shape(node)
+    shape = node.static_shape()
     return None if shape is None else relax.const(math.prod(shape), "int64")
 
 
@@ -119,6 +93,11 @@ def _group_norm(node: Node) -> Expr | None:
     return R.nn.group_norm(*node.inputs, node.attrs["num_groups"], 1, axes, node.attrs.get("epsilon", 1e-5))
 
 
+def _instance_norm(node: Node) -> Expr:
+    axes = list(range(2, node.inputs[0].ty.ndim))
+    return R.nn.instance_norm(*node.inputs, 1, axes, node.attrs.get("epsilon", 1e-5))
+
+
 def _chain(operator: Callable[[Expr, Expr], Expr]) -> Callable[[Node], Expr | None]:
     """TVM would stack the operands and reduce over the stack."""
     return lambda node: functools.reduce(operator, node.inputs) if node.shapes_known else None
@@ -156,7 +135,9 @@ def _slice(node: Node) -> Expr | None:
 
 
 CONVERTERS: dict[str, Callable[[Node], Expr | None]] = {
+    **CORRECTIONS,
     "Shape": _shape,
+    "InstanceNormalization": _instance_norm,
     "Size": _size,
     "Gather": _gather,
     "GatherElements": _gather_elements,

@@ -1,4 +1,4 @@
-"""Check an input once: `Model` does it, with better messages than the virtual machine's."""
+"""Fit a module to `Model`, its only caller."""
 
 from __future__ import annotations
 
@@ -7,11 +7,28 @@ from tvm import relax, tirx
 
 from relay_passes.bindings import known_shape
 
+RELEASE = "apollo_release"
 _CHECKS = ("vm.builtin.check_tensor_info", "vm.builtin.match_shape")
 
 
+def AddRelease() -> tvm.transform.Pass:
+    """Add a function that returns nothing.
+
+    The virtual machine holds its last result, so a result that the user has dropped could not be
+    reused by the next call, and outputs would take twice the cache. Calling this lets go of it.
+    """
+
+    def add(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        builder = relax.BlockBuilder(module)
+        with builder.function(RELEASE, []):
+            builder.emit_func_output(relax.prim_value(0))
+        return builder.get()
+
+    return tvm.transform.module_pass(add, 0, "AddRelease")
+
+
 def SkipEntryChecks() -> tvm.transform.Pass:
-    """Drop main's checks of inputs of fixed shape. Those of other inputs also bind the sizes."""
+    """Drop main's checks of fixed shapes, which `Model` repeats. The others also bind the sizes."""
 
     def skip(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         main = module["main"]

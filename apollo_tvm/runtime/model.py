@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from tvm.target import Target
 from apollo_tvm.errors import InputError
 from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.arrays import dtype_name, from_tvm, is_torch, to_tvm
+from apollo_tvm.runtime.entry import RELEASE
+from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.runtime.threads import use_all_cores
 
@@ -23,13 +26,18 @@ from apollo_tvm.runtime.threads import use_all_cores
 class Model:
     """Call it with arrays, by position or by name. Made by `apollo_tvm.compile`."""
 
-    def __init__(self, executable: Any, signature: Signature, plan: Plan, target: Target) -> None:
+    def __init__(
+        self, executable: Any, signature: Signature, requirements: Requirements, plan: Plan, target: Target
+    ) -> None:
         self.plan = plan
         self._executable = executable
         self._signature = signature
         self._on_gpu = target.kind.name == "cuda"
         self._expected = [(each.shape, np.dtype(each.dtype)) for each in signature.inputs]
-        self._has_ml_dtypes = any(dtype.isbuiltin == 2 for _, dtype in self._expected)
+        special = any(dtype.isbuiltin == 2 or 0 in (shape or ()) for shape, dtype in self._expected)
+        self._is_plain = not (special or self._on_gpu)
+        # A program uses few shapes, and each is checked once.
+        self._check_sizes = lru_cache(1024)(partial(requirements.check, self.input_names))
         self._local = threading.local()
 
     @property
@@ -43,13 +51,15 @@ class Model:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """NumPy in, NumPy out; torch in, torch out. Several results come as a tuple."""
         arrays = self._signature.ordered(inputs, named)
-        main = getattr(self._local, "main", None) or self._start()
+        main, release = getattr(self._local, "functions", None) or self._start(self._machine())
         tensors = self._usual(arrays)
         as_torch = tensors is None and any(map(is_torch, arrays))
         try:
             return from_tvm(main(*(tensors or self._checked(arrays))), as_torch)
         except IndexError as error:
             raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
+        finally:
+            release()
 
     def _machine(self) -> relax.VirtualMachine:
         if self._on_gpu and not tvm.cuda().exist:
@@ -57,17 +67,17 @@ class Model:
         use_all_cores()
         return relax.VirtualMachine(self._executable, tvm.cuda() if self._on_gpu else tvm.cpu())
 
-    def _start(self) -> Any:
+    def _start(self, machine: relax.VirtualMachine) -> Any:
         """A virtual machine is not thread-safe, so each thread has one. They share the weights."""
-        self._local.main = self._machine()["main"]
-        return self._local.main
+        self._local.functions = machine["main"], machine[RELEASE]
+        return self._local.functions
 
     def _watched(self, instrument: Callable[..., int]) -> Model:
         """A copy for this thread, whose virtual machine reports every call to `instrument`."""
         machine, twin = self._machine(), copy.copy(self)
         machine.set_instrument(instrument)
         twin._local = threading.local()
-        twin._local.main = machine["main"]
+        twin._start(machine)
         return twin
 
     def _usual(self, arrays: Sequence[Any]) -> list[Any] | None:
@@ -80,7 +90,7 @@ class Model:
                 or not array.flags.carray
             ):
                 return None
-        return None if self._on_gpu or self._has_ml_dtypes else list(map(tvm_ffi.from_dlpack, arrays))
+        return list(map(tvm_ffi.from_dlpack, arrays)) if self._is_plain else None
 
     def _checked(self, arrays: Sequence[Any]) -> list[Any]:
         sizes: dict[str, tuple[int, str]] = {}
@@ -95,6 +105,8 @@ class Model:
                     f"input {expected.name!r}: expected a CPU tensor, got one on {tensor.device}"
                 )
             tensors.append(tensor.copyto(tvm.cuda()) if self._on_gpu else tensor)
+        if sizes:
+            self._check_sizes(tuple(tuple(tensor.shape) for tensor in tensors))
         return tensors
 
     def _integer_ranges(self, arrays: Sequence[Any]) -> str:

@@ -121,6 +121,18 @@ def test_what_we_cannot_schedule_runs_on_tvm_and_the_plan_says_so():
     assert all(kernel.fallback for kernel in plan.fallbacks)
 
 
+def test_an_empty_input_reaches_a_fallback():
+    assert run_relax(lambda _, x: R.cumsum(x, 1), normal(0, 3))[0].shape == (0, 3)
+
+
+@pytest.mark.parametrize("shapes", [None, {"x0": (4,)}])
+def test_a_derived_dimension_is_checked(shapes):
+    n = tvm.tirx.Var("n", "int64")
+    module = relax_module(lambda _, x, z: R.concat([x, x]) + z, (n,), (n * 2,))
+    with pytest.raises(apollo_tvm.InputError, match="input 'x1'"):
+        apollo_tvm.compile(module, shapes=shapes)(normal(4), normal(6))
+
+
 def test_the_pipeline_works_in_a_users_own_script_and_exports(tmp_path):
     x, w = normal(7, 33), normal(33, 20)
     module = relax_module(lambda _, x: R.nn.relu(R.matmul(x, relax.const(w))), x)

@@ -31,6 +31,25 @@ GRAPHS = {
         "(float[2, 5, 8] y)",
         "a = Neg(x) b = Exp(x) c = Max(x, a, b) d = Mean(x, c, b) y = Sum(d, a, x)",
     ),
+    "expand_keeps_longer_axes": ("(float[3, 2, 5, 8] y) <int64[4] s = {3, 1, 1, 8}>", "y = Expand(x, s)"),
+    "same_lower_pool": (
+        "(float[2, 5, 3] y)",
+        'y = MaxPool<kernel_shape = [3], strides = [3], auto_pad = "SAME_LOWER">(x)',
+    ),
+    "dropout_mask": ("(float[2, 5, 8] y, bool[2, 5, 8] m)", "y, m = Dropout(x)"),
+    "not_finite": (
+        "(bool[2, 5, 8] i, float[2, 5, 8] s, float[2, 5, 8] t)",
+        "f = Floor(x) l = Log(f) i = IsInf<detect_negative = 0>(l) s = Sign(l) t = ThresholdedRelu(l)",
+    ),
+    "any_of_bools": (
+        "(bool[2, 5, 1] y) <float one = {1}, int64[1] last = {-1}>",
+        "g = Greater(x, one) y = ReduceMax(g, last)",
+    ),
+    "running_statistics": (
+        "(float[2, 5, 8] y, float[5] m, float[5] v) <float[5] c = {1, 2, 3, 4, 5}>",
+        "y, m, v = BatchNormalization<training_mode = 1, momentum = 0.8>(x, c, c, c, c)",
+    ),
+    "dynamic_quantization": ("(uint8[2, 5, 8] y, float s, uint8 z)", "y, s, z = DynamicQuantizeLinear(x)"),
     "split": ("(float[2, 5, 4] y)", "a, b = Split<axis = 2, num_outputs = 2>(x) y = Mul(a, b)"),
     "top_k": (
         "(float[2, 5, 3] y, int64[2, 5, 3] i) <int64[1] k = {3}>",
@@ -80,6 +99,82 @@ def test_slice_bounds_as_constants_and_at_run_time(run_time_slice, start, end, a
         onnx.numpy_helper.from_array(value, name) for name, value in bounds.items()
     )
     assert_as_onnx_runtime(fixed, x=normal(4, 9))
+
+
+def test_expand_to_a_shape_given_at_run_time():
+    model = onnx_text("(float[3, 1] x, int64[3] shape) => (float[] y)", "y = Expand(x, shape)")
+    assert_as_onnx_runtime(model, x=normal(3, 1), shape=np.array([2, 1, 6]))
+
+
+def test_edges_that_onnx_runtime_does_not_cover():
+    x = np.array([[-np.inf, -np.inf], [1e10, -3]], np.float32)
+    model = onnx_text(
+        "(float[2, 2] x) => (float[2] l, float[2, 2] m) <float d = {7}>",
+        "l = ReduceLogSumExp<axes = [1], keepdims = 0>(x) m = Mod(x, d)",
+        opset=13,
+    )
+    with np.errstate(invalid="ignore"):
+        assert_close(apollo_tvm.compile(model)(x), [np.logaddexp.reduce(x, 1), np.mod(x, 7)])
+
+
+def test_half_precision_instance_norm_survives_a_large_variance():
+    x, one = normal(1, 1, 50, dtype=np.float16) * np.float16(400), np.ones(1, np.float16)
+    model = onnx_text(
+        "(float16[1, 1, 50] x, float16[1] g) => (float16[1, 1, 50] y)", "y = InstanceNormalization(x, g, g)"
+    )
+    assert_close(
+        apollo_tvm.compile(model)(x, one), (x - x.astype(float).mean()) / x.astype(float).std() + 1, 1e-3
+    )
+
+
+def test_independent_branches_and_ranges_with_open_dimensions():
+    model = onnx_text(
+        "(float[n, m] x, float[n, 3] z) => (float[n, m] e, float[n, 3] r, int64[n] p) "
+        "<int64 zero = {0}, int64 one = {1}>",
+        "e = Exp(x) r = Relu(z) s = Shape(x) n = Gather(s, zero) p = Range(zero, n, one)",
+    )
+    compiled = apollo_tvm.compile(model)
+    for n in (1, 301):
+        assert_as_onnx_runtime(model, compiled, x=normal(n, 19), z=normal(n, 3))
+
+
+@pytest.mark.parametrize(
+    ("body", "good", "bad", "message"),
+    [
+        ("s = Shape(x) y = Slice(table, zero, s)", 4, 5, "strided_slice 'y' needs n <= 4, but n is 5"),
+        ("y = Slice(x, two, back)", 6, 3, "strided_slice 'y' needs 0 <= .*, but n is 3"),
+        ("y = Reshape(x, pairs)", 6, 7, "reshape 'y' needs n == .*, but n is 7"),
+        ("y = MatMul(x, table)", 4, 3, "matmul 'y' needs n == 4, but n is 3"),
+    ],
+)
+def test_sizes_that_break_the_graphs_shapes_are_refused(body, good, bad, message):
+    constants = "float[4] table = {1, 2, 3, 4}, int64[1] zero = {0}, int64[1] two = {2}, int64[1] back = {-2}"
+    model = onnx_text(f"(float[n] x) => (float[] y) <{constants}, int64[2] pairs = {{-1, 2}}>", body)
+    compiled = apollo_tvm.compile(model)
+    assert_as_onnx_runtime(model, compiled, x=normal(good))
+    with pytest.raises(apollo_tvm.InputError, match=message):
+        compiled(normal(bad))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "message"),
+    [
+        (
+            "float[n] x, float[m] z",
+            "y = Add(x, z)",
+            "cannot infer the shape of add .*; fixing the open dimensions",
+        ),
+        (
+            "float[2] x, float[3] z",
+            "y = Add(x, z)",
+            r"cannot import Add 'y' \(opset 21\): In relax.add, the first",
+        ),
+        ("float[2] x", "h = Cast<to = 17>(x) y = Cast<to = 1>(h)", "float8_e4m3fn is not supported"),
+    ],
+)
+def test_what_cannot_be_compiled_right_is_refused(inputs, body, message):
+    with pytest.raises(apollo_tvm.ModelError, match=message):
+        apollo_tvm.compile(onnx_text(f"({inputs}) => (float[] y)", body))
 
 
 def test_every_unsupported_node_is_listed():
