@@ -18,7 +18,8 @@ from relay_passes.expr.scalar import Buffer, Load, Scalar, Weight, bytes_of, wor
 
 STAGE_CYCLES = 60  # to enter a stage's loops
 ROW_CYCLES = 12  # to combine a row's lanes
-WEIGHTS_EXPOSED = 0.4  # the share of their loading that prefetching does not hide
+EXPOSED = 0.3  # the share of the loading of weights and shared operands that is not hidden
+WRITE_COST = 1.5  # a line is read before it is written
 RUN_BYTES = 256  # what starting another contiguous run of far memory costs
 
 
@@ -92,9 +93,12 @@ def _tile_cycles(group: TileGroup, cpu: Cpu) -> float:
     for buffer, sizes in runs.items():
         again = 0 if streamed + footprint <= cpu.tile_bytes else (sum(sizes) - max(sizes)) / 2
         far = max(sizes) + again
-        if streamed + footprint + weights <= cpu.l2_bytes:  # what neighbouring tiles share is still cached
-            far = min(far, max(2 * buffer.byte_count / cpu.cores, far) / tiles_per_core)
-        memory += far / cpu.memory_bytes_per_cycle * (WEIGHTS_EXPOSED if isinstance(buffer, Weight) else 1)
+        fresh = min(far, max(2 * buffer.byte_count / cpu.cores, far) / tiles_per_core)
+        cached = streamed + footprint + weights <= cpu.l2_bytes  # what neighbouring tiles share
+        packed = isinstance(buffer, Weight)
+        shared = 0 if cached else (far - fresh) * (EXPOSED if packed or far <= 2 * cpu.l2_bytes else 1)
+        far = fresh * (EXPOSED if packed else 1) + shared
+        memory += far / cpu.memory_bytes_per_cycle * (WRITE_COST if buffer in group.outputs else 1)
     if streamed + footprint > cpu.l1_bytes / 2:
         compute += (
             (near - streamed)
@@ -155,7 +159,7 @@ def _compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
         return math.prod(n for axis, n in extents.items() if axis in value.varies_with)
 
     packing = 0.0 if isinstance(roles.left, Load) else points(roles.left) * (3 + work([roles.left]))
-    packing += 0 if is_weight(roles.right) else points(roles.right) * (8 + work([roles.right]))
+    packing += 0 if is_weight(roles.right) else points(roles.right) * (4 + work([roles.right]))
     results = math.prod(extents[axis] for axis in stage.mdh.kept)
     epilogue = results * (3 + work([store.value for store in stage.mdh.stores]))
     # The left block is read again for every panel, from far memory once it outgrows the cache.

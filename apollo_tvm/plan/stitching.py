@@ -20,6 +20,8 @@ from relay_passes.refusal import Refusal
 
 MAX_STAGES = 12  # in one kernel: larger ones repeat less often in a model, so they compile slower
 SIBLINGS_TRIED = 3
+# Where the estimates are close, the stitched kernel measures faster: it leaves the caches alone.
+STITCH_MARGIN = 0.12  # of the shorter of the two
 NEIGHBOUR = Refusal("neighbour", "however they are cut, a tile needs the results of other tiles")
 
 
@@ -88,11 +90,12 @@ class Stitcher:
         stages = sorted(first.stages + second.stages, key=lambda stage: stage.number)
         tiling = self._best(stages)
         if isinstance(tiling, TileGroup):
-            apart = self._cost.seconds([first.tiling]) + self._cost.seconds([second.tiling])
-            together = self._cost.seconds([tiling])
-            if together >= apart and not tiling.stages[0].cuts:
+            times = [self._cost.seconds([group.tiling]) for group in (first, second)]
+            apart, together = sum(times), self._cost.seconds([tiling])
+            too_slow = together >= apart + STITCH_MARGIN * min(times)
+            if too_slow and not tiling.stages[0].cuts:
                 tiling = NEIGHBOUR
-            elif together >= apart:
+            elif too_slow:
                 tiling = Refusal(
                     "cost", f"one tile loop would take {together * 1e6:.0f} µs, and two {apart * 1e6:.0f} µs"
                 )
