@@ -43,8 +43,6 @@ def rule_for(producer: Kind, consumer: Kind) -> Rule | Refusal:
     for rule in RULES:
         if producer in rule.producer and consumer in rule.consumer:
             return rule
-    if Kind.OPAQUE in (producer, consumer):
-        return Refusal("opaque", "one side runs on TVM's own code")
     if consumer in FOLDING:
         return Refusal("two-reductions", f"a {consumer.value} needs the finished {producer.value} before it")
     return Refusal("no-rule", f"the {producer.value}'s result is read through a {consumer.value}")
