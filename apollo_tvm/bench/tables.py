@@ -39,17 +39,23 @@ def model_table(row: Row) -> Table:
 
 def suite_table(rows: Mapping[str, Row]) -> Table:
     engines = list(dict.fromkeys(name for row in rows.values() for name in row))
-    table = _table("ms", "kernels", *engines, "peer / ours", "limit / ours")
+    ratios = {"peer / ours": speedup, "limit / ours": _share_of_limit}
+    ratios = {heading: ratio for heading, ratio in ratios.items() if any(map(ratio, rows.values()))}
+    table = _table("ms", "kernels", *engines, *ratios)
     for workload, row in rows.items():
         times = (_milliseconds(row[name]) if name in row else "" for name in engines)
-        near = _ratio(row[LIMIT].seconds if LIMIT in row else None, row[OURS].seconds)
-        table.add_row(Text(workload), str(row[OURS].kernels or ""), *times, _ratio(speedup(row), 1), near)
-    if ratios := [ratio for row in rows.values() if (ratio := speedup(row))]:
+        figures = (_ratio(ratio(row), 1) for ratio in ratios.values())
+        table.add_row(Text(workload), str(row[OURS].kernels or ""), *times, *figures)
+    if speedups := [ratio for row in rows.values() if (ratio := speedup(row))]:
+        mean = _ratio(statistics.geometric_mean(speedups), 1)
         table.add_section()
-        table.add_row(
-            "geometric mean", "", *[""] * len(engines), _ratio(statistics.geometric_mean(ratios), 1)
-        )
+        table.add_row("geometric mean", "", *[""] * len(engines), mean)
     return table
+
+
+def _share_of_limit(row: Row) -> float | None:
+    limit, ours = row[LIMIT].seconds if LIMIT in row else None, row[OURS].seconds
+    return limit / ours if limit and ours else None
 
 
 def _table(*headings: str) -> Table:

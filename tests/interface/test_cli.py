@@ -11,6 +11,7 @@ import pytest
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.measure import Measurement, _check
+from apollo_tvm.bench.tables import suite_table
 from apollo_tvm.cli import main
 from apollo_tvm.explain.folding import Run, fold_repeats
 from apollo_tvm.explain.page import render_page
@@ -89,6 +90,17 @@ def test_a_wrong_result_is_not_timed(wrong):
     _check([np.array([wrong, np.nan], np.float32)], [np.array([1, np.nan])], result)
     assert result.failure.startswith("wrong by")
     assert result.seconds is None
+
+
+def test_the_suites_score_is_against_the_fastest_peer_of_each_row():
+    def row(**seconds):
+        return {name: Measurement(rounds=[value]) for name, value in seconds.items()}
+
+    table = suite_table(
+        {"a": row(apollo=1, xla=2, openvino=9, stock=0.1), "b": row(apollo=1, xla=9, openvino=8)}
+    )
+    assert table.columns[-1].header == "peer / ours"
+    assert list(table.columns[-1].cells) == ["2.00", "8.00", "4.00"]
 
 
 def test_explain_says_what_each_kernel_is_and_why_it_ends(cli, model):

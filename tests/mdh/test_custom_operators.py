@@ -6,7 +6,7 @@ import pytest
 from tvm import te
 
 from apollo_tvm import md_hom
-from tests.helpers import assert_close, machine, normal, relax_module, run_relax
+from tests.helpers import assert_close, normal, relax_module, run_relax
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.py"))
 
@@ -14,8 +14,7 @@ EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.p
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_checks_itself_and_reports(example, capsys, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "2")
-    with machine():
-        runpy.run_path(str(example))
+    runpy.run_path(str(example))
     assert capsys.readouterr().out
 
 

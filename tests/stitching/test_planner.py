@@ -16,12 +16,6 @@ from tests.helpers import assert_close, codes, machine, normal, older_cpu, onnx_
 softmax = float64_functions().softmax
 
 
-@pytest.fixture(autouse=True)
-def fixed_machine():
-    with machine():
-        yield
-
-
 @pytest.mark.parametrize("cpu", ["host", "haswell"])
 @pytest.mark.parametrize(
     ("name", "odd", "most"),
