@@ -83,7 +83,12 @@ def older_cpu(name):
 def machine(**changes):
     """Plan for a fixed machine, so that a test of the plan passes on every real one."""
     fixed = {"l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "cores": 2} | changes
-    with mock.patch("apollo_tvm.passes.describe", lambda target: replace(hardware.describe(target), **fixed)):
+
+    def describe(target):
+        found = hardware.describe(target)
+        return replace(found, **fixed) if isinstance(found, hardware.Cpu) else found
+
+    with mock.patch("apollo_tvm.passes.describe", describe):
         yield
 
 

@@ -91,4 +91,5 @@ class Signature:
 
 
 def format_shape(shape: Sequence[Dimension]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+    times = " x " if any(isinstance(length, str) for length in shape) else "x"
+    return times.join(map(str, shape)) or "scalar"

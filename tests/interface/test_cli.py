@@ -57,10 +57,10 @@ def test_shapes_as_people_type_them(cli, model, shape):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "has the open shape rowsx40: give --inputs, or --shape"),
+        ([], "has the open shape rows x 40: give --inputs, or --shape"),
         (["--shape", "y=1x40"], "unknown input 'y'"),
         (["--shape", "1x40"], "write it as NAME=1x128"),
-        (["--shape", f"{NAME}=1x41"], "expected shape rowsx40, got 1x41"),
+        (["--shape", f"{NAME}=1x41"], "expected shape rows x 40, got 1x41"),
         (["--inputs", "absent.npz"], "cannot read absent.npz"),
         (["--inputs", __file__], "is not an .npz file"),
         (["--output", "absent/y.npz"], "its folder does not exist"),

@@ -90,7 +90,7 @@ def test_wrong_inputs_are_named(add, positional, named, message):
 
 
 def test_open_dimensions_must_agree():
-    with pytest.raises(apollo_tvm.InputError, match="'b': expected shape nx300, got 3x300; n is 2 in 'a'"):
+    with pytest.raises(apollo_tvm.InputError, match="'b': expected shape n x 300, got 3x300; n is 2 in 'a'"):
         apollo_tvm.compile(ADD)(X[:2], X[:3])
 
 
