@@ -52,11 +52,14 @@ class Stitcher:
         return _by_rank(self._group.values())
 
     def stitch(self) -> None:
-        """Rules 7 and 8 and the tile rule: join each stage to its producers, then to its siblings."""
+        """Rules 7 and 8 and the tile rule: join stages to their producers, then to their siblings.
+
+        Large intermediates go first, so that attention's scores choose the tile that Q must suit.
+        """
+        edges = [(b, stage) for stage in self._stages for b in stage.mdh.inputs if b in self._writer]
+        for buffer, stage in sorted(edges, key=lambda edge: -edge[0].byte_count):
+            self._merge(self._group[self._writer[buffer]], self._group[stage])
         for stage in self._stages:
-            writers = (self._writer[buffer] for buffer in stage.mdh.inputs if buffer in self._writer)
-            for writer in sorted(set(writers), key=lambda writer: -writer.number):
-                self._merge(self._group[writer], self._group[stage])
             for sibling in self._siblings(stage):
                 self._merge(self._group[sibling], self._group[stage])
 

@@ -141,9 +141,12 @@ def test_each_layer_removes_launches():
     assert counts == [9, 3, 1]
 
 
-def test_a_bert_layer_takes_at_most_seven_launches():
+@pytest.mark.parametrize("cores", [2, 8])
+def test_a_bert_layer_takes_at_most_seven_launches(cores):
     workload = workloads.bert(layers=2, width=384, heads=12, words=100)
-    model = apollo_tvm.compile(workload.to_onnx())
+    with machine(cores=cores, l2_bytes=cores << 19):
+        model = apollo_tvm.compile(workload.to_onnx())
+    assert not any("softmax" in name for kernel in model.plan.kernels for name in kernel.outputs)
     assert_close(model(**workload.inputs), workload.reference())
     assert len(model.plan.kernels) <= 2 * 7 + 4
     assert not model.plan.fallbacks
