@@ -43,7 +43,7 @@ class RandomGraph:
         while len(self.values) <= steps:
             source = self.values[-1] if self.random.random() < 0.7 else self.pick(self.values)
             made = self.pick(makers)(*source)
-            if made and made[1].size <= LARGEST and np.abs(made[1]).max() < 50:
+            if made and 0 < made[1].size <= LARGEST and np.abs(made[1]).max() < 50:
                 self.values.append(made)
         results = [v for v in self.values[1:-1] if self.random.random() < 0.25] + self.values[-1:]
         self.expected = [array for _, array in results]
