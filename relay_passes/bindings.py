@@ -41,6 +41,11 @@ def entry_functions(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.
     ]
 
 
+def with_body(builder: relax.BlockBuilder, function: relax.Function, body: relax.SeqExpr) -> relax.Function:
+    changed = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+    return builder.normalize(changed)
+
+
 def rewrite_blocks(
     builder: relax.BlockBuilder, rewrite: Callable[[relax.BindingBlock], Sequence[relax.BindingBlock]]
 ) -> tvm.IRModule:
@@ -59,9 +64,7 @@ def rewrite_blocks(
         return type(block)(bindings)
 
     for name, function in entry_functions(builder.get()):
-        body = scope(function.body)
-        function = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
-        builder.update_func(name, builder.normalize(function))
+        builder.update_func(name, with_body(builder, function, scope(function.body)))
     return builder.get()
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax, topi
 
-from relay_passes.bindings import entry_functions, known_shape, op_name
+from relay_passes.bindings import entry_functions, known_shape, op_name, with_body
 
 
 def SeparateOutputs() -> tvm.transform.Pass:
@@ -45,5 +45,4 @@ def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Fu
 
     result = own(function.body.body)
     body = relax.SeqExpr([*function.body.blocks, relax.BindingBlock(copies)], result)
-    separate = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
-    return builder.normalize(separate)
+    return with_body(builder, function, body)

@@ -80,8 +80,7 @@ def _tile_cycles(group: TileGroup, cpu: Cpu) -> float:
     streamed = near = 0
     for stage in group.stages:
         extents = tile_extents(stage)
-        accesses: list[Load | Store] = [*stage.mdh.loads, *stage.mdh.stores]
-        for access in accesses:
+        for access in stage.mdh.accesses:
             buffer, size = access.buffer, _touched(access, extents)
             near += size
             if buffer in group.inputs or (buffer in group.outputs and isinstance(access, Store)):

@@ -62,6 +62,10 @@ class Mdh:
     def loads(self) -> list[Load]:
         return find(self.stores, Load)
 
+    @property
+    def accesses(self) -> list[Load | Store]:
+        return [*self.loads, *self.stores]
+
     @cached_property
     def inputs(self) -> list[Buffer]:
         return list(dict.fromkeys(load.buffer for load in self.loads))

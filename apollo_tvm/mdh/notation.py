@@ -9,7 +9,7 @@ from typing import Any
 
 from apollo_tvm.mdh.canonical import memory_order
 from apollo_tvm.mdh.contraction import find_contraction
-from apollo_tvm.mdh.form import Mdh, Store
+from apollo_tvm.mdh.form import Mdh
 from relay_passes.expr import scalar
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import Axis, Index, unflatten
@@ -51,8 +51,7 @@ def notation(mdh: Mdh, labels: Labels) -> tuple[str, str]:
 
 def _along_tensor_axes(mdh: Mdh, labels: Labels) -> tuple[Mdh, list[Axis]]:
     """Undo the merging of axes, so that views read `(i1, i2)` and not `(i//8, i%8)`."""
-    accesses: list[Load | Store] = [*mdh.loads, *mdh.stores]
-    coordinates = [c for access in accesses for c in unflatten(access.offset, labels[access.buffer][1])]
+    coordinates = [c for access in mdh.accesses for c in unflatten(access.offset, labels[access.buffer][1])]
     roots: list[Any] = [*mdh.stores, *coordinates]
     parts, roots = split_axes(mdh.axes, roots)
     order = memory_order(mdh) if mdh.reduced and not find_contraction(mdh) else mdh.axes

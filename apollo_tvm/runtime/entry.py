@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax, tirx
 
-from relay_passes.bindings import known_shape
+from relay_passes.bindings import known_shape, with_body
 
 RELEASE = "apollo_release"
 _CHECKS = ("vm.builtin.check_tensor_info", "vm.builtin.match_shape")
@@ -41,8 +41,7 @@ def SkipEntryChecks() -> tvm.transform.Pass:
         blocks = [relax.BindingBlock(list(filter(needed, block.bindings))) for block in main.body.blocks]
         body = relax.SeqExpr(blocks, main.body.body)
         builder = relax.BlockBuilder(module)
-        function = relax.Function(main.params, body, main.ret_ty, main.is_pure, main.attrs)
-        builder.update_func(module.get_global_var("main"), builder.normalize(function))
+        builder.update_func(module.get_global_var("main"), with_body(builder, main, body))
         return builder.get()
 
     return tvm.transform.module_pass(skip, 0, "SkipEntryChecks")

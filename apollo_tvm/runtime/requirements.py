@@ -69,7 +69,7 @@ def _all_conditions(body: relax.SeqExpr) -> Iterator[Requirement]:
             try:
                 yield from _conditions(binding.value, f"{op_name(binding.value)} {binding.var.name!r} needs")
             except Unreadable:
-                continue  # such a shape runs on TVM's own code, which checks it
+                continue  # such a shape is left to TVM's own code
 
 
 def _conditions(call: relax.Call, why: str) -> Iterator[Requirement]:

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from apollo_tvm.codegen.writer import Prefetch
 from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order
-from apollo_tvm.mdh.form import Mdh, Store
+from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.cpu.parameters import tile_extents
 from apollo_tvm.schedule.layout import TileBuffer, TiledStage
 from relay_passes.expr.index import ONE, Axis, Index, as_index, flatten, total, unflatten
-from relay_passes.expr.scalar import TRUE, Buffer, Load, Weight, bytes_of, work
+from relay_passes.expr.scalar import TRUE, Buffer, Weight, bytes_of, work
 
 _SWEEPS = (Form.ELEMENTWISE, Form.BROADCAST, Form.X_REDUCE, Form.Y_REDUCE)
 
@@ -80,9 +80,8 @@ def with_fetches(tile: Mdh, streams: Sequence[Stream]) -> Mdh:
 
 def _streams(stage: TiledStage, cpu: Cpu) -> list[Stream]:
     extents = tile_extents(stage)
-    accesses: list[Load | Store] = [*stage.mdh.loads, *stage.mdh.stores]
     found = []
-    for access in (a for a in accesses if not isinstance(a.buffer, Weight | TileBuffer)):
+    for access in (a for a in stage.mdh.accesses if not isinstance(a.buffer, Weight | TileBuffer)):
         strides: dict[Axis, int] = {axis: access.offset.coefficient(axis).value or 0 for axis in extents}
         start = access.offset - total(axis.index * stride for axis, stride in strides.items())
         moving = [(extents[axis], stride) for axis, stride in strides.items() if stride and extents[axis] > 1]
