@@ -20,6 +20,7 @@ from apollo_tvm.plan.report import PLAN, Kernel, Plan
 from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.plan.stages import stages_of
 from apollo_tvm.plan.stitching import Group, Stitcher
+from apollo_tvm.scatter import ScatterTable, is_scatter
 from apollo_tvm.schedule.cpu.packing import Packing
 from apollo_tvm.schedule.function import Scheduled
 from relay_passes import Backend
@@ -63,6 +64,7 @@ class _Driver:
     ) -> None:
         self.table = KernelTable(hardware)
         self.kernels: list[Kernel] = []
+        self._scatters = ScatterTable(hardware, self.table.functions)
         self._module, self._hardware, self._cost, self._backend = module, hardware, cost, backend
         self._layers, self._chooser = layers, chooser
         self._tensors = Tensors()
@@ -89,7 +91,10 @@ class _Driver:
         return [type(block)(bindings)]
 
     def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
-        if isinstance(binding.value, relax.Call) and op_name(binding.value) not in _BOOKKEEPING:
+        if is_scatter(binding.value):
+            binding, kernel = self._scatters.call(binding, self._tensors)
+            self.kernels.append(kernel)
+        elif isinstance(binding.value, relax.Call) and op_name(binding.value) not in _BOOKKEEPING:
             name = op_name(binding.value)
             if name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None:
                 raise ModelError(f"cannot infer the shape of {name} {binding.var.name!r}; {FIX_SHAPES}")

@@ -19,6 +19,7 @@ from apollo_tvm.hardware import Cpu, Gpu, Hardware, describe, resolve_target
 from apollo_tvm.plan.choices import Chooser, Site
 from apollo_tvm.runtime.cuda_graphs import CaptureCudaGraphs
 from apollo_tvm.runtime.memory import RoundUpAllocations
+from apollo_tvm.scatter import ClaimScatters, InlineScatterFills
 from relay_passes.channels_last import ChannelsLast
 from relay_passes.fold_scales import FoldScales
 from relay_passes.winograd import Winograd
@@ -82,7 +83,9 @@ def fusion_passes(
         *([Winograd()] if isinstance(hardware, Cpu) else []),
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
+        ClaimScatters(),
         partition.Legalize(),
+        InlineScatterFills(),
         ChannelsLast(),
         partition.SeparateOutputs(),
         partition.Classify(),

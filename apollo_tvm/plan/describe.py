@@ -16,12 +16,15 @@ from apollo_tvm.mdh.notation import notation
 from apollo_tvm.plan.report import HIT, Boundary, Kernel, Operator, StageReport
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group
+from apollo_tvm.schedule.cpu.scatter import CpuScatter
+from apollo_tvm.schedule.cuda.scatter import CudaScatter
 from apollo_tvm.schedule.layout import TiledStage
-from relay_passes.expr.scalar import Buffer, Weight
+from relay_passes.expr.scalar import Buffer, Constant, Weight
 from relay_passes.operations import Tensors, operator_of
 from relay_passes.refusal import Refusal
 
 _SPLIT = Refusal("split", "partial results of a long reduction are combined in a second step")
+_SCATTER = Refusal("scatter", "a scatter-add finds its rows at run time, so it reads stored operands")
 
 
 def describe_launch(
@@ -86,6 +89,33 @@ def describe_fallback(module: tvm.IRModule, binding: relax.Binding, why: Refusal
     op, name = operator_of(module, binding.value), str(binding.var.name)
     inputs = tuple(str(variable.name) for variable in relax.analysis.free_vars(binding.value))
     return Kernel(op, (Operator(name, plain_name(op), inputs),), outputs=(name,), fallback=why.detail)
+
+
+def describe_scatter(name: str, schedule: CpuScatter | CudaScatter, labels: Sequence[str]) -> Kernel:
+    """`labels` name the kernel's inputs, and then its result."""
+    scatter, (*inputs, result) = schedule.scatter, labels
+    *data, indices, updates = inputs
+    start = scatter.start.value if isinstance(scatter.start, Constant) else data[0]
+    tile = f"1/{schedule.owners} of {scatter.rows} rows × 1/{schedule.strips} of {scatter.columns} columns"
+    stage = StageReport(
+        form="scatter-add",
+        space=f"i1 < {scatter.count}, i2 < {scatter.columns}",
+        mdh=f"{result} = {start}; {result}[{indices}[i1], i2] += {updates}[i1, i2]",
+        tile="any updates, added atomically"
+        if isinstance(schedule, CudaScatter) and schedule.atomic
+        else tile,
+    )
+    moved = sum(buffer.byte_count for buffer in (*scatter.inputs, scatter.result))
+    return Kernel(
+        name=name,
+        operators=(Operator(result, "scatter_nd", tuple(inputs)),),
+        stages=(stage,),
+        boundaries=(Boundary(updates, _SCATTER.code, _SCATTER.detail),),
+        outputs=(result,),
+        bytes_moved=moved,
+        bytes_written=scatter.result.byte_count,
+        estimated_seconds=moved / schedule.bytes_per_second,
+    )
 
 
 def plain_name(operator: str) -> str:
