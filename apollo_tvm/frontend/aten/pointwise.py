@@ -117,6 +117,26 @@ def _leaky_relu(c: Call, x: Expr, slope: float) -> Expr:
     return R.where(R.greater(x, c.operand(0)), x, _multiply(c, x, slope))
 
 
+def _lerp(c: Call, start: Expr, end: Expr, weight: Any) -> Expr:
+    """From the nearer end, so that the weights 0 and 1 are exact."""
+    start, end = c.operand(start), c.operand(end)
+    gap = c.emit(R.subtract(end, start))
+    if isinstance(weight, int | float):
+        base, weight = (start, weight) if abs(weight) < 0.5 else (end, weight - 1)
+    else:
+        weight = c.operand(weight)
+        near = c.emit(R.less(R.abs(weight), c.operand(0.5)))
+        base, weight = R.where(near, start, end), R.where(near, weight, R.subtract(weight, c.operand(1)))
+    return R.add(base, _multiply(c, gap, weight))
+
+
+def _add_scaled(operator: Converter) -> Converter:
+    def convert(c: Call, x: Expr, a: Expr, b: Expr, value: Any) -> Expr:
+        return R.add(c.operand(x), operator(c, a if value == 1 else _multiply(c, a, value), b))
+
+    return convert
+
+
 def _sign(c: Call, x: Expr) -> Expr:
     x, zero = c.operand(x), c.operand(0)
     return R.subtract(c.operand(R.greater(x, zero)), c.operand(R.less(x, zero)))
@@ -164,6 +184,10 @@ POINTWISE: dict[str, Converter] = {
     "reciprocal": lambda c, x: _divide(c, 1, x),
     "maximum": _plain(R.maximum, R.logical_or),
     "minimum": _plain(R.minimum, R.logical_and),
+    **dict.fromkeys(("lerp.Scalar", "lerp.Tensor"), _lerp),
+    "addcmul": _add_scaled(_multiply),
+    "addcdiv": _add_scaled(_divide),
+    "atan2": _plain(R.atan2),
     "clamp": _clamp,
     "clamp.Tensor": _clamp,
     "hardtanh": _clamp,

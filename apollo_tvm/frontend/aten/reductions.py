@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -13,6 +14,7 @@ from apollo_tvm.frontend import views
 from apollo_tvm.frontend.aten.call import Call, Converter, axis_of
 from apollo_tvm.frontend.sizes import require, shape_expr, shape_of
 from relay_passes.expr.index import product
+from relay_passes.expr.parse import dtype_of
 
 Dims = Sequence[int] | int | None
 
@@ -55,15 +57,34 @@ def _with_position(extreme: Callable[..., Expr], position: Callable[..., Expr]) 
     return lambda c, *arguments: [_reduce(extreme)(c, *arguments), _position(position)(c, *arguments)]
 
 
-def _variance(c: Call, x: Expr, dims: Dims, correction: float | None, keep: bool) -> Expr:
+def _variance_and_mean(c: Call, x: Expr, dims: Dims, correction: float | None, keep: bool) -> list[Expr]:
     x, axes = c.operand(x), _axes(x, dims)
-    centred = c.emit(R.subtract(x, R.mean(x, axes, True)))
+    mean = c.emit(R.mean(x, axes, True))
+    centred = c.emit(R.subtract(x, mean))
     count = product(shape_of(x)[axis] for axis in axes)
     freedom = R.subtract(
         c.operand(count if count.value is None else count.value),
         c.operand(1 if correction is None else correction),
     )
-    return R.divide(R.sum(R.multiply(centred, centred), axes, keep), R.maximum(freedom, c.operand(0)))
+    variance = R.divide(R.sum(R.multiply(centred, centred), axes, keep), R.maximum(freedom, c.operand(0)))
+    return [variance, mean if keep else R.squeeze(mean, axes)]
+
+
+def softmax_or_zeros(c: Call, scores: Expr, axis: int = -1) -> Expr:
+    """A row that is masked throughout gives zeros. Both guards cost one step a row, not an element."""
+    lowest = c.operand(float(np.finfo(dtype_of(scores)).min))
+    weights = c.emit(R.exp(R.subtract(scores, R.maximum(R.max(scores, [axis], True), lowest))))
+    one = c.operand(1)  # which the sum of any other row reaches
+    return R.multiply(weights, R.divide(one, R.maximum(R.sum(weights, [axis], True), one)))
+
+
+def _along_rows(operator: Converter) -> Converter:
+    def convert(c: Call, x: Expr, dim: int, *_: Any) -> Expr:
+        rows = c.operand(x if x.ty.ndim else R.expand_dims(x, 0))
+        result = operator(c, rows, axis_of(x, dim))
+        return result if x.ty.ndim else R.squeeze(result)
+
+    return convert
 
 
 def _vector_norm(c: Call, x: Expr, order: float, dims: Dims, keep: bool, dtype: Any) -> Expr:
@@ -106,12 +127,12 @@ def _group_norm(c: Call, x: Expr, weight: Any, bias: Any, *rest: Any) -> list[Ex
 
 
 def _batch_norm(c: Call, x: Expr, weight: Any, bias: Any, mean: Expr, variance: Expr, *rest: float) -> Any:
-    """With running statistics. The saved ones, which torch also returns, are empty."""
+    """With running statistics. The saved ones, which torch also returns, are empty on a CPU."""
     mean, variance = c.operand(mean), c.operand(variance)
     weight = R.ones_like(mean) if weight is None else c.operand(weight)
     bias = R.zeros_like(mean) if bias is None else c.operand(bias)
     normal = R.nn.batch_norm(c.operand(x), weight, bias, mean, variance, 1, rest[-1], training=False)
-    return [c.emit(normal)[0], mean, variance]
+    return [c.emit(normal)[0], mean, R.rsqrt(R.add(variance, c.operand(rest[-1])))]
 
 
 def _batch_norm_of_input(c: Call, x: Expr, weight: Any, bias: Any, *rest: float) -> list[Expr]:
@@ -137,10 +158,12 @@ REDUCTIONS: dict[str, Converter] = {
     "argmin": _position(R.argmin),
     "max.dim": _with_position(R.max, R.argmax),
     "min.dim": _with_position(R.min, R.argmin),
-    "var.correction": _variance,
+    "var.correction": lambda c, *arguments: _variance_and_mean(c, *arguments)[0],
+    "var_mean.correction": _variance_and_mean,
     "linalg_vector_norm": _vector_norm,
-    "_softmax": lambda c, x, dim, widen: R.nn.softmax(c.operand(x), dim),
-    "_log_softmax": lambda c, x, dim, widen: R.nn.log_softmax(c.operand(x), dim),
+    "_softmax": _along_rows(lambda c, x, axis: R.nn.softmax(x, axis)),
+    "_safe_softmax": _along_rows(softmax_or_zeros),
+    "_log_softmax": _along_rows(lambda c, x, axis: R.nn.log_softmax(x, axis)),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "_native_batch_norm_legit_no_training": _batch_norm,

@@ -11,6 +11,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
 from apollo_tvm.frontend.aten.call import Call, Converter, axis_of
+from apollo_tvm.frontend.aten.scatters import SCATTERS, never_from_the_end
 from apollo_tvm.frontend.sizes import Length, require, shape_expr, shape_of
 from relay_passes.expr.index import ZERO, Index, as_index, greatest, least
 from relay_passes.expr.parse import dtype_of
@@ -105,14 +106,12 @@ def _index(c: Call, x: Expr, indices: Sequence[Expr | None]) -> Expr:
     return views.gather(c.builder, x, [c.emit(R.broadcast_to(i, shape)) for i in given.values()], first)
 
 
-def _index_put(c: Call, x: Expr, indices: Sequence[Expr | None], value: Expr, accumulate: bool) -> Expr:
-    """`x[mask] = number`. Any other assignment by index is a scatter."""
-    *skipped, mask = indices
-    if any(each is not None for each in skipped) or mask is None or dtype_of(mask) != "bool" or value.ty.ndim:
-        raise NotImplementedError("only a single number can be assigned, and only through one mask")
-    trailing = x.ty.ndim - len(skipped) - mask.ty.ndim
-    value = R.add(x, c.cast(value, c.dtype)) if accumulate else c.cast(value, c.dtype)
-    return R.where(R.reshape(mask, shape_expr(shape_of(mask) + [1] * trailing)), value, x)
+def _gather(c: Call, x: Expr, dim: int, index: Expr, sparse: bool) -> Expr:
+    x, index = (each if each.ty.ndim else c.emit(R.expand_dims(each, 0)) for each in (x, index))
+    axis = axis_of(x, dim)
+    index = never_from_the_end(c, index, shape_of(x)[axis])
+    picked = views.gather_elements(c.builder, x, index, axis)
+    return picked if c.shape else _reshape(c, picked)
 
 
 def _index_select(c: Call, x: Expr, dim: int, index: Expr) -> Expr:
@@ -145,6 +144,7 @@ def _to_copy(c: Call, x: Expr, *_: Any) -> Expr:
 
 
 SHAPING: dict[str, Converter] = {
+    **SCATTERS,
     **dict.fromkeys(("alias", "clone", "detach"), _same),
     **dict.fromkeys(("view", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims"), _reshape),
     "_to_copy": _to_copy,
@@ -155,7 +155,7 @@ SHAPING: dict[str, Converter] = {
     "full_like": lambda c, x, value, *_: _fill(c, value),
     **dict.fromkeys(("empty.memory_format", "empty_strided", "empty_permuted"), lambda c, *_: _fill(c, 0)),
     "arange.start_step": _arange,
-    "permute": lambda c, x, dims: R.permute_dims(x, [axis_of(x, dim) for dim in dims]),
+    "permute": lambda c, x, dims: R.permute_dims(x, [axis_of(x, dim) for dim in dims]) if dims else x,
     "repeat": lambda c, x, times: views.tile(x, times),
     "flip": _flip,
     "slice.Tensor": _slice,
@@ -167,8 +167,7 @@ SHAPING: dict[str, Converter] = {
     "embedding": lambda c, table, ids, *_: views.gather(c.builder, table, [ids], 0, wraps=False),
     "index_select": _index_select,
     "index.Tensor": _index,
-    "index_put": _index_put,
-    "gather": lambda c, x, dim, index, sparse: views.gather_elements(c.builder, x, index, axis_of(x, dim)),
+    "gather": _gather,
     "pad": _pad,
     "constant_pad_nd": lambda c, x, widths, value: _pad(c, x, widths, "constant", value),
 }

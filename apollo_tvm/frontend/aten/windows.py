@@ -13,6 +13,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend import resize, views
 from apollo_tvm.frontend.aten.call import Call, Converter, per_axis
+from apollo_tvm.frontend.aten.pooling import POOLING_GRADIENTS, positions_of_maxima
 from apollo_tvm.frontend.sizes import shape_expr, shape_of
 from relay_passes.expr.index import as_index
 
@@ -30,6 +31,11 @@ def _pool(
     sizes = (per_axis(each, rank) for each in (window, strides or window, padding))
     pooled = getattr(R.nn, f"{kind}_pool{rank}d")(batched, *sizes, **options)
     return pooled if batched is x else R.squeeze(pooled, [0])
+
+
+def _max_pool_with_positions(rank: int, c: Call, x: Expr, *options: Any) -> list[Expr]:
+    maxima = c.emit(_pool("max", rank, c, x, *options))
+    return [maxima, positions_of_maxima(c, x, maxima, rank, *options)]
 
 
 def _changed_axes(c: Call, x: Expr, rank: int) -> list[tuple[int, int, int]]:
@@ -92,6 +98,8 @@ def _smooth(kernel: resize.Filter, c: Call, x: Expr, size: Any, corners: bool, f
 
 WINDOWS: dict[str, Converter] = {
     **{f"{kind}_pool{n}d": functools.partial(_pool, kind, n) for kind in ("max", "avg") for n in (1, 2, 3)},
+    **{f"max_pool{n}d_with_indices": functools.partial(_max_pool_with_positions, n) for n in (2, 3)},
+    **POOLING_GRADIENTS,
     **{f"_adaptive_avg_pool{n}d": _adaptive_average for n in (2, 3)},
     **{f"upsample_nearest{n}d.vec": functools.partial(_nearest, 0) for n in (1, 2, 3)},
     **{f"_upsample_nearest_exact{n}d.vec": functools.partial(_nearest, 0.5) for n in (1, 2, 3)},
