@@ -35,5 +35,5 @@ WORKLOAD = Workload(
     partial(torch.optim.Adam, lr=5e-4, eps=5e-8),
     published=Config(vocabulary=184965, dropout=0.1),
     small=Config(vocabulary=200, dropout=0.1, fields=6, numeric_fields=2, width=8, hidden=(48, 48)),
-    batch_sizes={"small": (32,), "cpu": (2048,), "gpu": (8192, 16384)},
+    batch_sizes={"small": (32,), "cpu": (4096,), "gpu": (8192, 16384)},
 )

@@ -1,0 +1,1 @@
+"""Training throughput: eager PyTorch, Inductor and Apollo side by side."""
