@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +17,7 @@ from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.codegen.build import KERNEL
 from apollo_tvm.codegen.cuda.limits import fit_to_gpu
 from apollo_tvm.hardware import Cpu, Hardware
-from apollo_tvm.mdh.canonical import form_of
+from apollo_tvm.mdh.canonical import Form, form_of
 from apollo_tvm.schedule.cpu.packing import Packing
 from apollo_tvm.schedule.function import Scheduled, schedule
 from apollo_tvm.schedule.layout import TileGroup
@@ -27,6 +30,7 @@ from relay_passes.expr.term import find, substitute
 from relay_passes.refusal import Refusal
 
 Argument = Size | Buffer | Packing
+MAY_OVERWRITE = "apollo.may_overwrite"  # pairs of parameters: an input, and an output that may be its memory
 
 
 @dataclass(frozen=True)
@@ -96,9 +100,24 @@ class KernelTable:
             name = "_".join([*list(forms)[:2], str(len(self.functions))])
             self._names[key] = refusal or name
             if not refusal:
-                self.functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
+                pairs = json.dumps([(number[a], number[b]) for a, b in _overwritable(groups) if a in number])
+                attributes = {"global_symbol": name, KERNEL: True, MAY_OVERWRITE: pairs}
+                self.functions[name] = function.with_attr(attributes)
         found = self._names[key]
         return found if isinstance(found, Refusal) else Launch(found, arguments, outputs)
+
+
+def _overwritable(groups: Sequence[TileGroup]) -> Iterator[tuple[Buffer, Buffer]]:
+    """An input whose only reader is the iteration that stores to the same place in the output."""
+    stages = [(stage.mdh, group) for group in groups for stage in group.stages]
+    reads = Counter(load.buffer for mdh, _ in stages for load in mdh.loads)
+    for mdh, group in stages:
+        if form_of(mdh) in (Form.ELEMENTWISE, Form.BROADCAST):
+            for load, store in itertools.product(mdh.loads, mdh.stores):
+                old, new = load.buffer, store.buffer
+                alike = old.dtype == new.dtype and old.size is new.size and load.offset is store.offset
+                if alike and reads[old] == 1 and new in group.outputs:
+                    yield old, new
 
 
 def _arguments(branch: Scheduled) -> list[Argument]:

@@ -90,6 +90,8 @@ class Partition:
         group = self._owner[operation.result]
         if len(group.operations) > 1 or group.kind in FOLDING:
             return
+        if operation.result in self._live and self._replaces_its_source(operation):
+            return
         readers = _by_rank(self._readers[operation.result])
         shared = len(readers) > 1 or operation.result in self._live
         if is_copy(operation.primitive) or (shared and self._is_cheaper_to_repeat(operation)):
@@ -100,6 +102,11 @@ class Partition:
                 del self._owner[operation.result]
         elif readers:
             self._merge(group, readers[0])
+
+    def _replaces_its_source(self, operation: Operation) -> bool:
+        """If the readers of such a copy repeated it, its source would have to be stored as well."""
+        computed = all(buffer in self._owner for buffer in operation.inputs)
+        return is_copy(operation.primitive) and computed and self._is_free_to_store(operation)
 
     def _is_cheaper_to_repeat(self, operation: Operation) -> bool:
         """`x - mean` is, when `x` is in memory anyway. Never a product: an FMA may round it."""

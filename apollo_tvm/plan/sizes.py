@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 import tvm
@@ -10,11 +11,16 @@ from tvm import tirx
 from relay_passes.bindings import entry_functions, known_shape
 from relay_passes.expr.index import Index, Size
 
+TYPICAL_SIZES = "apollo.typical_sizes"  # on a module whose sizes have been seen: JSON, by name
 BATCH_HINT = 2  # not 1, so that a stride with the batch in it still looks larger than one without
 
 
 def typical_sizes(module: tvm.IRModule) -> dict[Any, Index]:
     """A dimension that only ever leads sequences or images is a batch, and is usually small."""
+    if TYPICAL_SIZES in module.attrs:
+        seen = json.loads(module.attrs[TYPICAL_SIZES])
+        variables = (n for _, function in entry_functions(module) for n in function.params[0].ty.values)
+        return {n: Size(n, max(seen[n.name], BATCH_HINT)).index for n in variables}
     shapes = [known_shape(p) or [] for _, function in entry_functions(module) for p in function.params]
     inner = {extent for shape in shapes for extent in shape[1:] if isinstance(extent, tirx.Var)}
     leading = (

@@ -1,9 +1,8 @@
-"""Matmul, attention and convolution. Half types are multiplied as stored and summed in float32."""
+"""Matmul and attention. Half types are multiplied as stored and summed in float32."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,8 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
-from apollo_tvm.frontend.aten.call import Call, Converter, per_axis
-from apollo_tvm.frontend.sizes import shape_expr, shape_of
+from apollo_tvm.frontend.aten.call import Call, Converter
+from apollo_tvm.frontend.sizes import shape_of
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
@@ -70,23 +69,9 @@ def _softmax_or_zeros(c: Call, scores: Expr) -> Expr:
     return R.multiply(weights, R.divide(one, R.maximum(R.sum(weights, [-1], True), one)))
 
 
-def _convolution(c: Call, x: Expr, weight: Expr, bias: Expr | None, *options: Any) -> Expr:
-    rank, (transposed, extra, groups) = x.ty.ndim - 2, options[3:]
-    strides, padding, dilation = (per_axis(option, rank) for option in options[:3])
-    shared = {"dilation": dilation, "groups": groups, "out_dtype": value_type(c.dtype)}
-    if transposed:
-        convolve = getattr(R.nn, f"conv{rank}d_transpose")
-        result = convolve(x, weight, strides, padding, per_axis(extra, rank), **shared)
-    else:
-        result = getattr(R.nn, f"conv{rank}d")(x, weight, strides, padding, **shared)
-    along_channels: Sequence[Any] = [c.shape[1]] + [1] * rank
-    return result if bias is None else R.add(result, R.reshape(c.operand(bias), shape_expr(along_channels)))
-
-
 CONTRACTIONS: dict[str, Converter] = {
     **dict.fromkeys(("matmul", "mm", "bmm"), _matmul),
     "linear": _linear,
     "addmm": _addmm,
     "scaled_dot_product_attention": _attention,
-    "convolution": _convolution,
 }

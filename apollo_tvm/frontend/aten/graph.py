@@ -17,7 +17,9 @@ from tvm.relax import op as R
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.frontend.aten.call import Call
 from apollo_tvm.frontend.aten.contractions import CONTRACTIONS
+from apollo_tvm.frontend.aten.convolution import CONVOLUTIONS
 from apollo_tvm.frontend.aten.pointwise import POINTWISE
+from apollo_tvm.frontend.aten.random import RANDOM
 from apollo_tvm.frontend.aten.reductions import REDUCTIONS
 from apollo_tvm.frontend.aten.shaping import SHAPING
 from apollo_tvm.frontend.aten.symbols import Symbols
@@ -27,7 +29,7 @@ from relay_passes.expr.index import ZERO, Index
 from relay_passes.expr.parse import VALUE_TYPES
 from relay_passes.simplify import FOLDED_GROWTH
 
-CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | WINDOWS
+CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | CONVOLUTIONS | WINDOWS | RANDOM
 _NO_EFFECT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 _UNKNOWN = object()  # the value of whatever follows an unsupported operator
 
@@ -129,7 +131,7 @@ class GraphConverter:
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         schema, example = node.target._schema.arguments, node.meta["val"]
         arguments = [*args, *(kwargs.get(each.name, each.default_value) for each in schema[len(args) :])]
-        examples = tree_leaves(example)
+        examples = [each for each in tree_leaves(example) if each is not None]
 
         def common_dtype() -> str:
             operands = map_arg(node.args[:2], lambda source: source.meta["val"])
@@ -146,7 +148,9 @@ class GraphConverter:
             self._finish(call, result, shape, dtype_name(each.dtype), node.name)
             for result, shape, each in zip(results, shapes, examples, strict=True)
         ]
-        return finished[0] if isinstance(example, torch.Tensor) else finished
+        if isinstance(example, torch.Tensor):
+            return finished[0]
+        return [None if each is None else finished.pop(0) for each in example]
 
     def _finish(self, call: Call, result: Any, shape: list[Index], dtype: str, name: str) -> relax.Expr:
         """Give a result the type and the very shape that torch does."""

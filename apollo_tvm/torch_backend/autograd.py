@@ -1,0 +1,58 @@
+"""Have AOTAutograd derive the forward and backward graphs, and compile each at its first call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from apollo_tvm.torch_backend.compiler import compile_graph
+from apollo_tvm.torch_backend.decompositions import decompositions
+from apollo_tvm.torch_backend.library import SEPARATE_GRADIENTS, library_chooser
+from apollo_tvm.torch_backend.options import Options
+from apollo_tvm.torch_backend.random import SEEDED
+from apollo_tvm.torch_backend.report import report
+from apollo_tvm.torch_backend.steps import Program
+
+_USERS_RESULTS = "apollo.users_results"  # of a forward graph; those after them are saved for the backward one
+_compiling = threading.RLock()
+
+
+def compile_with_autograd(module: Any, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
+    return aot_autograd(
+        fw_compiler=partial(_compile_later, options),
+        partition_fn=_partition,
+        decompositions={**decompositions(), **SEEDED, **SEPARATE_GRADIENTS},
+        keep_inference_input_mutations=True,
+    )(module, examples)
+
+
+def _partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    forward.meta[_USERS_RESULTS] = num_fwd_outputs
+    return forward, backward
+
+
+def _compile_later(options: Options, module: Any, _examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
+    """Only real tensors tell the layouts in which the forward graph has saved its activations."""
+    program: Program | None = None
+
+    def run(arguments: list[Any]) -> Any:
+        nonlocal program
+        if program is None:
+            with _compiling:
+                visible = module.meta.get(_USERS_RESULTS)
+                program = program or compile_graph(
+                    module, arguments, options, library_chooser(options), visible
+                )
+            report(program.plan, options)
+        return program(arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]  # so each activation is freed after its last use
+    return run

@@ -1,0 +1,134 @@
+"""From an ATen graph to a program: roles, segments, the fusion passes, and then steps."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import tvm
+
+from apollo_tvm.cost.records import read_tuning
+from apollo_tvm.passes import fusion_passes, run_passes
+from apollo_tvm.plan.report import Plan
+from apollo_tvm.storage.cache import open_cache
+from apollo_tvm.torch_backend.devices import Device, device_of
+from apollo_tvm.torch_backend.importer import import_segments, try_import
+from apollo_tvm.torch_backend.kernel_steps import Launch, dense_step, launch_step, read_launches
+from apollo_tvm.torch_backend.layouts import Layouts
+from apollo_tvm.torch_backend.options import Options
+from apollo_tvm.torch_backend.roles import Role, Roles
+from apollo_tvm.torch_backend.segments import Segment, cut
+from apollo_tvm.torch_backend.sizes import GraphSizes
+from apollo_tvm.torch_backend.steps import Program, Step
+from apollo_tvm.torch_backend.torch_steps import TorchSteps
+from relay_passes.bindings import entry_functions
+from relay_passes.refusal import Refusal
+
+LibraryChooser = Callable[[Any, GraphSizes, Layouts, Device], Refusal | None]
+
+
+def compile_graph(
+    module: Any,
+    arguments: Sequence[Any],
+    options: Options,
+    library: LibraryChooser,
+    visible: int | None = None,
+) -> Program:
+    """Results after the first `visible` may have any strides."""
+    graph = module.graph
+    placeholders = list(graph.find_nodes(op="placeholder"))
+    sizes, device = GraphSizes(placeholders, arguments), device_of(graph.nodes)
+    roles = Roles(graph, sizes, device.place, partial(try_import, sizes))
+    layouts = Layouts(graph, roles, sizes, dict(zip(placeholders, arguments, strict=True)), visible)
+    for node in graph.nodes:
+        if roles[node] is Role.OURS and (why := library(node, sizes, layouts, device)):
+            roles.leave_to_torch(node, why)
+    parts = cut(graph, roles)
+    segments = {f"segment{n}": part for n, part in enumerate(parts) if isinstance(part, Segment)}
+    fused = _fused(import_segments(segments, sizes, layouts.__getitem__), options, device)
+
+    slots = _Slots(module, placeholders, device)
+    in_torch = TorchSteps(slots.of, roles, layouts, sizes)
+    launches = dict(_launches(fused, segments, slots, roles, layouts))
+    items = [item for part in parts for item in launches.get(part) or [in_torch.of_node(part)]]
+    items.append(in_torch.of_results(graph.output_node(), visible))
+    fused = _update_in_place(fused, graph, items, slots, layouts)
+
+    cache = open_cache(options.cache)
+    kernels = device.load(fused, cache) if segments else {}
+    if cache:
+        cache.evict()
+    steps = [
+        launch_step(item, kernels, sizes, device) if isinstance(item, Launch) else item for item in items
+    ]
+    return Program(steps, slots.initial, slots.of[graph.output_node()], sizes, device)
+
+
+def _fused(module: tvm.IRModule, options: Options, device: Device) -> tvm.IRModule:
+    target, tuning = device.target, read_tuning(options.tuning_log)
+    passes = fusion_passes(target, options.layers, options.atomics, torch.get_num_threads(), tuning)
+    return run_passes(passes, module, target)
+
+
+class _Slots:
+    def __init__(self, module: Any, placeholders: Sequence[Any], device: Device) -> None:
+        nodes = list(dict.fromkeys([*placeholders, *module.graph.nodes]))
+        self.of = {node: slot for slot, node in enumerate(nodes)}
+        self.initial = [operator.attrgetter(n.target)(module) if n.op == "get_attr" else None for n in nodes]
+        self.dense: dict[Any, int] = {}
+        """For a tensor from PyTorch, the slot that kernels read it from."""
+        self.device = device
+
+    def new(self, constant: Any = None) -> int:
+        self.initial.append(None if constant is None else constant.to(self.device.place))
+        return len(self.initial) - 1
+
+
+def _launches(
+    fused: tvm.IRModule, segments: dict[str, Segment], slots: _Slots, roles: Roles, layouts: Layouts
+) -> Iterator[tuple[Segment, list[Launch | Step]]]:
+    given = dict.fromkeys(
+        n for segment in segments.values() for n in segment.inputs if roles[n] is Role.TORCH
+    )
+    slots.dense = {node: slots.new() for node in given}
+    kernels, found = iter(Plan.of(fused).kernels), {}
+    for name, function in entry_functions(fused):  # the plan's order
+        segment = segments[name.name_hint]
+        inputs = [slots.dense.get(node, slots.of[node]) for node in segment.inputs]
+        outputs = [(slots.of[node], layouts[node]) for node in segment.outputs]
+        found[segment] = read_launches(fused, function, inputs, outputs, kernels, slots.new)
+    waiting = {
+        slot: dense_step(slots.of[n], slot, layouts[n], slots.device) for n, slot in slots.dense.items()
+    }
+    for segment in segments.values():
+        items: list[Launch | Step] = []
+        for launch in found[segment]:
+            items += [*(waiting.pop(slot) for slot in launch.inputs if slot in waiting), launch]
+        yield segment, items
+
+
+def _update_in_place(
+    fused: tvm.IRModule, graph: Any, items: Sequence[Launch | Step], slots: _Slots, layouts: Layouts
+) -> tvm.IRModule:
+    """Where the graph ends with `input.copy_(result)`, have the kernel write the result over the input."""
+    launches = [item for item in items if isinstance(item, Launch)]
+    last_reader = {slot: launch for launch in launches for slot in launch.inputs}
+    read_by_torch = Counter(slot for item in items if isinstance(item, Step) for slot in item.reads)
+    changed = set()
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, source = node.args[:2]
+        old, new = slots.dense.get(target, -1), slots.of.get(source, -1)
+        launch = last_reader.get(old)
+        if launch is None or (old, new) not in launch.may_overwrite or layouts[target] != layouts[source]:
+            continue
+        if read_by_torch[new] == 1 and read_by_torch[slots.of[target]] == 2:  # this copy, and the dense step
+            launch.overwrites[new] = old
+            changed.add(launch.kernel.name)
+    fused = fused.clone()
+    for name in changed:
+        fused[name] = fused[name].without_attr("tirx.noalias")
+    return fused

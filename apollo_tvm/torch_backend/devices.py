@@ -1,0 +1,77 @@
+"""What differs between CPU and CUDA tensors: the target, loading kernels, alignment and streams."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import tvm
+import tvm_ffi
+from torch.utils._pytree import tree_leaves
+
+from apollo_tvm.codegen.build import build_kernel, split_kernels
+from apollo_tvm.hardware import core_count, cuda_target, resolve_target
+from apollo_tvm.runtime.cuda import KERNEL_ALIGNMENT
+from apollo_tvm.runtime.library import can_link
+from apollo_tvm.storage.cache import Cache
+from apollo_tvm.storage.kernel_objects import build_objects
+from apollo_tvm.torch_backend.openmp import load_on_torchs_threads
+from apollo_tvm.torch_backend.sizes import example
+
+Kernels = Mapping[str, Callable[..., Any]]
+
+
+class Device:
+    """The CPU."""
+
+    alignment = 1
+
+    def __init__(self, place: torch.device) -> None:
+        self.place = place
+
+    @property
+    def target(self) -> tvm.target.Target:
+        return resolve_target("cpu")
+
+    def load(self, fused: tvm.IRModule, cache: Cache | None) -> Kernels:
+        target = self.target
+        if target.kind.name == "llvm" and can_link(target):
+            return load_on_torchs_threads(build_objects(fused, target, cache)[1])
+        kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
+        with ThreadPoolExecutor(core_count()) as pool:
+            built = pool.map(lambda function: build_kernel(function, target), kernels.values())
+            return {name: module[name] for name, module in zip(kernels, built, strict=True)}
+
+    def entered(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def wait(self) -> None:
+        pass
+
+
+class CudaDevice(Device):
+    alignment = KERNEL_ALIGNMENT
+
+    @property
+    def target(self) -> tvm.target.Target:
+        return cuda_target("sm_{}{}".format(*torch.cuda.get_device_capability(self.place)))
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with torch.cuda.device(self.place):
+            stream = torch.cuda.current_stream().cuda_stream
+            with tvm_ffi.use_raw_stream(tvm.cuda(self.place.index), stream):
+                yield
+
+    def wait(self) -> None:
+        torch.cuda.synchronize(self.place)
+
+
+def device_of(nodes: Sequence[Any]) -> Device:
+    """A graph's first GPU, if it uses one."""
+    values = tree_leaves(list(map(example, nodes)))
+    gpu = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    return CudaDevice(gpu) if gpu and torch.version.cuda else Device(torch.device("cpu"))

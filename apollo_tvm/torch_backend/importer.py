@@ -1,0 +1,126 @@
+"""Segments as Relax functions, whose parameters and results are tensors as they lie in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import tvm
+from tvm import relax, topi
+from tvm.relax import op as R
+
+import relay_passes
+from apollo_tvm.errors import ModelError
+from apollo_tvm.frontend.aten.graph import GraphConverter, dtype_name
+from apollo_tvm.frontend.sizes import emit_named, shape_expr
+from apollo_tvm.plan.sizes import TYPICAL_SIZES
+from apollo_tvm.torch_backend.layouts import Order, channels_last, inverse
+from apollo_tvm.torch_backend.roles import picks
+from apollo_tvm.torch_backend.segments import Segment
+from apollo_tvm.torch_backend.sizes import GraphSizes, example
+from relay_passes.bindings import op_name
+from relay_passes.channels_last import CHANNEL_AXIS
+from relay_passes.refusal import Refusal
+
+_SCANS = ("cumsum",)  # TVM's own code would run them, and PyTorch's is faster
+
+
+def import_segments(
+    segments: Mapping[str, Segment], sizes: GraphSizes, layout: Callable[[Any], Order]
+) -> tvm.IRModule:
+    builder = relax.BlockBuilder()
+    for name, segment in segments.items():
+        _add_function(builder, name, segment, sizes, layout)
+    typical = {variable.name: size for variable, size in zip(sizes.variables, sizes.typical, strict=True)}
+    return builder.get().with_attr(TYPICAL_SIZES, json.dumps(typical))
+
+
+def try_import(sizes: GraphSizes, node: Any) -> Refusal | None:
+    """Why a node cannot be part of a segment, if it cannot."""
+    tensors = [source for source in node.all_input_nodes if isinstance(example(source), torch.Tensor)]
+    parts = [pick for pick in picks(node) if example(pick) is not None]
+    alone = Segment(tensors, [node, *parts], [node] if isinstance(example(node), torch.Tensor) else parts)
+    try:
+        module = import_segments({"main": alone}, sizes, lambda each: tuple(range(example(each).ndim)))
+    except (ModelError, NotImplementedError) as error:
+        return Refusal("opaque", str(error.__cause__ or error).strip().partition("\n")[0])
+    blocks = relay_passes.Decompose()(module)["main"].body.blocks
+    if any(op_name(binding.value) in _SCANS for block in blocks for binding in block.bindings):
+        return Refusal("opaque", "it is a long scan")
+    return None
+
+
+def _add_function(
+    builder: relax.BlockBuilder,
+    name: str,
+    segment: Segment,
+    sizes: GraphSizes,
+    layout: Callable[[Any], Order],
+) -> None:
+    def parameter(node: Any) -> relax.Var:
+        shape = [sizes.symbols.index(example(node).shape[axis]) for axis in layout(node)]
+        return relax.Var(node.name, relax.TensorType(shape_expr(shape), dtype_name(example(node).dtype)))
+
+    parameters = list(map(parameter, segment.inputs))
+    converter = _Converter(builder, sizes, {node.name: layout(node) for node in segment.outputs})
+    graph, numbers = _graph_of(segment, sizes)
+    try:
+        with builder.function(name, [relax.Var("sizes", relax.ShapeType(sizes.variables)), *parameters]):
+            with builder.dataflow():
+                pairs = zip(segment.inputs, parameters, strict=True)
+                values = {node.name: _logical(builder, stored, layout(node)) for node, stored in pairs}
+                results = converter.convert(graph, values | numbers)
+                pairs = zip(segment.outputs, results, strict=True)
+                output = builder.emit_output(relax.Tuple([converter.stored.get(n.name, r) for n, r in pairs]))
+            builder.emit_func_output(output)
+    except (ModelError, NotImplementedError):
+        builder._end_block()  # or TVM logs a warning about it
+        raise
+
+
+def _graph_of(segment: Segment, sizes: GraphSizes) -> tuple[Any, dict[str, Any]]:
+    """The segment alone, and the values of the numbers among its placeholders."""
+    graph, copies, numbers = torch.fx.Graph(), {}, {}
+    members = {*segment.inputs, *segment.nodes}
+    sources = dict.fromkeys(source for node in segment.nodes for source in node.all_input_nodes)
+    for node in (*segment.inputs, *(source for source in sources if source not in members)):
+        copies[node] = graph.placeholder(node.name)
+        copies[node].meta["val"] = value = example(node)
+        if node not in members:
+            if not isinstance(value, int | torch.SymInt):
+                raise NotImplementedError("one of its numbers is known only at run time")
+            length = sizes.symbols.index(value)
+            numbers[node.name] = length if length.value is None else length.value
+    for node in segment.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output([copies[node] for node in segment.outputs])
+    return graph, numbers
+
+
+def _logical(builder: relax.BlockBuilder, stored: relax.Expr, order: Order) -> relax.Expr:
+    if order == tuple(sorted(order)):
+        return stored
+    if len(order) < 4 or order != channels_last(len(order)):
+        return builder.emit(R.permute_dims(stored, inverse(order)))
+    return builder.emit_te(topi.transpose, stored, inverse(order), primfunc_attrs={CHANNEL_AXIS: 1})
+
+
+class _Converter(GraphConverter):
+    """Later readers of a result read what is stored, so that it is not also kept in another layout."""
+
+    def __init__(
+        self, builder: relax.BlockBuilder, sizes: GraphSizes, orders: Mapping[str, Sequence[int]]
+    ) -> None:
+        super().__init__(builder, sizes.symbols)
+        self._orders = orders
+        self.stored: dict[str, relax.Expr] = {}
+
+    def _value(self, node: Any, *rest: Any) -> Any:
+        value, order = super()._value(node, *rest), tuple(self._orders.get(node.name, ()))
+        if order == tuple(sorted(order)):
+            return value
+        permuted = self._builder.normalize(R.permute_dims(self._result(value), order))
+        self.stored[node.name] = emit_named(self._builder, permuted, f"{node.name}/stored")
+        return _logical(self._builder, self.stored[node.name], order)

@@ -1,0 +1,137 @@
+"""Steps that launch kernels, read from the calls of a fused Relax function."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import tvm
+from tvm import relax
+
+from apollo_tvm.errors import ModelError
+from apollo_tvm.kernels import MAY_OVERWRITE
+from apollo_tvm.plan.report import Kernel
+from apollo_tvm.torch_backend.devices import Device
+from apollo_tvm.torch_backend.layouts import Order, dense_strides, inverse
+from apollo_tvm.torch_backend.sizes import GraphSizes, Values
+from apollo_tvm.torch_backend.steps import Action, Step
+from relay_passes.bindings import is_constant, op_name
+from relay_passes.expr.index import Index
+from relay_passes.expr.parse import dtype_of, parse_shape, parse_size
+
+
+@dataclass(frozen=True)
+class Result:
+    slot: int
+    dtype: torch.dtype
+    shape: Sequence[Index]
+    order: Order
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Kernel
+    sizes: Sequence[Index]
+    inputs: Sequence[int]
+    results: Sequence[Result]
+    may_overwrite: Sequence[tuple[int, int]]
+    """The slots of an input, and of a result that may take its memory."""
+    overwrites: dict[int, int] = field(default_factory=dict)
+    """For a result, the input whose memory it takes."""
+
+
+def read_launches(
+    module: tvm.IRModule,
+    function: relax.Function,
+    inputs: Sequence[int],
+    outputs: Sequence[tuple[int, Order]],
+    kernels: Iterator[Kernel],
+    new_slot: Callable[[Any], int],
+) -> list[Launch]:
+    """`kernels` has the plan's next entries. `new_slot` takes what the slot starts with."""
+    values = relax.analysis.get_var2val(function)
+
+    def origin(expr: relax.Expr) -> Any:
+        """A tuple, a parameter, or a call's variable with the number of the result."""
+        while isinstance(values.get(expr), relax.Var):
+            expr = values[expr]
+        value = values.get(expr, expr)
+        if not isinstance(value, relax.TupleGetItem):
+            return value if isinstance(value, relax.Tuple) else (expr, 0)
+        whole = origin(value.tuple_value)
+        return (
+            origin(whole.fields[value.index]) if isinstance(whole, relax.Tuple) else (whole[0], value.index)
+        )
+
+    slots = dict(zip(map(origin, function.params[1:]), inputs, strict=True))
+    returned = dict(zip(map(origin, origin(function.body.body).fields), outputs, strict=True))
+
+    def operand(expr: relax.Expr) -> int:
+        if is_constant(expr) and origin(expr) not in slots:
+            slots[origin(expr)] = new_slot(torch.from_dlpack(expr.value))
+        return slots[origin(expr)]
+
+    def result(key: Any, ty: Any) -> Result:
+        stored = parse_shape(ty.shape.values)
+        slots[key], order = returned.get(key) or (new_slot(None), tuple(range(len(stored))))
+        dtype = getattr(torch, dtype_of(relax.Var("result", ty)))
+        return Result(slots[key], dtype, [stored[at] for at in inverse(order)], order)
+
+    launches = []
+    for binding in (binding for block in function.body.blocks for binding in block.bindings):
+        if isinstance(call := binding.value, relax.Call):
+            kernel = next(kernels)
+            if op_name(call) != "call_dps_packed" or kernel.fallback:
+                raise ModelError(f"cannot make a kernel of {kernel.operators[0].name}: {kernel.fallback}")
+            sizes = [parse_size(each) for each in call.args[1].fields if tvm.ir.is_prim_expr(each)]
+            operands = list(map(operand, call.args[1].fields[len(sizes) :]))
+            types = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
+            results = [result((binding.var, n), ty) for n, ty in enumerate(types)]
+            order = [*[-1] * len(sizes), *operands, *(each.slot for each in results)]
+            pairs = json.loads(module[kernel.name].attrs.get(MAY_OVERWRITE, "[]"))
+            launches.append(
+                Launch(kernel, sizes, operands, results, [(order[a], order[b]) for a, b in pairs])
+            )
+    return launches
+
+
+def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, device: Device) -> Step:
+    function, place, empty = kernels[launch.kernel.name], device.place, torch.empty_strided
+    inputs, results = launch.inputs, [each.slot for each in launch.results]
+    tensors, overwrites = [*inputs, *results], list(launch.overwrites.items())
+
+    def at_sizes(values: Values) -> Action:
+        numbers = [sizes.length(size, values) for size in launch.sizes]
+        fresh = []
+        for each in launch.results:
+            shape = [sizes.length(length, values) for length in each.shape]
+            if each.slot not in launch.overwrites:
+                fresh.append((each.slot, shape, dense_strides(shape, each.order), each.dtype))
+
+        def action(slots: list[Any]) -> None:
+            for slot, shape, strides, dtype in fresh:
+                slots[slot] = empty(shape, strides, dtype=dtype, device=place)
+            for slot, source in overwrites:
+                slots[slot] = slots[source]
+            function(*numbers, *[slots[slot] for slot in tensors])
+
+        return action
+
+    return Step(inputs, results, at_sizes, launch.kernel)
+
+
+def dense_step(source: int, slot: int, order: Order, device: Device) -> Step:
+    """A kernel sees only an address, so a tensor from PyTorch is copied unless it lies as was planned."""
+    plain, back, alignment = order == tuple(sorted(order)), inverse(order), device.alignment
+
+    def action(slots: list[Any]) -> None:
+        x = slots[source]
+        stored = x if plain else x.permute(order)
+        if not stored.is_contiguous() or (alignment > 1 and x.data_ptr() % alignment):
+            x = stored.clone(memory_format=torch.contiguous_format).permute(back)
+        slots[slot] = x
+
+    return Step([source], [slot], lambda _: action)

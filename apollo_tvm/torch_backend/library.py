@@ -1,0 +1,127 @@
+"""Leave a matmul or convolution to PyTorch's library where that is measured to be faster."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+
+from apollo_tvm.frontend.aten.graph import operator_name
+from apollo_tvm.storage.cache import open_cache
+from apollo_tvm.storage.keys import COMPILER, digest
+from apollo_tvm.torch_backend.compiler import LibraryChooser, compile_graph
+from apollo_tvm.torch_backend.devices import Device
+from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, Layouts, dense_strides
+from apollo_tvm.torch_backend.options import Options
+from apollo_tvm.torch_backend.report import LIBRARY
+from apollo_tvm.torch_backend.sizes import GraphSizes, example
+from apollo_tvm.torch_backend.torch_steps import with_channels_last
+from relay_passes.refusal import Refusal
+
+aten = torch.ops.aten
+WORTH_MEASURING = 1 << 25  # multiplications; below this, fusion gains more than the library can
+FUSION_GAIN = 1.15  # alone, our kernel is timed without the neighbours that it would absorb
+ROUNDS = 5
+
+
+def _separate_gradients(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
+    """One call for each gradient, so that each goes to whichever is faster for it."""
+    *options, wanted = rest
+    if list(wanted) in ([True, False, False], [False, True, False]):
+        return NotImplemented
+    single = partial(aten.convolution_backward, gradient, x, weight, *options)
+    return (
+        single([True, False, False])[0] if wanted[0] else None,
+        single([False, True, False])[1] if wanted[1] else None,
+        gradient.sum([0, *range(2, gradient.ndim)]) if wanted[2] else None,
+    )
+
+
+SEPARATE_GRADIENTS = {aten.convolution_backward.default: _separate_gradients}
+
+
+def library_chooser(options: Options) -> LibraryChooser:
+    """Measurements are kept in the cache, so that a second run takes the same kernels."""
+    cache, gains = open_cache(options.cache), {}
+
+    def choose(node: Any, sizes: GraphSizes, layouts: Layouts, device: Device) -> Refusal | None:
+        if options.library == "never" or operator_name(node.target) not in (
+            *CONVOLUTIONS,
+            "mm",
+            "bmm",
+            "addmm",
+        ):
+            return None
+        if options.library == "always":
+            return Refusal("library", f"{LIBRARY} was asked for")
+
+        def described(source: Any) -> Any:
+            if not isinstance(value := example(source), torch.Tensor):
+                return sizes.number(value, sizes.typical)
+            shape = [sizes.number(length, sizes.typical) for length in value.shape]
+            return torch.empty_strided(
+                shape, dense_strides(shape, layouts[source]), dtype=value.dtype, device="meta"
+            )
+
+        arguments = map_arg(node.args, described)
+        if _multiplications(node.target, arguments) < WORTH_MEASURING:
+            return None
+        facts = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
+        machine = torch.__version__, torch.get_num_threads(), torch.get_float32_matmul_precision()
+        key = digest([COMPILER, str(device.target), repr((node.target, facts, node.kwargs, machine))])
+        if key not in gains:
+            kept = cache.kernel(key) if cache else None
+            gains[key] = float(kept) if kept else _gain(node, arguments, options, device)
+            if cache and not kept:
+                cache.add_kernel(key, repr(gains[key]).encode())
+        faster = gains[key] > FUSION_GAIN
+        return (
+            Refusal("library", f"{LIBRARY} was measured to be {gains[key]:.2f} times as fast")
+            if faster
+            else None
+        )
+
+    return choose
+
+
+def _multiplications(target: Any, arguments: Sequence[Any]) -> int:
+    if target is aten.convolution_backward.default:
+        return int(arguments[0].numel() * math.prod(arguments[2].shape[1:]))
+    if target is aten.convolution.default:
+        return int(target(*arguments).numel() * math.prod(arguments[1].shape[1:]))
+    left, right = arguments[1:3] if target is aten.addmm.default else arguments[:2]
+    return int(left.numel() * right.shape[-1])
+
+
+def _gain(node: Any, described: Sequence[Any], options: Options, device: Device) -> float:
+    """Our time over the library's."""
+    places = [n for n, each in enumerate(described) if isinstance(each, torch.Tensor)]
+    tensors = [torch.ones_like(described[n], device=device.place) for n in places]
+
+    def call(function: Callable[..., Any], *operands: Any) -> list[Any]:
+        given = dict(zip(places, operands, strict=True))
+        results = function(*(given.get(n, each) for n, each in enumerate(described)), **node.kwargs)
+        return [each for each in tree_leaves(results) if each is not None]
+
+    module = make_fx(partial(call, node.target), tracing_mode="fake")(*tensors)
+    ours = compile_graph(module, tensors, replace(options, layers=3), lambda *_: None, visible=0)
+    library = with_channels_last(node.target) if operator_name(node.target) in CONVOLUTIONS else node.target
+    runs: list[Callable[[], Any]] = [lambda: ours(list(tensors)), lambda: call(library, *tensors)]
+    times = [[_seconds(run, device) for run in runs] for _ in range(ROUNDS)]
+    return min(pair[0] for pair in times) / min(pair[1] for pair in times)
+
+
+def _seconds(run: Callable[[], Any], device: Device) -> float:
+    device.wait()
+    start = time.perf_counter()
+    run()
+    device.wait()
+    return time.perf_counter() - start

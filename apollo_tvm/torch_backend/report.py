@@ -1,0 +1,29 @@
+"""Tell the user what runs in PyTorch."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from typing import Any
+
+from apollo_tvm.frontend.aten.graph import operator_name
+from apollo_tvm.plan.report import Kernel, Operator, Plan
+from apollo_tvm.torch_backend.options import Options
+from relay_passes.refusal import Refusal
+
+LIBRARY = "PyTorch's library"  # how the reason starts when a fallback was a choice
+_log = logging.getLogger("apollo_tvm")
+
+
+def describe_in_torch(node: Any, why: Refusal) -> Kernel:
+    name = operator_name(node.target)
+    operator = Operator(node.name, name, tuple(source.name for source in node.all_input_nodes))
+    return Kernel(name, (operator,), outputs=(node.name,), fallback=why.detail)
+
+
+def report(plan: Plan, options: Options) -> None:
+    if options.on_plan:
+        options.on_plan(plan)
+    for (name, why), count in Counter((each.name, each.fallback) for each in plan.fallbacks).items():
+        level = logging.INFO if str(why).startswith(LIBRARY) else logging.WARNING
+        _log.log(level, "%s runs in PyTorch (%d in this graph): %s", name, count, why)
