@@ -1,6 +1,7 @@
 """How AOTAutograd rewrites the operators that have no converter.
 
-A rule that returns `NotImplemented` leaves its operator in the graph.
+A rule that returns `NotImplemented` leaves its operator in the graph. A backend calls
+`rewrite_before_autograd` on Dynamo's graph first.
 """
 
 from __future__ import annotations
@@ -13,14 +14,13 @@ from torch._decomp import core_aten_decompositions, get_decompositions
 
 from apollo_tvm.frontend.aten.graph import CONVERTERS, operator_name
 from apollo_tvm.torch_backend.decompositions.attention import ATTENTION
+from apollo_tvm.torch_backend.decompositions.before_autograd import rewrite_before_autograd
 from apollo_tvm.torch_backend.decompositions.dropout import DROPOUT
 from apollo_tvm.torch_backend.decompositions.foreach import FOREACH
-from apollo_tvm.torch_backend.decompositions.layouts import LAYOUTS
 from apollo_tvm.torch_backend.decompositions.losses import LOSSES
 from apollo_tvm.torch_backend.decompositions.norms import NORMS
-from apollo_tvm.torch_backend.decompositions.upsampling import upsample_by_repeating
 
-__all__ = ["decompositions", "upsample_by_repeating"]
+__all__ = ["decompositions", "rewrite_before_autograd"]
 
 aten = torch.ops.aten
 # These have converters, but the partitioner would not look through them for less to save.
@@ -30,4 +30,4 @@ _RECOMPUTED = (aten.detach.default, aten._log_softmax.default)
 def decompositions() -> dict[Any, Callable[..., Any]]:
     core = core_aten_decompositions().items()
     torchs = {op: rule for op, rule in core if operator_name(op) not in CONVERTERS}
-    return torchs | get_decompositions(_RECOMPUTED) | ATTENTION | DROPOUT | FOREACH | LAYOUTS | LOSSES | NORMS
+    return torchs | get_decompositions(_RECOMPUTED) | ATTENTION | DROPOUT | FOREACH | LOSSES | NORMS

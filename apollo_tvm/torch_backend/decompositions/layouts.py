@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 aten = torch.ops.aten
 
@@ -25,17 +23,3 @@ def stored_in_order(x: Tensor, order: Sequence[int]) -> Tensor:
 def stored_like(x: Tensor, model: Tensor) -> Tensor:
     """With the strides of `empty_like(model)`."""
     return aten.copy(torch.empty_like(model), x)
-
-
-def _as_strided(x: Tensor, sizes: Sequence[Any], strides: Sequence[Any], offset: Any = None) -> Any:
-    """Global pooling of a channels-last image restrides only axes of length 1, which moves nothing."""
-    if len(sizes) != x.dim() or not (offset is None or statically_known_true(offset == x.storage_offset())):
-        return NotImplemented
-    for size, stride, old_size, old_stride in zip(sizes, strides, x.shape, x.stride(), strict=True):
-        stays = statically_known_true(size == 1) or statically_known_true(stride == old_stride)
-        if not (stays and statically_known_true(size == old_size)):
-            return NotImplemented
-    return aten.alias(x)
-
-
-LAYOUTS: dict[Any, Callable[..., Any]] = {aten.as_strided.default: _as_strided}

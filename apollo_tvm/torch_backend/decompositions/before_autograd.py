@@ -1,8 +1,4 @@
-"""Nearest upsampling by whole factors, as a broadcast. Its gradient is then a sum over each window.
-
-torch turns `interpolate` into a gather before it differentiates, which no decomposition can undo, and a
-gather's gradient is a scatter. So this rule applies earlier, to Dynamo's graph.
-"""
+"""Rules for Dynamo's graph: torch expands these functions before it differentiates, out of a table's reach."""
 
 from __future__ import annotations
 
@@ -13,16 +9,23 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn.functional import interpolate
+from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 
-def upsample_by_repeating(module: torch.fx.GraphModule) -> None:
-    """Rewrites Dynamo's graph in place."""
-    nodes = module.graph.find_nodes(op="call_function", target=interpolate)
-    for node in nodes:
-        node.target = _interpolate
-    if nodes:
-        module.recompile()
+def rewrite_before_autograd(module: torch.fx.GraphModule) -> None:
+    """Changes the graph in place."""
+    for function, rule in ((interpolate, _interpolate), (adaptive_avg_pool2d, _adaptive_average)):
+        for node in module.graph.find_nodes(op="call_function", target=function):
+            node.target = rule
+    module.recompile()
+
+
+def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
+    """Global pooling is a mean. On a channels-last image torch's own adds an `as_strided`."""
+    sizes = output_size if isinstance(output_size, Sequence) else [output_size]
+    if all(isinstance(size, int) and size == 1 for size in sizes):
+        return input.mean((-2, -1), keepdim=True)
+    return adaptive_avg_pool2d(input, output_size)
 
 
 def _interpolate(
@@ -33,6 +36,7 @@ def _interpolate(
     *rest: Any,
     **options: Any,
 ) -> Tensor:
+    """Nearest upsampling by whole factors is a broadcast, whose gradient is a sum and not a scatter."""
     usual = interpolate(input, size, scale_factor, mode, *rest, **options)  # dropped if it is not used
     pairs = list(zip(input.shape[2:], usual.shape[2:], strict=True))
     if scale_factor is None:
