@@ -25,9 +25,11 @@ __all__ = ["decompositions", "rewrite_before_autograd"]
 aten = torch.ops.aten
 # These have converters, but the partitioner would not look through them for less to save.
 _RECOMPUTED = (aten.detach.default, aten._log_softmax.default)
+_OUTSIDE_THE_CORE = (aten.sym_numel.default,)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     core = core_aten_decompositions().items()
     torchs = {op: rule for op, rule in core if operator_name(op) not in CONVERTERS}
-    return torchs | get_decompositions(_RECOMPUTED) | ATTENTION | DROPOUT | FOREACH | LOSSES | NORMS
+    torchs |= get_decompositions([*_RECOMPUTED, *_OUTSIDE_THE_CORE])
+    return torchs | ATTENTION | DROPOUT | FOREACH | LOSSES | NORMS

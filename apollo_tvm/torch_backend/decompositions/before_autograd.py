@@ -1,4 +1,4 @@
-"""Rules for Dynamo's graph: torch expands these functions before it differentiates, out of a table's reach."""
+"""Rules for Dynamo's graph: functions that torch would expand before any decomposition sees them."""
 
 from __future__ import annotations
 
