@@ -233,6 +233,8 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
     name = op_name(value)
     if name == "concat":
         return _narrow_concat(editor.resolve(value.args[0]), value.attrs.axis)
+    if name == "grad.take_backward" and all(known_shape(operand) is not None for operand in value.args):
+        return _take_backward(editor, value)
     if name in ("max", "min") and dtype_of(variable) == "bool":  # TVM knows no lowest bool
         return R.astype(relax.Call(value.op, [R.astype(value.args[0], "uint8")], value.attrs), "bool")
     if name in _FLOAT_FUNCTIONS and _is_bfloat16(value.args[0]):
@@ -247,6 +249,36 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
         pairs = zip(opened.fields, variable.ty.fields, strict=True)
         return relax.Tuple([_narrowed(field, str(ty.dtype.dtype)) for field, ty in pairs])
     return _narrowed(opened, dtype_of(variable))
+
+
+def _take_backward(editor: Editor, call: relax.Call) -> Expr:
+    """A scatter-add into zeros, with the indexed axis in front."""
+    gradient, x, indices = call.args
+    shape, positions = known_shape(x) or [], known_shape(indices) or []
+    axis = int(call.attrs.axis or 0) % len(shape)
+    before, after = list(range(axis)), list(range(axis + len(positions), gradient.ty.ndim))
+    updates = R.permute_dims(gradient, [*range(axis, axis + len(positions)), *before, *after])
+    zeros = R.zeros([shape[axis], *shape[:axis], *shape[axis + 1 :]], dtype_of(x))
+    rows = R.expand_dims(_taken_rows(editor, x, indices, shape[axis]), -1)
+    table = R.scatter_nd(zeros, rows, updates, reduction="add")
+    return R.permute_dims(table, [*range(1, axis + 1), 0, *range(axis + 1, len(shape))])
+
+
+def _taken_rows(editor: Editor, x: Expr, indices: Expr, length: Any) -> Expr:
+    """The backward operator has no mode of its own, so that of the forward one is looked up."""
+    takes = [value for value in editor.values.values() if op_name(value) == "take"]
+    same = [take for take in takes if take.args[0].same_as(x) and take.args[1].same_as(indices)]
+    # After a checkpoint, the operands are recomputed copies.
+    alike = same or [take for take in takes if take.args[0].ty == x.ty and take.args[1].ty == indices.ty]
+    modes = {str(take.attrs.mode) for take in alike}
+    if modes <= {"fast", "nan"}:
+        return indices
+    if len(modes) > 1:
+        raise ValueError(f"take_backward could belong to a take in any of the modes {sorted(modes)}")
+    rows = R.astype(indices, "int64")
+    if modes == {"clip"}:
+        return R.clip(rows, 0, length - 1)
+    return R.floor_mod(rows, R.reshape(R.arange(length, length + 1, dtype="int64"), []))
 
 
 def _is_bfloat16(operand: Expr) -> bool:

@@ -13,6 +13,7 @@ from tvm import relax, s_tir, tirx
 
 from relay_passes.bindings import Editor, called_function, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
+from relay_passes.gradients import LEGALIZERS
 from relay_passes.operations import OPERATOR, Tensors, all_buffers, read_signature, read_stages
 from relay_passes.primitive import Primitive, innermost, is_extreme, loop_nests
 from relay_passes.refusal import Refusal
@@ -46,13 +47,9 @@ def _hide_scalars(editor: Editor, variable: relax.Var, value: relax.Expr) -> rel
 
 def _take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """TVM's own warns that it does not check indices, which is untrue of our kernels."""
-    if (
-        call.attrs.mode != "fast"
-        or call.attrs.axis is None
-        or not isinstance(call.args[1].ty, relax.TensorType)
-    ):
+    if call.attrs.mode != "fast" or not isinstance(call.args[1].ty, relax.TensorType):
         return call.op.get_attr("FLegalize")(builder, call)
-    axis = int(call.attrs.axis) % call.args[0].ty.ndim
+    axis = int(call.attrs.axis or 0) % call.args[0].ty.ndim
 
     def take(data: Any, indices: Any) -> Any:
         end = axis + len(indices.shape)
@@ -62,7 +59,7 @@ def _take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     return builder.call_te(take, *call.args)
 
 
-_MENDED = {"relax.take": _take}
+_MENDED = {"relax.take": _take, **LEGALIZERS}
 
 
 def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:

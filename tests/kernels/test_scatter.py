@@ -1,5 +1,8 @@
 """Scatter-add is a kernel of ours, and adds in the order of the indices as NumPy does."""
 
+import re
+from unittest import mock
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -144,3 +147,14 @@ def test_cuda_kernels_compile_without_atomics_or_spills():
     sources, _ = sources_and_plan(symbolic_module(), tvm.target.Target({"kind": "cuda", "arch": "sm_90"}))
     assert "atomicAdd" not in kernel_bodies(sources)
     assert [used.spilled_bytes for used in resources(sources).values()] == [0, 0]
+
+
+def test_offsets_past_two_billion_are_64_bit_on_cuda():
+    _, indices, updates = operands((9, 768), (4,))
+    module = relax_module(
+        lambda _, *x: scatter_add(R.zeros((3_000_000, 768), "float32"), *x), indices, updates
+    )
+    with mock.patch("apollo_tvm.codegen.cuda.nvcc.has_nvcc", lambda: False):
+        body = kernel_bodies(sources_and_plan(module)[0])
+    offsets = set(re.findall(r"result\w*\[(\w+)\]", body))
+    assert offsets and all(f"int64_t {offset} =" in body for offset in offsets)
