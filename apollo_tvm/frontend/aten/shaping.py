@@ -145,7 +145,7 @@ def _to_copy(c: Call, x: Expr, *_: Any) -> Expr:
 
 SHAPING: dict[str, Converter] = {
     **SCATTERS,
-    **dict.fromkeys(("alias", "clone", "detach"), _same),
+    **dict.fromkeys(("alias", "clone", "detach", "lift_fresh_copy"), _same),
     **dict.fromkeys(("view", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims"), _reshape),
     "_to_copy": _to_copy,
     "copy": lambda c, _, source, non_blocking: _fill(c, source),

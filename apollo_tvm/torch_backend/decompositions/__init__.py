@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._inductor import inductor_prims
 
 from apollo_tvm.frontend.aten.graph import CONVERTERS, operator_name
 from apollo_tvm.torch_backend.decompositions.attention import ATTENTION
@@ -25,11 +26,12 @@ __all__ = ["decompositions", "rewrite_before_autograd"]
 aten = torch.ops.aten
 # These have converters, but the partitioner would not look through them for less to save.
 _RECOMPUTED = (aten.detach.default, aten._log_softmax.default)
-_OUTSIDE_THE_CORE = (aten.sym_numel.default,)
+# Dynamo writes this for an in-place update whose factor is a tensor.
+_FMA = {inductor_prims.fma: lambda a, b, c: a * b + c}
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
     core = core_aten_decompositions().items()
     torchs = {op: rule for op, rule in core if operator_name(op) not in CONVERTERS}
-    torchs |= get_decompositions([*_RECOMPUTED, *_OUTSIDE_THE_CORE])
-    return torchs | ATTENTION | DROPOUT | FOREACH | LOSSES | NORMS
+    torchs |= get_decompositions([*_RECOMPUTED, aten.new_empty_strided.default])
+    return torchs | _FMA | ATTENTION | DROPOUT | FOREACH | LOSSES | NORMS
