@@ -220,9 +220,10 @@ def test_operators_match_torch_without_fallbacks(name):
     assert [kernel.name for kernel in model.plan.fallbacks] == []
 
 
-def exported_operators():
-    """tests/training/test_operators.py checks that these and its own cover every converter."""
-    from apollo_tvm.frontend.aten.graph import decompositions, operator_name
+def test_every_converter_has_a_case():
+    from apollo_tvm.frontend.aten.graph import CONVERTERS, decompositions, operator_name
+    from tests.training.test_operators import operators_with_cases
 
     graphs = (exported(name).run_decompositions(decompositions()).graph for name in CASES)
-    return {operator_name(node.target) for graph in graphs for node in graph.nodes}
+    used = {operator_name(node.target) for graph in graphs for node in graph.nodes}
+    assert sorted(CONVERTERS.keys() - used - operators_with_cases()) == []

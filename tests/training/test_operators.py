@@ -36,6 +36,7 @@ CASES = {
             *(x.sigmoid(), F.softplus(x), F.mish(x), F.elu(x), F.hardswish(x), F.relu6(x), F.glu(x, 0)),
             *(x**3, x.abs().rsqrt(), x.clamp(-1, 2), x.maximum(y), x.atan2(y), x.masked_fill(y > 0, 2)),
             *(x.lerp(y, 0.1), x.lerp(y, 0.9), x.lerp(y, y), x.addcmul(x, y, value=2), x.addcdiv(x, y.exp())),
+            torch.ops.prims.convert_element_type(y.detach(), torch.int32),
         ],
         MATRIX * 3,
         random(5),
@@ -186,10 +187,11 @@ def test_values_and_gradients_match_eager_without_fallbacks(name):
     assert_trains_as_eager(*CASES[name])
 
 
-def test_losses_and_norms_take_symbolic_sizes():
+def test_losses_norms_and_pooling_take_symbolic_sizes():
     def function(x, w, classes):
-        pooled = F.max_pool2d(F.interpolate(batch_norms(x, w, w)[0], scale_factor=2), 3, 2).mean((2, 3))
-        return F.cross_entropy(pooled, classes) + F.mse_loss(pooled, w.expand_as(pooled))
+        normal = F.batch_norm(x, w.detach() + 1, w.detach().exp(), w, None, True)
+        pooled = F.max_pool2d(normal, 2, ceil_mode=True).sum((2, 3))
+        return F.cross_entropy(pooled, classes) + F.mse_loss(x, normal)
 
     assert_trains_as_eager(function, IMAGE, random(4), torch.tensor([3, 0]), dynamic=True)
 
@@ -215,11 +217,11 @@ def test_max_pooling_picks_torchs_position_among_nans_and_infinities():
     assert_trains_as_eager(lambda x: F.max_pool2d(x, 2, 1, 1, return_indices=True), x)
 
 
-def test_upsampling_by_whole_factors_has_no_scatter():
+def test_the_gradient_of_upsampling_by_whole_factors_is_one_sum():
     plans = []
     results_and_gradients(compiled(lambda x: F.interpolate(x, scale_factor=2), plans), [IMAGE], torch.float32)
     assert [len(plan.kernels) for plan in plans] == [1, 1]
-    assert "scatter" not in str(plans[1])
+    assert "sum" in [each.op for each in plans[1].kernels[0].operators]
 
 
 def test_attention_keeps_no_scores_for_the_backward_pass():
@@ -236,12 +238,11 @@ def dropouts(x):
 
 def test_dropout_keeps_its_share_and_uses_one_mask_both_ways():
     plans, x = [], (random(2000, 2, 2, 2).abs() + 1).requires_grad_()
-    for y in compiled(dropouts, plans)(x):
+    results = compiled(dropouts, plans)(x)
+    for y in results:
         kept = y != 0
         assert kept.float().mean().item() == pytest.approx(0.75, abs=0.06)  # six standard deviations
         torch.testing.assert_close(y, x * kept / 0.75)
-    x.grad = None
-    results = compiled(dropouts, plans)(x)
     sum(results).sum().backward()
     torch.testing.assert_close(x.grad, sum(y != 0 for y in results) / 0.75)
     assert_no_fallbacks(plans)
@@ -260,7 +261,7 @@ def test_an_index_that_torch_refuses_is_refused(function, bad):
     model, good = compiled(function, []), torch.tensor([4])
     torch.testing.assert_close(model(MATRIX, good), function(MATRIX, good))
     for index in bad:
-        with pytest.raises(Exception, match="index"):
+        with pytest.raises(IndexError, match="index"):
             model(MATRIX, torch.tensor([index]))
 
 
@@ -296,10 +297,6 @@ def test_optimizers_step_as_in_eager(name, foreach):
     assert_no_fallbacks(plans)
 
 
-def test_every_converter_has_a_case():
-    from apollo_tvm.frontend.aten.graph import CONVERTERS
-    from tests.frontend.test_torch_operators import exported_operators
-
-    cases = [*CASES.values(), (dropouts, IMAGE)]
-    used = exported_operators().union(*(traced_operators(*case) for case in cases))
-    assert sorted(CONVERTERS.keys() - used) == []
+def operators_with_cases():
+    """For the check, among the front end's tests, that every converter has a case."""
+    return set().union(*(traced_operators(*case) for case in [*CASES.values(), (dropouts, IMAGE)]))

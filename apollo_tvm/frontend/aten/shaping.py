@@ -147,7 +147,7 @@ SHAPING: dict[str, Converter] = {
     **SCATTERS,
     **dict.fromkeys(("alias", "clone", "detach", "lift_fresh_copy"), _same),
     **dict.fromkeys(("view", "_unsafe_view", "unsqueeze", "squeeze.dim", "squeeze.dims"), _reshape),
-    "_to_copy": _to_copy,
+    **dict.fromkeys(("_to_copy", "prims.convert_element_type"), _to_copy),
     "copy": lambda c, _, source, non_blocking: _fill(c, source),
     "expand": _fill,
     "scalar_tensor": _fill,

@@ -15,22 +15,32 @@ from apollo_tvm.frontend import resize, views
 from apollo_tvm.frontend.aten.call import Call, Converter, per_axis
 from apollo_tvm.frontend.aten.pooling import POOLING_GRADIENTS, positions_of_maxima
 from apollo_tvm.frontend.sizes import shape_expr, shape_of
-from relay_passes.expr.index import as_index
+from relay_passes.expr.index import ZERO, as_index
 
 
 def _pool(
     kind: str, rank: int, c: Call, x: Expr, window: Any, strides: Any, padding: Any, *rest: Any
 ) -> Expr:
+    window, strides, padding = (per_axis(each, rank) for each in (window, strides or window, padding))
     if kind == "max":
         options = {"dilation": per_axis(rest[0], rank), "ceil_mode": rest[1]}
     elif rest[2:] and rest[2] is not None:
         raise NotImplementedError("divisor_override is not supported")
     else:
-        x, options = c.operand(x), {"ceil_mode": rest[0], "count_include_pad": rest[1]}
+        x, options = c.operand(x), {"ceil_mode": rest[0], "count_include_pad": rest[1] and any(padding)}
+    # TVM's length for ceil_mode is no polynomial. More padding gives the same windows, and perhaps one more.
+    overshoots = options["ceil_mode"] and any(length.value is None for length in shape_of(x)[-rank:])
+    if overshoots:
+        if options.get("count_include_pad"):
+            raise NotImplementedError("it needs the image's size")
+        options["ceil_mode"] = False
+        padding = padding + [width + stride - 1 for width, stride in zip(padding, strides, strict=True)]
     batched = x if x.ty.ndim == rank + 2 else R.expand_dims(x, 0)
-    sizes = (per_axis(each, rank) for each in (window, strides or window, padding))
-    pooled = getattr(R.nn, f"{kind}_pool{rank}d")(batched, *sizes, **options)
-    return pooled if batched is x else R.squeeze(pooled, [0])
+    pooled = getattr(R.nn, f"{kind}_pool{rank}d")(batched, window, strides, padding, **options)
+    pooled = pooled if batched is x else R.squeeze(pooled, [0])
+    for axis in range(x.ty.ndim)[-rank:] if overshoots else ():
+        pooled = views.take_range(pooled, axis, ZERO, c.shape[axis])
+    return pooled
 
 
 def _max_pool_with_positions(rank: int, c: Call, x: Expr, *options: Any) -> list[Expr]:
