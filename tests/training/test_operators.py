@@ -297,6 +297,23 @@ def test_optimizers_step_as_in_eager(name, foreach):
     assert_no_fallbacks(plans)
 
 
+def test_every_rule_for_lists_of_tensors_matches_torchs_operator():
+    from apollo_tvm.torch_backend.decompositions.foreach import FOREACH
+
+    def example(number, argument):
+        tensors = [random(3, seed=number), random(2, 2, seed=number)]
+        single = torch.tensor([0.5, 3.0]) if argument.name == "scalars" else torch.tensor(0.7)
+        kinds = {"List[Tensor]": tensors, "List[number]": [0.3, 2], "number": 3, "Tensor": single}
+        return kinds.get(str(argument.type), argument.default_value)
+
+    for operator, rule in FOREACH.items():
+        schema = list(enumerate(operator._schema.arguments))
+        args = [example(n, each) for n, each in schema if not each.kwarg_only]
+        kwargs = {each.name: example(n, each) for n, each in schema if each.kwarg_only}
+        found, wanted = rule(*args, **kwargs), operator(*args, **kwargs)
+        torch.testing.assert_close(found, wanted, equal_nan=True, msg=str(operator))
+
+
 def operators_with_cases():
     """For the check, among the front end's tests, that every converter has a case."""
     return set().union(*(traced_operators(*case) for case in [*CASES.values(), (dropouts, IMAGE)]))

@@ -14,28 +14,27 @@ from apollo_tvm.torch_backend.decompositions.layouts import stored_in_order, sto
 aten = torch.ops.aten
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return torch.bmm(a.flatten(0, 1), b.flatten(0, 1)).unflatten(0, a.shape[:2])
-
-
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    """Several heads of the queries may share one of the keys and values."""
+def _matrices(x: Tensor, query: Tensor) -> Tensor:
+    """One for each sample and head of the queries, several of which may share their keys and values."""
     x, heads = widened(x), query.shape[1]
-    if x.shape[1] == heads:
-        return x
-    return x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1).flatten(1, 2)
+    if x.shape[1] != heads:
+        x = x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1, -1)
+    return x.flatten(0, -3)
 
 
-def _scaled(x: Tensor, query: Tensor, scale: float | None) -> Tensor:
-    return x * (int(query.shape[-1]) ** -0.5 if scale is None else scale)
+def _scale(query: Tensor, given: float | None) -> float:
+    return int(query.shape[-1]) ** -0.5 if given is None else given
 
 
-def _scores(query: Tensor, key: Tensor, causal: bool, mask: Tensor | None, scale: float | None) -> Tensor:
-    scores = _scaled(_product(query, key.mT), query, scale)
+def _masked(scores: Tensor, query: Tensor, causal: bool, mask: Tensor | None) -> Tensor:
     if causal:
         rows, columns = (torch.arange(count, device=query.device) for count in scores.shape[-2:])
         scores = torch.where(columns <= rows.unsqueeze(1), scores, -math.inf)
-    return scores if mask is None else scores + mask
+    return scores if mask is None else (_by_head(scores, query) + mask).flatten(0, 1)
+
+
+def _by_head(matrices: Tensor, query: Tensor) -> Tensor:
+    return matrices.unflatten(0, query.shape[:2])
 
 
 def _forward(
@@ -50,13 +49,15 @@ def _forward(
 ) -> Any:
     if dropout_p:
         return NotImplemented
-    scores = _scores(widened(query), _for_each_head(key, query), is_causal, attn_mask, scale)
+    q, k, v = (_matrices(x, query) for x in (query, key, value))
+    scores = _masked(q.bmm(k.mT) * _scale(query, scale), query, is_causal, attn_mask)
     top = scores.amax(-1, keepdim=True)
     top = torch.where(top == -math.inf, 0.0, top)
     weights = (scores - top).exp()
     total = weights.sum(-1, keepdim=True).clamp(min=1)  # less only in a row that is masked throughout
-    result = _product(weights * total.reciprocal(), _for_each_head(value, query))
-    return stored_like(result, query), stored_in_order((top + total.log()).squeeze(-1), (0, 2, 1))
+    result = _by_head((weights * total.reciprocal()).bmm(v), query)
+    log_total = _by_head((top + total.log()).squeeze(-1), query)
+    return stored_like(result, query), stored_in_order(log_total, (0, 2, 1))
 
 
 def _backward(
@@ -74,22 +75,24 @@ def _backward(
 ) -> Any:
     if dropout_p:
         return NotImplemented
-    # Without the aliases, AOTAutograd would reuse the forward scores, and so keep them in memory.
-    q, k, v = (_for_each_head(aten.alias(x), query) for x in (query, key, value))
-    grad = widened(grad)
-    weights = (_scores(q, k, is_causal, attn_mask, scale) - log_total.unsqueeze(-1)).exp()
-    expected = (grad * widened(result)).sum(-1, keepdim=True)
-    of_scores = _scaled(weights * (_product(grad, v.mT) - expected), query, scale)
+    expected = (widened(grad) * widened(result)).sum(-1, keepdim=True).flatten(0, 1)
+    q, k, v, grad = (_matrices(x, query) for x in (query, key, value, grad))
+    scale = _scale(query, scale)
+    # Without the alias, AOTAutograd would reuse the forward scores, and so keep them in memory.
+    scores = _masked(aten.alias(q).bmm(k.mT) * scale, query, is_causal, attn_mask)
+    weights = (scores - log_total.flatten(0, 1).unsqueeze(-1)).exp()
+    of_scores = weights * (grad.bmm(v.mT) - expected) * scale
 
     def finished(gradient: Tensor, x: Tensor) -> Tensor:
+        gradient = _by_head(gradient, query)
         if x.shape[1] != query.shape[1]:
             gradient = gradient.unflatten(1, (x.shape[1], -1)).sum(2)
         return stored_in_order(gradient.to(x.dtype), (0, 2, 1, 3))
 
     return (
-        finished(_product(of_scores, k), query),
-        finished(_product(of_scores.mT, q), key),
-        finished(_product(weights.mT, grad), value),
+        finished(of_scores.bmm(k), query),
+        finished(of_scores.mT.bmm(q), key),
+        finished(weights.mT.bmm(grad), value),
     )
 
 

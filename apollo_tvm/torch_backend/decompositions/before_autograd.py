@@ -39,6 +39,7 @@ def _interpolate(
     """Nearest upsampling by whole factors is a broadcast, whose gradient is a sum and not a scatter."""
     usual = interpolate(input, size, scale_factor, mode, *rest, **options)  # dropped if it is not used
     pairs = list(zip(input.shape[2:], usual.shape[2:], strict=True))
+    factors: Sequence[Any]
     if scale_factor is None:
         factors = [_whole_ratio(old, new) for old, new in pairs]
     else:
