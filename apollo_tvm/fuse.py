@@ -20,6 +20,7 @@ from apollo_tvm.plan.report import PLAN, Kernel, Plan
 from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.plan.stages import stages_of
 from apollo_tvm.plan.stitching import Group, Stitcher
+from apollo_tvm.plan.tiler import Tiler
 from apollo_tvm.scatter import ScatterTable, is_scatter
 from apollo_tvm.schedule.cpu.packing import Packing
 from apollo_tvm.schedule.function import Scheduled
@@ -67,7 +68,7 @@ class _Driver:
         self._scatters = ScatterTable(hardware, self.table.functions)
         self._module, self._hardware, self._cost, self._backend = module, hardware, cost, backend
         self._layers, self._chooser = layers, chooser
-        self._tensors = Tensors()
+        self._tiler, self._tensors = Tiler(hardware, cost), Tensors()
         self._tensors.sizes |= typical_sizes(module)
         self._packed: dict[Packing, relax.Expr] = {}
         self._partials: dict[Buffer, relax.Var] = {}
@@ -108,7 +109,7 @@ class _Driver:
     ) -> Iterator[relax.Binding]:
         graphs = read_micro_graphs(self._module, bindings, self._tensors)
         live = {self._tensors.buffer(variable) for variable in needed}
-        stitcher = Stitcher(stages_of(graphs, self._hardware), live, self._hardware, self._cost)
+        stitcher = Stitcher(stages_of(graphs, self._hardware), live, self._tiler)
         if self._layers >= 2:
             stitcher.stitch()
         lowered = self._lowered(

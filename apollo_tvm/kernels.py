@@ -17,6 +17,7 @@ from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.codegen.build import KERNEL
 from apollo_tvm.codegen.cuda.limits import fit_to_gpu
 from apollo_tvm.hardware import Cpu, Hardware
+from apollo_tvm.mdh.anonymous import anonymous
 from apollo_tvm.mdh.canonical import Form, form_of
 from apollo_tvm.schedule.cpu.packing import Packing
 from apollo_tvm.schedule.function import Scheduled, schedule
@@ -26,7 +27,7 @@ from apollo_tvm.tir_passes.stitch_parallel import StitchParallel
 from apollo_tvm.tir_passes.tile_loops import refusal_of
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
-from relay_passes.expr.term import find, substitute
+from relay_passes.expr.term import substitute
 from relay_passes.refusal import Refusal
 
 Argument = Size | Buffer | Packing
@@ -53,18 +54,16 @@ class KernelTable:
 
     def lower(self, group: TileGroup) -> Scheduled | Refusal:
         """Layers I and II. The result's buffers are those of `group`."""
-        buffers = find([store for stage in group.stages for store in stage.mdh.stores], Buffer)
-        anonymous = {
-            buffer: type(buffer)(f"b{n}", buffer.dtype, buffer.size) for n, buffer in enumerate(buffers)
-        }
-        stages = tuple(replace(stage, mdh=stage.mdh.substituted(anonymous)) for stage in group.stages)
-        key = TileGroup(stages, tuple(anonymous[buffer] for buffer in group.outputs), group.parameters)
+        structure, own = anonymous([stage.mdh for stage in group.stages], group.outputs)
+        stages = tuple(
+            replace(stage, mdh=mdh) for stage, mdh in zip(group.stages, structure.stages, strict=True)
+        )
+        key = TileGroup(stages, structure.outputs, group.parameters)
         if key not in self._lowered:
             self._lowered[key] = self._stitched(key)
         lowered = self._lowered[key]
         if isinstance(lowered, Refusal):
             return lowered
-        own = {alias: buffer for buffer, alias in anonymous.items()}
         packings = [replace(p, value=substitute([p.value], own)[0]) for p in lowered.packings]
         inputs = [own.get(buffer, buffer) for buffer in lowered.inputs]
         return replace(lowered, inputs=inputs, outputs=group.outputs, packings=packings)

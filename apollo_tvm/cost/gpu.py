@@ -48,6 +48,7 @@ class _Block:
 class GpuRoofline:
     gpu: Gpu
     name = "roofline"
+    ranks_parameters = False
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from apollo_tvm.cost.features import features_of, shares_of
 from apollo_tvm.cost.gpu import GpuRoofline
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.roofline import Roofline
-from apollo_tvm.hardware import Cpu, Hardware
+from apollo_tvm.hardware import Cpu, Hardware, Parameters
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.cpu.parameters import tilings_alone
 from apollo_tvm.schedule.layout import TileGroup
@@ -26,6 +26,7 @@ from relay_passes.expr.scalar import Buffer, load
 if TYPE_CHECKING:
     import xgboost
 
+T = TypeVar("T")
 SHIPPED = Path(__file__).with_name("model.json")
 SHORTLIST = 20  # of the prior's best tiles; the rest are not worth correcting, nor measuring
 NEAR = 1.15  # the correction is not trusted to overturn more of the prior than this
@@ -46,21 +47,31 @@ class Correction:
         return float(self.rates @ shares_of(features)) * math.exp(trees)
 
 
+def first_choice(
+    loops: Sequence[T],
+    plain: Sequence[T],
+    tile: Callable[[T], object],
+    prior: Callable[[T], float],
+    corrected: Callable[[T], float],
+) -> T:
+    """Among the prior's best tiles, and only for a clear gain. `plain` have no parameters, best first."""
+    limit = NEAR * prior(plain[0])
+    tiles = [tile(loop) for loop in plain[:SHORTLIST] if prior(loop) <= limit]
+    best = min((loop for loop in loops if tile(loop) in tiles), key=corrected)
+    return best if corrected(best) <= corrected(plain[0]) * (1 - CLEAR_GAIN) else plain[0]
+
+
 @dataclass(frozen=True)
 class Learned(Roofline):
     correction: Correction
     name = "learned"
+    ranks_parameters = True
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         prior = Roofline(self.cpu)
-        plain = sorted(
-            (g for g in groups if g.parameters == self.cpu.parameters), key=lambda g: prior.seconds([g])
-        )
-        near = [g for g in plain[:SHORTLIST] if prior.seconds([g]) <= NEAR * prior.seconds(plain[:1])]
-        tiles = [group.stages for group in near]
-        best = super().best([group for group in groups if group.stages in tiles or not plain])
-        return (
-            plain[0] if plain and self.seconds([best]) > self.seconds(plain[:1]) * (1 - CLEAR_GAIN) else best
+        plain = sorted((g for g in groups if g.parameters == Parameters()), key=lambda g: prior.seconds([g]))
+        return first_choice(
+            groups, plain, lambda g: g.stages, lambda g: prior.seconds([g]), lambda g: self.seconds([g])
         )
 
     def tile_cycles(self, group: TileGroup) -> float:

@@ -13,6 +13,10 @@ class CostModel(Protocol):
     def name(self) -> str:
         """For the plan, which says what decided."""
 
+    @property
+    def ranks_parameters(self) -> bool:
+        """Whether it tells a schedule's parameters apart, and not only tiles."""
+
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         """The fastest of several ways to compute the same; the first, among equals."""
 

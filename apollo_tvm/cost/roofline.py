@@ -17,6 +17,7 @@ from apollo_tvm.schedule.layout import TileGroup
 class Roofline:
     cpu: Cpu
     name = "roofline"
+    ranks_parameters = False
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))

@@ -19,6 +19,7 @@ from relay_passes.expr.scalar import Buffer, Load, Scalar, Weight, work
 
 STAGE_CYCLES = 60  # to enter a stage's loops
 ROW_CYCLES = 12  # to combine a row's lanes
+FAR_PACKING = 8  # more cycles for a vector of a learned weight, which each tile packs anew
 EXPOSED = 0.3  # the share of the loading of weights and shared operands that is not hidden
 WRITE_COST = 1.5  # a line is read before it is written
 RUN_BYTES = 256  # what starting another contiguous run of far memory costs
@@ -116,7 +117,10 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
         return math.prod(n for axis, n in extents.items() if axis in value.varies_with)
 
     packing = 0.0 if isinstance(roles.left, Load) else points(roles.left) * (3 + work([roles.left]))
-    packing += 0 if is_weight(roles.right) else points(roles.right) * (4 + work([roles.right]))
+    if not is_weight(roles.right):
+        far = any(isinstance(b, Buffer) and b.byte_count > cpu.l2_bytes for b in roles.right.varies_with)
+        shared = far and roles.right.varies_with.isdisjoint(roles.batch)
+        packing += points(roles.right) * (4 + FAR_PACKING * shared + work([roles.right]))
     results = math.prod(extents[axis] for axis in stage.mdh.kept)
     epilogue = results * (3 + work([store.value for store in stage.mdh.stores]))
     # The left block is read again for every panel, from far memory once it outgrows the cache.

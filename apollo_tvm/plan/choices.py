@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Tuning
-from apollo_tvm.hardware import Cpu, Hardware, Parameters
+from apollo_tvm.hardware import Hardware, Parameters
 from apollo_tvm.mdh.structure import structure_key
 from apollo_tvm.plan.report import HIT
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group, Stitcher
-from apollo_tvm.schedule.cpu.parameters import parameter_choices
+from apollo_tvm.plan.tiler import Loop
 from apollo_tvm.schedule.layout import TileGroup
 from relay_passes.refusal import Refusal
 
@@ -46,15 +46,11 @@ class Site:
 
     def loops(self, stages: Sequence[Stage]) -> list[TileGroup]:
         """Every tile, with every choice of parameters."""
-        tilings = self.stitcher.tilings(stages, every=True)
-        if not tilings or not isinstance(self.hardware, Cpu):
-            return tilings
-        choices = parameter_choices(tilings[0], self.hardware)
-        return [replace(tiling, parameters=parameters) for tiling in tilings for parameters in choices]
+        return self.stitcher.loops(stages, every=True)
 
     def splits(self, cost: CostModel) -> Iterator[Choice]:
         for at in range(1, len(self.stages)):
-            halves = [self.stitcher.tilings(part) for part in (self.stages[:at], self.stages[at:])]
+            halves = [self.stitcher.loops(part) for part in (self.stages[:at], self.stages[at:])]
             if all(halves):
                 yield tuple(map(cost.best, halves))
 
@@ -83,18 +79,16 @@ class Chooser:
         observe: Callable[[Site], None] | None,
     ) -> None:
         self._hardware, self._cost, self._tuning, self._observe = hardware, cost, tuning, observe
-        self._defaults: dict[str, str] = {}
 
     def settle(self, stitcher: Stitcher, group: Group) -> list[Group]:
-        learned = self._cost.name == "learned"  # the roofline cannot tell parameters apart
-        if not (learned or self._tuning or self._observe) or group.stages[0].mdh.iterations == 0:
+        if group.stages[0].mdh.iterations == 0:
+            return [group]
+        if self._cost.ranks_parameters and isinstance(loop := stitcher.best(group.stages, every=True), Loop):
+            group.tiling = loop.tiling
+        if not (self._tuning or self._observe):
             return [group]
         key = structure_key([stage.mdh for stage in group.stages], group.tiling.outputs)
         site = Site(key, group.stages, stitcher, self._hardware, (group.tiling,))
-        if learned:
-            if key not in self._defaults:
-                self._defaults[key] = choice_text((self._cost.best(site.loops(site.stages)),))
-            site = replace(site, default=site.find(self._defaults[key]) or site.default)
         if self._observe:
             self._observe(site)
         choice, outcome = self._look_up(site)

@@ -10,6 +10,7 @@ from apollo_tvm.plan.stitching import Group
 from apollo_tvm.schedule.cuda.parameters import block_threads
 from relay_passes.expr.scalar import Buffer
 
+LEAST_GAIN = 0.01  # apart, equal branches share their code and free their inputs sooner
 MAX_ARGUMENTS = 512
 MAX_STAGES = 64  # LLVM's time grows faster than a function's length
 
@@ -26,7 +27,24 @@ def pack(groups: Sequence[Group], hardware: Hardware, cost: CostModel) -> list[l
         depth_of |= dict.fromkeys(group.tiling.outputs, depth)
         threads = block_threads(group.tiling) if isinstance(hardware, Gpu) else 1
         levels.setdefault((depth, threads), []).append(group)
-    return [launch for level in sorted(levels) for launch in _launches(levels[level], cost)]
+    return _on_demand(
+        [launch for level in sorted(levels) for launch in _launches(levels[level], cost)], groups
+    )
+
+
+def _on_demand(launches: Sequence[list[Group]], groups: Sequence[Group]) -> list[list[Group]]:
+    """As near to the groups' own order as can be: level by level, far more tensors would be alive at once."""
+    maker = {b: n for n, launch in enumerate(launches) for group in launch for b in group.tiling.outputs}
+    number = {group: n for n, launch in enumerate(launches) for group in launch}
+    done: dict[int, None] = {}
+    stack = [number[group] for group in reversed(groups)]
+    while stack:
+        inputs = (b for group in launches[stack[-1]] for b in group.tiling.inputs if stack[-1] not in done)
+        if waiting := [maker[b] for b in inputs if b in maker and maker[b] not in done]:
+            stack += waiting
+        else:
+            done[stack.pop()] = None
+    return [launches[n] for n in done]
 
 
 def _launches(groups: list[Group], cost: CostModel) -> list[list[Group]]:
@@ -36,7 +54,7 @@ def _launches(groups: list[Group], cost: CostModel) -> list[list[Group]]:
     alone = {group: cost.seconds([group.tiling]) for group in groups}
     arguments = {buffer for group in groups for buffer in (*group.tiling.inputs, *group.tiling.outputs)}
     fits = len(arguments) <= MAX_ARGUMENTS and sum(len(group.stages) for group in groups) <= MAX_STAGES
-    if fits and cost.seconds([group.tiling for group in groups]) < sum(alone.values()):
+    if fits and cost.seconds([group.tiling for group in groups]) < (1 - LEAST_GAIN) * sum(alone.values()):
         return [groups]
     ordered, half = sorted(groups, key=alone.__getitem__), len(groups) // 2
     return _launches(ordered[:half], cost) + _launches(ordered[half:], cost)

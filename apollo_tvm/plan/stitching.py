@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
-import math
+import bisect
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from apollo_tvm.cost.model import CostModel
-from apollo_tvm.hardware import Cpu, Hardware
-from apollo_tvm.plan.common_tile import common_tilings
 from apollo_tvm.plan.stages import Stage
-from apollo_tvm.schedule.cpu import parameters as cpu
-from apollo_tvm.schedule.cuda import parameters as cuda
+from apollo_tvm.plan.tiler import NEIGHBOUR, Loop, Tiler
 from apollo_tvm.schedule.layout import TileGroup
 from relay_passes.expr.scalar import Buffer, Weight
 from relay_passes.ordering import reorder_for_merge
 from relay_passes.refusal import Refusal
 
-MAX_STAGES = 12  # in one kernel: larger ones repeat less often in a model, so they compile slower
 SIBLINGS_TRIED = 3
 # Where the estimates are close, the stitched kernel measures faster: it leaves the caches alone.
 STITCH_MARGIN = 0.12  # of the shorter of the two
-NEIGHBOUR = Refusal("neighbour", "however they are cut, a tile needs the results of other tiles")
 
 
 @dataclass(eq=False)
@@ -37,16 +31,16 @@ class Group:
 class Stitcher:
     """Starts with one group per stage. `refusals` says why a buffer goes through memory."""
 
-    def __init__(
-        self, stages: Sequence[Stage], live: Collection[Buffer], hardware: Hardware, cost: CostModel
-    ) -> None:
-        self._stages, self._live, self._hardware, self._cost = stages, live, hardware, cost
+    def __init__(self, stages: Sequence[Stage], live: Collection[Buffer], tiler: Tiler) -> None:
+        self._stages, self._live, self._tiler = stages, live, tiler
         self._writer = {buffer: stage for stage in stages for buffer in stage.mdh.outputs}
         self._readers: dict[Buffer, list[Stage]] = defaultdict(list)
         for stage in stages:
             for buffer in stage.mdh.inputs:
                 self._readers[buffer].append(stage)
-        self._group = {stage: Group(stage.number, [stage], self._alone(stage)) for stage in stages}
+        alone = {stage: self._alone(stage) for stage in stages}
+        self._group = {stage: Group(stage.number, [stage], loop.tiling) for stage, loop in alone.items()}
+        self._seconds = {self._group[stage]: loop.seconds for stage, loop in alone.items()}
         self.refusals: dict[tuple[Buffer, Stage], Refusal] = {}
 
     @property
@@ -70,8 +64,10 @@ class Stitcher:
         middle = len(group.stages) // 2
         parts: list[TileGroup] = []
         for stages in (group.stages[:middle], group.stages[middle:]):
-            tiling = self._best(stages)
-            parts += [tiling] if isinstance(tiling, TileGroup) else map(self._alone, stages)
+            loop = self.best(stages)
+            parts += [
+                each.tiling for each in ([loop] if isinstance(loop, Loop) else map(self._alone, stages))
+            ]
         return self.replace(group, parts, refusal)
 
     def replace(self, group: Group, tilings: Sequence[TileGroup], why: Refusal) -> list[Group]:
@@ -83,74 +79,55 @@ class Stitcher:
             self._record(group.stages, group.stages, why)
         return parts
 
-    def tilings(self, stages: Sequence[Stage], every: bool = False) -> list[TileGroup]:
-        """The tile loops that can run these stages together, and fit."""
-        hardware, mdh = self._hardware, stages[0].mdh
-        if len(stages) > 1:
-            return [g for g in self._common(stages) if self._cost.footprint(g) <= hardware.tile_bytes]
-        alone = (
-            cpu.tilings_alone(mdh, hardware, every) if isinstance(hardware, Cpu) else cuda.tilings_alone(mdh)
-        )
-        return [TileGroup((tiled,), tuple(mdh.outputs)) for tiled in alone]
+    def loops(self, stages: Sequence[Stage], every: bool = False) -> list[TileGroup]:
+        return self._tiler.loops([stage.mdh for stage in stages], self._outputs(stages), every)
 
-    def _common(self, stages: Sequence[Stage]) -> list[TileGroup]:
-        outputs = self._outputs(stages)
-        return [TileGroup(tiled, outputs) for tiled in common_tilings([stage.mdh for stage in stages])]
+    def best(self, stages: Sequence[Stage], every: bool = False) -> Loop | Refusal:
+        return self._tiler.best([stage.mdh for stage in stages], self._outputs(stages), every)
 
     def _siblings(self, stage: Stage) -> list[Stage]:
         """The latest earlier stages that read this one's largest input."""
         inputs = [buffer for buffer in stage.mdh.inputs if not isinstance(buffer, Weight)]
         largest = max(inputs, key=lambda buffer: buffer.byte_count, default=None)
         readers = self._readers[largest] if largest else []
-        return [other for other in readers if other.number < stage.number][-SIBLINGS_TRIED:]
+        end = bisect.bisect_left(readers, stage.number, key=lambda reader: reader.number)
+        return readers[max(end - SIBLINGS_TRIED, 0) : end]
 
     def _merge(self, first: Group, second: Group) -> None:
         if first is second:
             return
         first, second = _by_rank([first, second])
         stages = sorted(first.stages + second.stages, key=lambda stage: stage.number)
-        tiling = self._best(stages)
-        if isinstance(tiling, TileGroup):
-            times = [self._cost.seconds([group.tiling]) for group in (first, second)]
-            apart, together = sum(times), self._cost.seconds([tiling])
-            too_slow = together >= apart + STITCH_MARGIN * min(times)
-            if too_slow and not tiling.stages[0].cuts:
-                tiling = NEIGHBOUR
-            elif too_slow:
-                tiling = Refusal(
-                    "cost", f"one tile loop would take {together * 1e6:.0f} µs, and two {apart * 1e6:.0f} µs"
-                )
-            elif between := reorder_for_merge(first, second, self._producers, self._consumers):
-                tiling = Refusal(
-                    "cycle", f"{between.stages[-1].source.operations[-1].name} must run between the two"
-                )
-        if isinstance(tiling, Refusal):
-            self._record(first.stages, second.stages, tiling)
-        else:
-            self._group |= dict.fromkeys(stages, Group(first.rank, stages, tiling))
+        loop = self.best(stages)
+        refusal = self._objection(first, second, loop) if isinstance(loop, Loop) else loop
+        if refusal:
+            self._record(first.stages, second.stages, refusal)
+        elif isinstance(loop, Loop):
+            merged = Group(first.rank, stages, loop.tiling)
+            self._group |= dict.fromkeys(stages, merged)
+            self._seconds[merged] = loop.seconds
+            del self._seconds[first], self._seconds[second]
+
+    def _objection(self, first: Group, second: Group, loop: Loop) -> Refusal | None:
+        times = self._seconds[first], self._seconds[second]
+        apart, together = sum(times), loop.seconds
+        if together >= apart + STITCH_MARGIN * min(times):
+            cost = f"one tile loop would take {together * 1e6:.0f} µs, and two {apart * 1e6:.0f} µs"
+            return Refusal("cost", cost) if loop.shared.stages[0].cuts else NEIGHBOUR
+        if between := reorder_for_merge(first, second, self._producers, self._consumers):
+            return Refusal(
+                "cycle", f"{between.stages[-1].source.operations[-1].name} must run between the two"
+            )
+        return None
 
     def _record(self, writers: Collection[Stage], readers: Sequence[Stage], refusal: Refusal) -> None:
         for stage in readers:
             self.refusals |= {(b, stage): refusal for b in stage.mdh.inputs if self._writer.get(b) in writers}
 
-    def _best(self, stages: Sequence[Stage]) -> TileGroup | Refusal:
-        if len(stages) == 1:
-            return self._alone(stages[0])
-        if len(stages) > MAX_STAGES:
-            return Refusal("size", f"a kernel holds at most {MAX_STAGES} stages")
-        if any(stage.mdh.iterations == 0 for stage in stages):
-            return Refusal("empty", "there is nothing to compute")
-        if fitting := self.tilings(stages):
-            return self._cost.best(fitting)
-        groups = self._common(stages)
-        if not any(group.stages[0].cuts for group in groups):
-            return NEIGHBOUR
-        needed, held = min(map(self._cost.footprint, groups)) / 1024, self._hardware.tile_bytes // 1024
-        amount = f"{int(needed)} KiB" if math.isfinite(needed) else "a size known only at run time"
-        return Refusal("footprint", f"a tile needs {amount}; fast memory holds {held} KiB")
-
-    def _alone(self, stage: Stage) -> TileGroup:
-        return self._cost.best(self.tilings([stage]))
+    def _alone(self, stage: Stage) -> Loop:
+        loop = self.best([stage])
+        assert isinstance(loop, Loop), "one stage can always be tiled"
+        return loop
 
     def _outputs(self, stages: Sequence[Stage]) -> tuple[Buffer, ...]:
         written = (buffer for stage in stages for buffer in stage.mdh.outputs)

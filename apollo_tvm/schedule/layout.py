@@ -30,7 +30,7 @@ class TileGroup:
     """What is needed after the loop; everything else that it writes stays in the tile."""
     parameters: Parameters = Parameters()
 
-    @property
+    @cached_property
     def tiles(self) -> Index:
         return tile_count(self.stages[0].cuts)
 

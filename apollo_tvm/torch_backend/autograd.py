@@ -10,8 +10,9 @@ from typing import Any
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
+from apollo_tvm.runtime.memory import resident_bytes, return_freed_memory
 from apollo_tvm.torch_backend.compiler import compile_graph
-from apollo_tvm.torch_backend.decompositions import decompositions
+from apollo_tvm.torch_backend.decompositions import decompositions, rewrite_before_autograd
 from apollo_tvm.torch_backend.library import SEPARATE_GRADIENTS, library_chooser
 from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.random import SEEDED
@@ -23,6 +24,7 @@ _compiling = threading.RLock()
 
 
 def compile_with_autograd(module: Any, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
+    rewrite_before_autograd(module)
     return aot_autograd(
         fw_compiler=partial(_compile_later, options),
         partition_fn=_partition,
@@ -47,10 +49,11 @@ def _compile_later(options: Options, module: Any, _examples: Sequence[Any]) -> C
         nonlocal program
         if program is None:
             with _compiling:
-                visible = module.meta.get(_USERS_RESULTS)
+                visible, resident = module.meta.get(_USERS_RESULTS), resident_bytes()
                 program = program or compile_graph(
                     module, arguments, options, library_chooser(options), visible
                 )
+            return_freed_memory(resident)
             report(program.plan, options)
         return program(arguments)
 

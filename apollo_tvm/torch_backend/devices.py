@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import math
+import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +25,7 @@ from apollo_tvm.storage.kernel_objects import build_objects
 from apollo_tvm.torch_backend.openmp import load_on_torchs_threads
 from apollo_tvm.torch_backend.sizes import example
 
+HUGE_PAGE = 2 << 20
 Kernels = Mapping[str, Callable[..., Any]]
 
 
@@ -44,6 +49,25 @@ class Device:
         with ThreadPoolExecutor(core_count()) as pool:
             built = pool.map(lambda function: build_kernel(function, target), kernels.values())
             return {name: module[name] for name, module in zip(kernels, built, strict=True)}
+
+    def allocator(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> Callable[[], Any]:
+        empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.place)
+        size = math.prod(shape) * dtype.itemsize
+        if self.place.type != "cpu" or size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return empty
+        advise = ctypes.CDLL(None).madvise
+        advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+        def on_huge_pages() -> Any:
+            """Touching new memory a small page at a time takes longer than most kernels that fill it."""
+            tensor = empty()
+            into_page = tensor.data_ptr() % mmap.PAGESIZE
+            advise(tensor.data_ptr() - into_page, size + into_page, mmap.MADV_HUGEPAGE)
+            return tensor
+
+        return on_huge_pages
 
     def entered(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -22,8 +22,10 @@ from apollo_tvm.torch_backend.segments import Segment
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
 from relay_passes.bindings import op_name
 from relay_passes.channels_last import CHANNEL_AXIS
+from relay_passes.expr.parse import Unreadable
 from relay_passes.refusal import Refusal
 
+_REFUSED = (ModelError, NotImplementedError, Unreadable)
 _SCANS = ("cumsum",)  # TVM's own code would run them, and PyTorch's is faster
 
 
@@ -44,7 +46,7 @@ def try_import(sizes: GraphSizes, node: Any) -> Refusal | None:
     alone = Segment(tensors, [node, *parts], [node] if isinstance(example(node), torch.Tensor) else parts)
     try:
         module = import_segments({"main": alone}, sizes, lambda each: tuple(range(example(each).ndim)))
-    except (ModelError, NotImplementedError) as error:
+    except _REFUSED as error:
         return Refusal("opaque", str(error.__cause__ or error).strip().partition("\n")[0])
     blocks = relay_passes.Decompose()(module)["main"].body.blocks
     if any(op_name(binding.value) in _SCANS for block in blocks for binding in block.bindings):
@@ -75,7 +77,7 @@ def _add_function(
                 pairs = zip(segment.outputs, results, strict=True)
                 output = builder.emit_output(relax.Tuple([converter.stored.get(n.name, r) for n, r in pairs]))
             builder.emit_func_output(output)
-    except (ModelError, NotImplementedError):
+    except _REFUSED:
         builder._end_block()  # or TVM logs a warning about it
         raise
 

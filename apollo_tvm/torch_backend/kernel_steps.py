@@ -99,7 +99,7 @@ def read_launches(
 
 
 def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, device: Device) -> Step:
-    function, place, empty = kernels[launch.kernel.name], device.place, torch.empty_strided
+    function = kernels[launch.kernel.name]
     inputs, results = launch.inputs, [each.slot for each in launch.results]
     tensors, overwrites = [*inputs, *results], list(launch.overwrites.items())
 
@@ -109,11 +109,13 @@ def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, d
         for each in launch.results:
             shape = [sizes.length(length, values) for length in each.shape]
             if each.slot not in launch.overwrites:
-                fresh.append((each.slot, shape, dense_strides(shape, each.order), each.dtype))
+                fresh.append(
+                    (each.slot, device.allocator(shape, dense_strides(shape, each.order), each.dtype))
+                )
 
         def action(slots: list[Any]) -> None:
-            for slot, shape, strides, dtype in fresh:
-                slots[slot] = empty(shape, strides, dtype=dtype, device=place)
+            for slot, allocate in fresh:
+                slots[slot] = allocate()
             for slot, source in overwrites:
                 slots[slot] = slots[source]
             function(*numbers, *[slots[slot] for slot in tensors])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,4 +47,4 @@ def _rand_like(x: torch.Tensor, *, dtype: Any = None, device: Any = None, **opti
     return made if made is NotImplemented or like.is_contiguous() else aten.copy(like, made)
 
 
-SEEDED = {aten.rand.default: _rand, aten.rand_like.default: _rand_like}
+SEEDED: dict[Any, Callable[..., Any]] = {aten.rand.default: _rand, aten.rand_like.default: _rand_like}

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from apollo_tvm.cost.learned import CLEAR_GAIN, NEAR, SHORTLIST, Correction
+from apollo_tvm.cost.learned import Correction, first_choice
 from apollo_tvm.cost.records import Measured, Record
 from apollo_tvm.plan.stitching import STITCH_MARGIN
 from apollo_tvm.tuning.training import Sample, fit, samples_by_kernel
@@ -62,19 +62,15 @@ def _estimates(sample: Sample, correction: Correction | None) -> list[float]:
 
 
 def _first_choice(samples: Sequence[Sample], correction: Correction | None) -> Sample:
-    """As `Learned.best` chooses: among the prior's best tiles, and only for a clear gain."""
-
     def tile(sample: Sample) -> list[str]:
         return [word for word in sample.record.choice.split() if "=" not in word]
 
     plain = sorted((s for s in samples if "=" not in s.record.choice), key=lambda s: _estimates(s, None))
-    tiles = [
-        tile(s) for s in plain[:SHORTLIST] if _estimates(s, None)[0] <= NEAR * _estimates(plain[0], None)[0]
-    ]
-    times = {s.record.choice: _estimates(s, correction)[0] for s in samples}
-    best = min((s for s in samples if tile(s) in tiles), key=lambda s: times[s.record.choice])
-    gains = correction and times[best.record.choice] <= times[plain[0].record.choice] * (1 - CLEAR_GAIN)
-    return best if gains else plain[0]
+    if correction is None:
+        return plain[0]
+    return first_choice(
+        samples, plain, tile, lambda s: _estimates(s, None)[0], lambda s: _estimates(s, correction)[0]
+    )
 
 
 def _stitching_losses(samples: Sequence[Sample], correction: Correction | None) -> Iterator[float]:

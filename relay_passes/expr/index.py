@@ -15,6 +15,7 @@ from typing import Any
 from relay_passes.expr.term import Term
 
 Interval = tuple[float, float]
+_remembered = lru_cache(maxsize=1 << 14)
 SIZE_HINT = 128  # what a symbolic size is taken to be when choosing tiles
 
 
@@ -207,17 +208,20 @@ class Index(Term):
         """Whether 0 <= self < limit is certain."""
         return self.never_negative and (limit - 1 - self).never_negative
 
+    @_remembered
     def coefficient(self, axis: Atom) -> Index:
         """What multiplies `axis` itself, leaving aside its uses inside other atoms."""
         with_axis = ((list(atoms), c) for atoms, c in self.terms if axis in atoms)
         return _collect(((*a[: a.index(axis)], *a[a.index(axis) + 1 :]), c) for a, c in with_axis)
 
+    @_remembered
     def stride(self, axis: Atom) -> Index | None:
         """The step per iteration of `axis`, or None where it is not uniform."""
         stride = self.coefficient(axis)
         nested = any(atom is not axis and axis in atom.varies_with for atom in self.children)
         return None if nested or axis in stride.children else stride
 
+    @_remembered
     def exact_quotient(self, divisor: Index) -> Index | None:
         """`self / divisor` where the polynomials divide without remainder."""
         if not divisor.terms:
@@ -283,6 +287,7 @@ class Index(Term):
     def __mod__(self, other: Index | int) -> Index:
         return self - (self // other) * other
 
+    @_remembered
     def ceildiv(self, other: Index | int) -> Index:
         return (self + other - 1) // other
 
@@ -300,7 +305,12 @@ def as_index(value: Index | Atom | int) -> Index:
         return value
     if isinstance(value, Atom):
         return value.index
-    return Index((((), int(value)),) if value else ())
+    return _constant(int(value))
+
+
+@_remembered
+def _constant(value: int) -> Index:
+    return Index((((), value),) if value else ())
 
 
 def total(parts: Iterable[Index]) -> Index:
@@ -354,19 +364,19 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
     return Index(tuple(sorted((term for term in sums.items() if term[1]), key=_degree)))
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def _add(a: Index, b: Index) -> Index:
     return _collect(a.terms + b.terms)
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def _multiply(a: Index, b: Index) -> Index:
     return _collect(
         (tuple(sorted(x + y, key=lambda atom: atom.serial)), c * d) for x, c in a.terms for y, d in b.terms
     )
 
 
-@lru_cache(maxsize=1 << 14)
+@_remembered
 def _divide(numerator: Index, divisor: Index) -> Index:
     if divisor is ZERO:  # only an empty tensor has such a stride, and nothing reads it
         return ZERO

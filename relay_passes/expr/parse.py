@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from relay_passes.expr import scalar
-from relay_passes.expr.index import Index, Size, flatten
+from relay_passes.expr.index import Index, Size, as_index, flatten
 from relay_passes.expr.scalar import TRUE, Buffer, Scalar
 
 _OPERATORS = {
@@ -53,6 +53,8 @@ class Parser:
         self._done: dict[tuple[Any, Scalar], Scalar] = {}
 
     def index(self, expr: Any) -> Index:
+        if isinstance(expr, tirx.IntImm):
+            return as_index(expr.value)
         index = scalar.index_of(self.scalar(expr))
         if index is None:
             raise Unreadable(f"the size {expr} is not plain integer arithmetic")

@@ -20,11 +20,13 @@ class _Interned(type):
 
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
+        if (term := _Interned._live.get(key)) is not None:
+            return term
         with _Interned._lock:
-            term = _Interned._live.get(key)
-            if term is None:
-                term = _Interned._live[key] = super().__call__(*fields)
+            if (term := _Interned._live.get(key)) is None:
+                term = super().__call__(*fields)
                 vars(term).update(serial=next(_Interned._serials), varies_with=term.dependencies())
+                _Interned._live[key] = term
             return term
 
 

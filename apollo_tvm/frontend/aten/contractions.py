@@ -13,6 +13,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
 from apollo_tvm.frontend.aten.call import Call, Converter
+from apollo_tvm.frontend.aten.reductions import softmax_or_zeros
 from apollo_tvm.frontend.sizes import shape_of
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
@@ -58,15 +59,7 @@ def _attention(c: Call, q: Expr, k: Expr, v: Expr, mask: Expr | None, *options: 
     if mask is None:
         return _matmul(c, R.nn.softmax(scores), c.operand(v))
     bias = R.where(mask, c.operand(0), hidden) if dtype_of(mask) == "bool" else c.operand(mask)
-    return _matmul(c, _softmax_or_zeros(c, c.emit(R.add(scores, bias))), c.operand(v))
-
-
-def _softmax_or_zeros(c: Call, scores: Expr) -> Expr:
-    """A row that is masked throughout gives zeros. Both guards cost one step a row, not an element."""
-    lowest = c.operand(float(np.finfo(dtype_of(scores)).min))
-    weights = c.emit(R.exp(R.subtract(scores, R.maximum(R.max(scores, [-1], True), lowest))))
-    one = c.operand(1)  # which the sum of any other row reaches
-    return R.multiply(weights, R.divide(one, R.maximum(R.sum(weights, [-1], True), one)))
+    return _matmul(c, softmax_or_zeros(c, c.emit(R.add(scores, bias))), c.operand(v))
 
 
 CONTRACTIONS: dict[str, Converter] = {

@@ -19,10 +19,11 @@ from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.canonical import transposed_loads
 from apollo_tvm.mdh.contraction import Matrices
 from apollo_tvm.mdh.form import Mdh, store
-from apollo_tvm.schedule.cpu.loops import blocks, emit, vector_at
+from apollo_tvm.schedule.cpu.loops import Point, blocks, emit, vector_at
 from apollo_tvm.schedule.cpu.parameters import DEPTH_UNROLL, RegisterTile, reads_in_place
 from apollo_tvm.schedule.cpu.pointwise import pointwise
 from apollo_tvm.schedule.cpu.streams import Stream
+from apollo_tvm.schedule.layout import TileBuffer
 from apollo_tvm.schedule.tile_loop import nest
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index, flatten, greatest, least, product
@@ -39,9 +40,10 @@ from relay_passes.expr.scalar import (
     not_negative,
     work,
 )
-from relay_passes.expr.term import substitute
+from relay_passes.expr.term import find, substitute
 
 WIDEST_PITCH = 256  # elements between rows of a right operand that is read in place
+NEAR_BYTES = 1 << 18  # an operand of this size stays cached
 LIGHT_EPILOGUE = 4  # instructions, up to which it is applied to the registers, unrolled
 
 
@@ -102,7 +104,10 @@ class Contractor:
         with writer.loop(passes) as number:
             depth = Axis("d", as_index(length) if even else least(length, m.depth.extent - number * length))
             left, right = substitute([m.left, m.right], {m.depth: number * length + depth.index})
+            ahead = _next_weights(right, depth, m.column, pitch)
             if not _is_panel(right, depth, m.column):
+                onward = {m.depth: (number + 1) % passes * length, m.column: (number + 1) // passes * pitch}
+                ahead = _next_block(m, onward, depth) if self.cpu.parameters.prefetch else []
                 right = self._pack(right, depth, m.column, as_index(pitch))
             for top, height in self._row_blocks(m.row.extent):
                 row = Axis("i", height)
@@ -119,10 +124,7 @@ class Contractor:
                 fetches = [
                     (stream, clock.within(number, passes).within(step, steps)) for stream in self.streams
                 ]
-                fetches += [
-                    (stream, _Clock(ZERO, 1).within(step, steps))
-                    for stream in _next_weights(right, depth, m.column, pitch)
-                ]
+                fetches += [(stream, _Clock(ZERO, 1).within(step, steps)) for stream in ahead]
                 registers = self._multiply(block, fetches)
                 self._finish(block, registers, sums, ZERO if passes is ONE else top * pitch, number, passes)
 
@@ -221,3 +223,18 @@ def _next_weights(right: Scalar, depth: Axis, column: Axis, pitch: int) -> list[
         return []
     end = substitute([right.offset], {column: ZERO, depth: depth.extent})[0]
     return [Stream(right.buffer, end, (), ((max(depth.extent.hint, 1) * pitch, 1),))]
+
+
+def _next_block(m: Matrices, corner: Point, depth: Axis) -> list[Stream]:
+    """What will be packed next. Its short runs lie too far apart for the hardware to follow them."""
+    streams = []
+    for read in find([m.right], Load):
+        strides = [read.offset.coefficient(axis).value or 0 for axis in (m.depth, m.column)]
+        runs = sorted(
+            zip((max(depth.extent.hint, 1), m.column.extent.hint), strides, strict=True),
+            key=lambda run: -run[1],
+        )
+        far = read.buffer.byte_count > NEAR_BYTES and not isinstance(read.buffer, TileBuffer)
+        if far and runs[-1][1] == 1 and read.guard is TRUE and not find([read.offset], Load):
+            streams.append(Stream(read.buffer, substitute([read.offset], corner)[0], (), tuple(runs)))
+    return streams
