@@ -44,6 +44,8 @@ class Cpu:
     memory_bytes_per_cycle: float = 10
     """For one core, from the last cache level or beyond."""
     launch_cycles: float = 5000
+    call_seconds: float = 0
+    """What the caller adds to every launch, if it is slower than TVM's virtual machine."""
     tile_elements: int = 4096
     """Iterations in a tile of a memory-bound kernel."""
 

@@ -69,10 +69,13 @@ def fusion_passes(
     threads: int | None = None,
     tuning: Tuning | None = None,
     observe: Callable[[Site], None] | None = None,
+    call_seconds: float = 0,
 ) -> list[tvm.transform.Pass]:
     if layers not in (1, 2, 3):
         raise ValueError(f"layers must be 1, 2 or 3, not {layers!r}")
     hardware = planned_hardware(target, atomics, threads)
+    if isinstance(hardware, Cpu):
+        hardware = replace(hardware, call_seconds=call_seconds)
     cost = default_cost_model(hardware)
     backend = partition.Backend(recompute_pays=cost.recompute_pays)
     return [

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import tvm
 from tvm import relax
 
@@ -15,7 +17,7 @@ def ExtractSubgraphs(backend: Backend | None = None) -> tvm.transform.Pass:
     """Leave each maximal fusible sub-graph in a dataflow block, and all else between the blocks.
 
     Before: `a = exp(x); s = sort(a); b = tanh(a); y = s + b`
-    After:  `dataflow {a = exp(x); b = tanh(a)}; s = sort(a); dataflow {y = s + b}`
+    After:  `dataflow {a = exp(x)}; s = sort(a); dataflow {b = tanh(a); y = s + b}`
     """
 
     def extract(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -37,23 +39,43 @@ def fusible(
 
 
 def _split(module: tvm.IRModule, block: relax.BindingBlock, backend: Backend) -> list[relax.BindingBlock]:
-    """Even phases are opaque and odd ones fusible; each binding takes the earliest it can."""
+    """Even phases are opaque and odd ones fusible. A binding takes the earliest it can, unless it floats."""
     tensors = Tensors()
-    phases: list[list[relax.Binding]] = []
     phase_of: dict[relax.Var, int] = {}
-    floor = 0
+    floating: set[relax.Var] = set()
+    sources = {binding.var: relax.analysis.free_vars(binding.value) for binding in block.bindings}
+    floor = last = 0
     for binding in block.bindings:
-        wanted = isinstance(fusible(module, binding, tensors, backend), Operation)
-        sources = relax.analysis.free_vars(binding.value)
-        phase = max([floor, *(phase_of.get(source, 0) for source in sources)])
+        operation = fusible(module, binding, tensors, backend)
+        phase = max([floor, *(phase_of.get(source, 0) for source in sources[binding.var])])
         # A match_cast defines sizes that later bindings use without naming its variable.
         barrier = isinstance(binding, relax.MatchCast) or relax.analysis.contains_impure_call(binding.value)
         if barrier:
-            phase = max(phase, len(phases) - 1)
-        phase += phase % 2 != wanted
-        floor = phase if barrier else floor
-        phases.extend([] for _ in range(phase + 1 - len(phases)))
-        phases[phase].append(binding)
+            phase = max(phase, last)
+            floating.clear()
+        phase += phase % 2 != isinstance(operation, Operation)
+        floor, last = phase if barrier else floor, max(last, phase)
+        neighbours = [source for source in sources[binding.var] if phase_of.get(source) == phase]
+        if (
+            isinstance(operation, Operation)
+            and not operation.primitive.folds
+            and floating.issuperset(neighbours)
+        ):
+            floating.add(binding.var)
         phase_of[binding.var] = phase
+    _sink(floating, sources, phase_of)
+    phases: list[list[relax.Binding]] = [[] for _ in range(last + 1)]
+    for binding in block.bindings:
+        phases[phase_of[binding.var]].append(binding)
     kinds = (relax.BindingBlock, relax.DataflowBlock)
     return [kinds[phase % 2](bindings) for phase, bindings in enumerate(phases) if bindings]
+
+
+def _sink(floating: set[relax.Var], sources: dict[relax.Var, Any], phase_of: dict[relax.Var, int]) -> None:
+    """What is no epilogue of a reduction joins its first reader: a view of a weight is then never stored."""
+    first_read: dict[relax.Var, int] = {}
+    for variable in reversed(sources):
+        if variable in floating and variable in first_read:
+            phase_of[variable] = first_read[variable] - 1 + first_read[variable] % 2
+        for source in sources[variable]:
+            first_read[source] = min(first_read.get(source, phase_of[variable]), phase_of[variable])

@@ -52,7 +52,7 @@ class Roofline:
                 cores[core] += cycles * (min(start + count, (core + 1) * share) - max(start, core * share))
             start += count
         launch = self.cpu.launch_cycles * (1 if start > 1 else 0.1)
-        return (max(cores) + launch) / self.cpu.cycles_per_second
+        return (max(cores) + launch) / self.cpu.cycles_per_second + self.cpu.call_seconds
 
     def footprint(self, group: TileGroup) -> float:
         return live_bytes(group)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import tvm
-import tvm_ffi
 from tvm import relax
 from tvm.target import Target
 
-from apollo_tvm.codegen.build import KERNEL, BuildKernels
 from apollo_tvm.compiler import Examples, Shapes, Source, build, to_relax
-from apollo_tvm.emulator.device import Device, Launch, Span
-from apollo_tvm.hardware import describe, resolve_target
+from apollo_tvm.emulator.device import Launch
+from apollo_tvm.emulator.kernels import EmulatedKernels, emulate_kernels
+from apollo_tvm.hardware import resolve_target
 from apollo_tvm.passes import fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.model import Model
@@ -24,12 +22,12 @@ from apollo_tvm.runtime.requirements import Requirements
 class EmulatedModel:
     """Call it like a `Model`. `sources` has each kernel's CUDA, and `launches` the last call's."""
 
-    def __init__(self, model: Model, plan: Plan, sources: dict[str, str], device: Device) -> None:
+    def __init__(self, model: Model, plan: Plan, kernels: EmulatedKernels) -> None:
         self.plan = plan
-        self.sources = sources
+        self.sources = kernels.sources
         self.input_names, self.output_names = model.input_names, model.output_names
-        self._device = device
-        self._model = model._watched(_run_kernels_on(device, set(sources)))
+        self._device = kernels.device
+        self._model = model._watched(partial(_run, kernels))
 
     @property
     def launches(self) -> list[Launch]:
@@ -61,38 +59,17 @@ def emulate(
     passes = fusion_passes(gpu, layers, atomics)
     module, signature = to_relax(source, example_inputs, shapes)
     fused = run_passes(passes, module, cpu)
-    built = run_passes([BuildKernels(gpu)], fused, gpu)
-
-    hosts = _host_modules(fused, built)
-    sources = {name: str(host.imports[0].inspect_source("cuda")) for name, host in hosts.items()}
-    if edit:
-        sources = {name: edit(text) for name, text in sources.items()}
-    device = Device(sources, describe(gpu).tile_bytes)
-    for host in hosts.values():
-        host.clear_imports()
-        host.import_module(device.module)
-    model = build(built, signature, Requirements.of(module), cpu)
-    return EmulatedModel(model, Plan.of(fused), sources, device)
+    kernels = emulate_kernels(fused, gpu, edit)
+    return EmulatedModel(
+        build(kernels.built, signature, Requirements.of(module), cpu), Plan.of(fused), kernels
+    )
 
 
-def _host_modules(fused: tvm.IRModule, built: tvm.IRModule) -> dict[str, tvm.runtime.Module]:
-    names = [str(f.attrs["global_symbol"]) for _, f in fused.functions_items() if KERNEL in f.attrs]
-    modules = list(built.attrs["external_mods"])
-    return dict(zip(names, modules[len(modules) - len(names) :], strict=True))
-
-
-def _run_kernels_on(device: Device, names: Collection[str]) -> Callable[..., int]:
-    """An instrument for the virtual machine: a launch gets bare pointers, but this sees the tensors."""
-
-    def instrument(function: Any, name: str, before: bool, _result: Any, *arguments: Any) -> int:
-        if not before or name not in names:
-            return relax.VMInstrumentReturnKind.NO_OP
-        with device.call([_span(each) for each in arguments if isinstance(each, tvm_ffi.Tensor)]):
-            function(*arguments)
-        return relax.VMInstrumentReturnKind.SKIP_RUN
-
-    return instrument
-
-
-def _span(tensor: tvm_ffi.Tensor) -> Span:
-    return Span(tensor.data_ptr(), math.prod(tensor.shape) * tvm_ffi.dtype(str(tensor.dtype)).itemsize)
+def _run(
+    kernels: EmulatedKernels, _function: Any, name: str, before: bool, _result: Any, *arguments: Any
+) -> int:
+    """An instrument for the virtual machine."""
+    if not before or name not in kernels.hosts:
+        return relax.VMInstrumentReturnKind.NO_OP
+    kernels.call(name, *arguments)
+    return relax.VMInstrumentReturnKind.SKIP_RUN

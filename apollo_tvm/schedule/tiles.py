@@ -41,7 +41,9 @@ def restrict(mdh: Mdh, cuts: Sequence[Cut], coordinates: Sequence[Index]) -> Mdh
         even = cut.axis.extent.exact_quotient(as_index(cut.length)) is not None
         extent = as_index(cut.length) if even else least(cut.length, cut.axis.extent - start)
         parts[cut.axis] = [Axis(cut.axis.name, extent)]
-        values[cut.axis] = start + parts[cut.axis][0].index
+        # A partial result's place is known after the fold, where the folded axis has no value.
+        alone = mdh.block == (cut.axis, 1)
+        values[cut.axis] = start if alone else start + parts[cut.axis][0].index
     return replace(mdh.substituted(values).with_axes(parts), block=None)
 
 

@@ -23,7 +23,7 @@ from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.segments import Segment, cut
 from apollo_tvm.torch_backend.sizes import GraphSizes
-from apollo_tvm.torch_backend.steps import Program, Step
+from apollo_tvm.torch_backend.steps import CALL_SECONDS, Program, Step
 from apollo_tvm.torch_backend.torch_steps import TorchSteps
 from relay_passes.bindings import entry_functions
 from relay_passes.refusal import Refusal
@@ -70,7 +70,9 @@ def compile_graph(
 
 def _fused(module: tvm.IRModule, options: Options, device: Device) -> tvm.IRModule:
     target, tuning = device.target, read_tuning(options.tuning_log)
-    passes = fusion_passes(target, options.layers, options.atomics, torch.get_num_threads(), tuning)
+    passes = fusion_passes(
+        target, options.layers, options.atomics, torch.get_num_threads(), tuning, None, CALL_SECONDS
+    )
     return run_passes(passes, module, target)
 
 

@@ -17,6 +17,7 @@ from apollo_tvm.torch_backend.timing import watcher
 
 Action = Callable[[list[Any]], None]
 SIZES_REMEMBERED = 64
+CALL_SECONDS = 4e-6  # of a step in Python, with its allocations
 
 
 @dataclass(frozen=True, eq=False)

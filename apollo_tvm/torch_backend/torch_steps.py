@@ -106,7 +106,7 @@ class TorchSteps:
         value = example(node)
         if value.layout is not torch.strided or not self.sizes.knows((value, value.stride())):
             return False
-        return self.roles[node] is Role.OURS or self.layouts[node] != self.layouts.traced(node)
+        return node.op == "call_function" or self.layouts[node] != self.layouts.traced(node)
 
 
 def _with_strides(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
@@ -135,5 +135,14 @@ def with_channels_last(convolution: Callable[..., Any]) -> Callable[..., Any]:
             return x
         return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last(x.ndim))).copy_(x)
 
-    images = 1 if convolution is aten.convolution.default else 2
-    return lambda *arguments: convolution(*map(relaid, arguments[:images]), *arguments[images:])
+    def backward(gradient: Any, x: Any, weight: Any, *options: Any) -> Any:
+        of_image, of_filter, of_bias = convolution(relaid(gradient), relaid(x), weight, *options)
+        if of_filter is not None and weight.is_contiguous():
+            of_filter = of_filter.contiguous()
+        return of_image, of_filter, of_bias
+
+    return (
+        (lambda x, *rest: convolution(relaid(x), *rest))
+        if convolution is aten.convolution.default
+        else backward
+    )

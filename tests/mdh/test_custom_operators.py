@@ -9,10 +9,13 @@ from apollo_tvm import md_hom
 from tests.helpers import assert_close, normal, relax_module, run_relax
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.py"))
+EXAMPLES.remove(EXAMPLES[0].with_name("train_ddp.py"))  # the test of data parallelism runs it
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_checks_itself_and_reports(example, capsys, monkeypatch):
+    if "import torch" in example.read_text():
+        pytest.importorskip("torch")
     monkeypatch.setenv("TVM_NUM_THREADS", "2")
     runpy.run_path(str(example))
     assert capsys.readouterr().out

@@ -89,7 +89,7 @@ def test_extraction_gathers_fusible_operators_around_an_opaque_one():
 
     blocks = P.ExtractSubgraphs()(P.Legalize()(relax_module(graph, (4,))))["main"].body.blocks
     calls = [[b.value.args[0].name_hint for b in block.bindings if op_name(b.value)] for block in blocks]
-    assert calls == [["tir_exp", "tir_tanh"], ["scatter_elements"], ["add"]]
+    assert calls == [["tir_exp"], ["scatter_elements"], ["tir_tanh", "add"]]
     assert [isinstance(block, relax.DataflowBlock) for block in blocks] == [True, False, True]
 
 
