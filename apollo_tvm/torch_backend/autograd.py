@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
@@ -45,17 +46,19 @@ def _compile_later(options: Options, module: Any, _examples: Sequence[Any]) -> C
     """Only real tensors tell the layouts in which the forward graph has saved its activations."""
     program: Program | None = None
 
+    def compiled(arguments: Sequence[Any]) -> Program:
+        with _compiling:
+            visible, resident = module.meta.get(_USERS_RESULTS), resident_bytes()
+            made = compile_graph(module, arguments, options, library_chooser(options), visible)
+            return_freed_memory(resident)
+        report(made.plan, options)
+        return made
+
     def run(arguments: list[Any]) -> Any:
         nonlocal program
-        if program is None:
-            with _compiling:
-                visible, resident = module.meta.get(_USERS_RESULTS), resident_bytes()
-                program = program or compile_graph(
-                    module, arguments, options, library_chooser(options), visible
-                )
-            return_freed_memory(resident)
-            report(program.plan, options)
-        return program(arguments)
+        with torch._C._DisableAutocast():  # its casts are in the graph already
+            program = program or compiled(arguments)
+            return program(arguments)
 
     run._boxed_call = True  # type: ignore[attr-defined]  # so each activation is freed after its last use
     return run

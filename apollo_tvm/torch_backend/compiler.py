@@ -53,7 +53,7 @@ def compile_graph(
 
     slots = _Slots(module, placeholders, device)
     in_torch = TorchSteps(slots.of, roles, layouts, sizes)
-    launches = dict(_launches(fused, segments, slots, roles, layouts))
+    launches = dict(_launches(fused, segments, slots, roles, layouts, sizes))
     items = [item for part in parts for item in launches.get(part) or [in_torch.of_node(part)]]
     items.append(in_torch.of_results(graph.output_node(), visible))
     fused = _update_in_place(fused, graph, items, slots, layouts)
@@ -91,7 +91,12 @@ class _Slots:
 
 
 def _launches(
-    fused: tvm.IRModule, segments: dict[str, Segment], slots: _Slots, roles: Roles, layouts: Layouts
+    fused: tvm.IRModule,
+    segments: dict[str, Segment],
+    slots: _Slots,
+    roles: Roles,
+    layouts: Layouts,
+    sizes: GraphSizes,
 ) -> Iterator[tuple[Segment, list[Launch | Step]]]:
     given = dict.fromkeys(
         n for segment in segments.values() for n in segment.inputs if roles[n] is Role.TORCH
@@ -104,7 +109,8 @@ def _launches(
         outputs = [(slots.of[node], layouts[node]) for node in segment.outputs]
         found[segment] = read_launches(fused, function, inputs, outputs, kernels, slots.new)
     waiting = {
-        slot: dense_step(slots.of[n], slot, layouts[n], slots.device) for n, slot in slots.dense.items()
+        slot: dense_step(n, slots.of[n], slot, layouts[n], sizes, slots.device)
+        for n, slot in slots.dense.items()
     }
     for segment in segments.values():
         items: list[Launch | Step] = []

@@ -16,7 +16,7 @@ from apollo_tvm.kernels import MAY_OVERWRITE
 from apollo_tvm.plan.report import Kernel
 from apollo_tvm.torch_backend.devices import Device
 from apollo_tvm.torch_backend.layouts import Order, dense_strides, inverse
-from apollo_tvm.torch_backend.sizes import GraphSizes, Values
+from apollo_tvm.torch_backend.sizes import GraphSizes, Values, example
 from apollo_tvm.torch_backend.steps import Action, Step
 from relay_passes.bindings import is_constant, op_name
 from relay_passes.expr.index import Index
@@ -125,15 +125,24 @@ def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, d
     return Step(inputs, results, at_sizes, launch.kernel)
 
 
-def dense_step(source: int, slot: int, order: Order, device: Device) -> Step:
-    """A kernel sees only an address, so a tensor from PyTorch is copied unless it lies as was planned."""
-    plain, back, alignment = order == tuple(sorted(order)), inverse(order), device.alignment
+def dense_step(node: Any, source: int, slot: int, order: Order, sizes: GraphSizes, device: Device) -> Step:
+    """A kernel sees only an address, so a tensor from PyTorch is copied unless it is just as was planned."""
+    dtype, alignment = example(node).dtype, device.alignment
 
-    def action(slots: list[Any]) -> None:
-        x = slots[source]
-        stored = x if plain else x.permute(order)
-        if not stored.is_contiguous() or (alignment > 1 and x.data_ptr() % alignment):
-            x = stored.clone(memory_format=torch.contiguous_format).permute(back)
-        slots[slot] = x
+    def at_sizes(values: Values) -> Action:
+        shape = tuple(sizes.number(length, values) for length in example(node).shape)
+        strides, plain = dense_strides(shape, order), order == tuple(sorted(order))
 
-    return Step([source], [slot], lambda _: action)
+        def action(slots: list[Any]) -> None:
+            x = slots[source]
+            if x.shape != shape:
+                raise RuntimeError(f"{node.name} has the shape {tuple(x.shape)}, but was traced with {shape}")
+            dense = (x if plain else x.permute(order)).is_contiguous()
+            address = x.data_ptr()  # null for autograd's zeros, which have no memory
+            if not (dense and address and address % alignment == 0 and x.dtype is dtype):
+                x = torch.empty_strided(shape, strides, dtype=dtype, device=device.place).copy_(x)
+            slots[slot] = x
+
+        return action
+
+    return Step([source], [slot], at_sizes)

@@ -46,7 +46,13 @@ class Layouts:
     def __init__(
         self, graph: Any, roles: Roles, sizes: GraphSizes, arguments: Mapping[Any, Any], visible: int | None
     ) -> None:
-        self._sizes, self._roles, self._arguments = sizes, roles, arguments
+        self._sizes, self._roles = sizes, roles
+        dense = (
+            (n, x) for n, x in arguments.items() if isinstance(x, torch.Tensor) and x.layout is torch.strided
+        )
+        self._given = {
+            node: order_of(example(node).shape, x.stride()) for node, x in dense if not x.is_nested
+        }
         self._images: set[Any] = set()
         for node in graph.nodes:
             if self._is_image(node):
@@ -55,8 +61,8 @@ class Layouts:
         self._shown = {roles.base(node) for node in self._results if isinstance(node, torch.fx.Node)}
 
     def __getitem__(self, node: Any) -> Order:
-        if node in self._arguments:
-            return order_of(example(node).shape, self._arguments[node].stride())
+        if node in self._given:
+            return self._given[node]
         if node in self._images and not (self._roles[node] is Role.OURS and self._is_shown(node)):
             return channels_last(example(node).ndim)
         return self.traced(node)
@@ -82,7 +88,7 @@ class Layouts:
             or value.layout is not torch.strided
         ):
             return False
-        if node in self._arguments:
+        if node in self._given:
             return self[node] == channels_last(value.ndim)
         maker = node.args[0] if node.target is operator.getitem else node
         if operator_name(maker.target) in CONVOLUTIONS:

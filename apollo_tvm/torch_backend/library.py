@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,9 +11,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from apollo_tvm.frontend.aten.graph import operator_name
 from apollo_tvm.storage.cache import open_cache
@@ -22,6 +22,7 @@ from apollo_tvm.torch_backend.devices import Device
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, Layouts, dense_strides
 from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.report import LIBRARY
+from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
 from apollo_tvm.torch_backend.torch_steps import with_channels_last
 from relay_passes.refusal import Refusal
@@ -103,20 +104,32 @@ def _multiplications(target: Any, arguments: Sequence[Any]) -> int:
 
 def _gain(node: Any, described: Sequence[Any], options: Options, device: Device) -> float:
     """Our time over the library's."""
-    places = [n for n, each in enumerate(described) if isinstance(each, torch.Tensor)]
-    tensors = [torch.ones_like(described[n], device=device.place) for n in places]
-
-    def call(function: Callable[..., Any], *operands: Any) -> list[Any]:
-        given = dict(zip(places, operands, strict=True))
-        results = function(*(given.get(n, each) for n, each in enumerate(described)), **node.kwargs)
-        return [each for each in tree_leaves(results) if each is not None]
-
-    module = make_fx(partial(call, node.target), tracing_mode="fake")(*tensors)
-    ours = compile_graph(module, tensors, replace(options, layers=3), lambda *_: None, visible=0)
+    arguments = [
+        torch.ones_like(x, device=device.place) if isinstance(x, torch.Tensor) else x for x in described
+    ]
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    ours = compile_graph(
+        _alone(node, arguments), tensors, replace(options, layers=3), lambda *_: None, visible=0
+    )
     library = with_channels_last(node.target) if operator_name(node.target) in CONVOLUTIONS else node.target
-    runs: list[Callable[[], Any]] = [lambda: ours(list(tensors)), lambda: call(library, *tensors)]
+    runs: list[Callable[[], Any]] = [lambda: ours(list(tensors)), lambda: library(*arguments, **node.kwargs)]
     times = [[_seconds(run, device) for run in runs] for _ in range(ROUNDS)]
     return min(pair[0] for pair in times) / min(pair[1] for pair in times)
+
+
+def _alone(node: Any, arguments: Sequence[Any]) -> Any:
+    """A graph of one operator. Tracing it would set a flag that breaks compiled calls on other threads."""
+    graph = torch.fx.Graph()
+    operands = [
+        graph.placeholder(f"x{n}") if isinstance(x, torch.Tensor) else x for n, x in enumerate(arguments)
+    ]
+    result = graph.call_function(node.target, tuple(operands), node.kwargs)
+    graph.output(
+        [graph.call_function(operator.getitem, (result, p.args[1])) for p in picks(node)] or [result]
+    )
+    module = torch.fx.GraphModule({}, graph)
+    FakeTensorProp(module).propagate(*(x for x in arguments if isinstance(x, torch.Tensor)))
+    return module
 
 
 def _seconds(run: Callable[[], Any], device: Device) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -41,10 +41,10 @@ def _rand(shape: Sequence[int], *, dtype: Any = None, device: Any = None, **_: A
     return uniform(SEED(0, 1 << 32, [KEYS], device=device), shape, dtype) if _bits(dtype) else NotImplemented
 
 
-def _rand_like(x: torch.Tensor, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+def _rand_like(x: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
     made = _rand(x.shape, dtype=dtype or x.dtype, device=device or x.device)
     like = torch.empty_like(x, dtype=dtype, device=device, memory_format=options.get("memory_format"))
     return made if made is NotImplemented or like.is_contiguous() else aten.copy(like, made)
 
 
-SEEDED: dict[Any, Callable[..., Any]] = {aten.rand.default: _rand, aten.rand_like.default: _rand_like}
+SEEDED: dict[Any, Any] = {aten.rand.default: _rand, aten.rand_like.default: _rand_like}

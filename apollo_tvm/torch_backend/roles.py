@@ -15,6 +15,7 @@ from apollo_tvm.frontend.aten.graph import CONVERTERS, operator_name
 from apollo_tvm.torch_backend.sizes import SYMBOLIC, GraphSizes, example
 from relay_passes.refusal import Refusal
 
+_KEEP_STORAGE = ("copy", "slice_scatter", "select_scatter")  # they clone all the memory of their operand
 Judge = Callable[[Any], Refusal | None]
 
 
@@ -32,6 +33,7 @@ class Roles:
 
     def __init__(self, graph: Any, sizes: GraphSizes, device: torch.device, importable: Judge) -> None:
         self._sizes, self._device, self._importable = sizes, device, importable
+        self._reads_storage = any("as_strided" in str(node.target) for node in graph.nodes)
         self._roles: dict[Any, Role] = {}
         self._verdicts: dict[str, Refusal | None] = {}
         self.refusals: dict[Any, Refusal] = {}
@@ -73,6 +75,8 @@ class Roles:
             return Refusal("opaque", "it works on a tensor that is not dense")
         if not self._sizes.knows(values):
             return Refusal("opaque", "a size or number depends on the data")
+        if self._reads_storage and operator_name(node.target) in _KEEP_STORAGE:
+            return Refusal("opaque", "as_strided may read the memory around its result")
         if other := {str(x.device) for x in tensors if x.device != self._device}:
             return Refusal("opaque", f"it works on {min(other)}, and the kernels run on {self._device}")
         return None

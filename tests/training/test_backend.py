@@ -1,6 +1,7 @@
 """What the backend does around its kernels: strides, mutation, sizes, random numbers and fallbacks."""
 
 import copy
+import gc
 import logging
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import tvm_ffi
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
+from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
 from torch.nn import functional as F  # noqa: E402
 
 from apollo_tvm.emulator.kernels import emulate_kernels  # noqa: E402
@@ -204,6 +206,37 @@ def test_shapes_that_depend_on_the_data_are_left_to_torch():
     ours = torch.compile(f, backend="apollo", fullgraph=True)
     for x in torch.randn(2, 9):
         assert_close(ours(x), f(x))
+
+
+def test_kernels_get_what_they_were_compiled_for_whatever_autograd_hands_over():
+    def f(x):
+        return (x.sin() @ x).tanh()
+
+    x, (ours, _) = torch.randn(5, 5, requires_grad=True), compiled(f, library="always")
+    want, y = torch.autograd.grad(f(x).sum(), x), ours(x).sum()
+    with torch.autocast("cpu"):
+        assert_close(torch.autograd.grad(y, x), want)
+    assert not torch.autograd.grad(ours(x).sgn().sum(), x)[0].any()
+    ours, _ = compiled(lambda x: x.sin())
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.double, lambda saved: saved):
+        assert_close(torch.autograd.grad(ours(x).sum(), x)[0], x.cos())
+
+
+def test_as_strided_sees_the_storage_of_a_mutated_input():
+    def f(x):
+        x.copy_(x * 2)
+        return x.as_strided((2,), (1,), 2) * 1
+
+    assert compiled(f)[0](torch.arange(8.0)[2:6]).tolist() == [4, 6]
+
+
+def test_no_argument_outlives_its_call():
+    (ours, _), x = compiled(lambda x: x.exp() + 1), torch.randn(9)
+    ours(x)
+    storage = StorageWeakRef(x.untyped_storage())
+    del x
+    gc.collect()
+    assert storage.expired()
 
 
 class EmulatedGpu(devices.Device):
