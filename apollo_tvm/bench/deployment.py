@@ -46,9 +46,9 @@ def measure(
         saved = Path(folder, "saved")
         compiling = partial(compile, path, shapes=shapes, threads=threads, cache=Path(folder, "cache"))
         return {
-            "cold compile": _in_new_process(compiling, inputs, None),
-            "cached compile": _in_new_process(compiling, inputs, saved),
-            "load": _in_new_process(partial(load, saved, threads=threads), inputs, None),
+            "cold compile": in_new_process(compiling, inputs, None),
+            "cached compile": in_new_process(compiling, inputs, saved),
+            "load": in_new_process(partial(load, saved, threads=threads), inputs, None),
         }
 
 
@@ -75,7 +75,7 @@ def table(steps: Mapping[str, Step], weights: int) -> Table:
     return result
 
 
-def _in_new_process(make: Callable[[], Model], inputs: Mapping[str, np.ndarray], save: Path | None) -> Step:
+def in_new_process(make: Callable[[], Model], inputs: Mapping[str, np.ndarray], save: Path | None) -> Step:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_step, make, inputs, save).result()
 
