@@ -1,0 +1,94 @@
+"""Compile and run one case in this process, and judge its results."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx
+from tvm.target import Target, codegen
+
+import apollo_tvm
+from apollo_tvm import hardware
+from apollo_tvm.emulator import emulate
+from apollo_tvm.fuzz.bounded import Bounded
+from apollo_tvm.fuzz.case import Case, Setup
+from apollo_tvm.fuzz.reference import evaluate
+
+Build = Callable[[onnx.ModelProto, Setup], Callable[..., Any]]
+WRONG = "wrong number"
+CPU_FEATURES = {"haswell": "avx2", "x86-64-v2": "sse4.2"}
+TINY_CPU: dict[str, Any] = {
+    "l1_bytes": 2 << 10,
+    "l2_bytes": 64 << 10,
+    "launch_cycles": 100,
+    "tile_elements": 100,
+}
+TINY_GPU: dict[str, Any] = {"multiprocessors": 3, "shared_bytes": 48 << 10}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    """The same for failures that seem to have one cause."""
+    detail: str
+
+
+def older_cpu(name: str) -> Target:
+    """A target with narrower vectors that this machine can run; else this machine itself."""
+    host = hardware.resolve_target("cpu")
+    usable = name in CPU_FEATURES and codegen.target_has_features(CPU_FEATURES[name], host)
+    return Target({"kind": "llvm", "mcpu": name}) if usable else host
+
+
+def build(model: onnx.ModelProto, setup: Setup) -> Callable[..., Any]:
+    def describe(target: Target) -> hardware.Hardware:
+        found = hardware.describe(target)
+        if isinstance(found, hardware.Gpu):
+            return replace(found, **TINY_GPU) if setup.tiny else found
+        return replace(found, cores=setup.cores, **(TINY_CPU if setup.tiny else {}))
+
+    with mock.patch("apollo_tvm.passes.describe", describe):
+        if setup.back_end == "cpu":
+            return apollo_tvm.compile(model, target=older_cpu(setup.arch), layers=setup.layers, cache=False)
+        # Asking ptxas about spills would take most of the time.
+        with mock.patch("apollo_tvm.codegen.cuda.nvcc.has_nvcc", lambda: False):
+            target = hardware.cuda_target(setup.arch or "sm_90")
+            return emulate(model, target=target, layers=setup.layers, atomics=setup.atomics)
+
+
+def attempt(case: Case, build: Build = build) -> Failure | None:
+    try:
+        model = build(case.model, case.setup)
+        results = [model(**run) for run in case.runs]
+    except Exception as error:  # any exception is a finding, and is reported
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        frames = traceback.extract_tb(cause.__traceback__)
+        place = [frame for frame in frames if frame.filename.endswith(".py")][-1]
+        kind = f"{type(error).__name__} in {Path(place.filename).stem}.{place.name}"
+        return Failure(kind, "".join(traceback.format_exception(error)))
+    for number, (run, result) in enumerate(zip(case.runs, results, strict=True)):
+        tensors = evaluate(case.model, run)
+        arrays = result if isinstance(result, tuple) else (result,)
+        for output, got in zip(case.model.graph.output, arrays, strict=True):
+            if difference := _difference(np.asarray(got), tensors[output.name]):
+                return Failure(WRONG, f"run {number}: {output.name} {difference}")
+    return None
+
+
+def _difference(got: np.ndarray, want: Bounded) -> str | None:
+    if (got.dtype, got.shape) != (want.dtype, want.value.shape):
+        return f"is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.value.shape)}"
+    wrong = want.rejects(got)
+    if not wrong.any():
+        return None
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    first = f"{list(at)} is {got[at]}, not {want.value[at]:.9g} ± {want.error[at]:.2g}"
+    return f"is wrong in {wrong.sum()} of {wrong.size} elements: {first}"
