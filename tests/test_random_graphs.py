@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apollo_tvm
+from apollo_tvm.fuzz.generate import RandomGraph
 from tests.helpers import assert_close, older_cpu, tiny_tiles
-from tests.random_graphs import RandomGraph
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])

@@ -12,12 +12,12 @@ from apollo_tvm.bench import workloads
 from apollo_tvm.compiler import to_relax
 from apollo_tvm.cost.learned import prior_of, shipped_correction, shipped_hardware
 from apollo_tvm.cost.records import read_logs
+from apollo_tvm.fuzz.generate import RandomGraph
 from apollo_tvm.hardware import resolve_target
 from apollo_tvm.tuning.evaluation import held_out_scores
 from apollo_tvm.tuning.training import fit, samples_by_kernel
 from apollo_tvm.tuning.tuner import sites_of
 from tests.helpers import assert_close, learned_model, normal, onnx_model
-from tests.random_graphs import RandomGraph
 
 
 @pytest.fixture(scope="module")

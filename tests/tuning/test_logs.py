@@ -14,11 +14,11 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.cost.records import Verdict, append, prepare_for_appending, read_logs
+from apollo_tvm.fuzz.generate import RandomGraph
 from apollo_tvm.hardware import resolve_target
 from apollo_tvm.plan.choices import choice_text
 from apollo_tvm.tuning.tuner import sites_of
 from tests.helpers import assert_close, codes, machine, normal, relax_module
-from tests.random_graphs import RandomGraph
 
 X, W = normal(96, 64), normal(64, 200)
 WANT = np.exp(X.astype(float) @ W) / np.exp(X.astype(float) @ W).sum(1, keepdims=True)
