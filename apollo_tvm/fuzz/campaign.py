@@ -9,13 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from onnx import helper
+from onnx import printer
 
 from apollo_tvm.fuzz.case import Case, random_case
 from apollo_tvm.fuzz.shrink import shrink
 from apollo_tvm.fuzz.trial import WRONG, Failure
 from apollo_tvm.fuzz.worker import Worker
 
+LONGEST_LINE = 1000
 SHRINK_SECONDS = 30
 SHRUNK_OF_A_KIND = 3
 """Further exceptions from one place are saved as they are. Wrong numbers are always shrunk."""
@@ -50,7 +51,7 @@ def fuzz(cases: Iterable[tuple[str, Case]], worker: Worker, out: Path) -> Tally:
             if failure.kind == WRONG or tally.failures[failure.kind] <= SHRUNK_OF_A_KIND:
                 case, failure = _shrunk(case, failure, worker)
             case.save(out / name)
-            lines = [failure.kind, str(case.setup), helper.printable_graph(case.model.graph), failure.detail]
+            lines = [failure.kind, str(case.setup), _outline(case), failure.detail]
             (out / name / "failure.txt").write_text("\n".join(lines) + "\n")
             print(f"{_summary(case, failure)}\n  replay: scripts/fuzz.py --replay {out / name}", flush=True)
     return tally
@@ -83,3 +84,8 @@ def _shrunk(case: Case, failure: Failure, worker: Worker) -> tuple[Case, Failure
 def _summary(case: Case, failure: Failure) -> str:
     operators = " ".join(node.op_type for node in case.model.graph.node)
     return f"{failure.kind} ({operators}): {failure.detail.strip().splitlines()[-1][:200]}"
+
+
+def _outline(case: Case) -> str:
+    """Long weights are cut short."""
+    return "\n".join(line[:LONGEST_LINE] for line in printer.to_text(case.model.graph).splitlines())

@@ -18,16 +18,16 @@ CASES_PER_PROCESS = 300
 class Worker:
     def __init__(self, patience: float = 120, build: Build = trial.build) -> None:
         """A case that takes more than `patience` seconds hangs."""
-        self._patience, self._build = patience, build
+        self.patience, self._build = patience, build
         self._process: BaseProcess | None = None
 
     def attempt(self, case: Case) -> Failure | None:
         process = self._process or self._start()
         try:
             self._connection.send(case)
-            if not self._connection.poll(self._patience):
+            if not self._connection.poll(self.patience):
                 self.close()
-                return Failure("hang", f"no result after {self._patience:g} s")
+                return Failure("hang", f"no result after {self.patience:g} s")
             failure = self._connection.recv()
         except (EOFError, ConnectionError):
             process.join()
