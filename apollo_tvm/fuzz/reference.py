@@ -47,7 +47,7 @@ def evaluate_node(node: onnx.NodeProto, operands: Sequence[Bounded]) -> list[Bou
 def _integers(x: Bounded) -> Any:
     if x.unknown.any():
         raise ValueError("an index depends on rounding")
-    return x.value.astype(np.int64)
+    return np.clip(x.value, -(2**62), 2**62).astype(np.int64)  # in float64, the largest int64 rounds up
 
 
 def _scalar(value: float, like: Bounded) -> Bounded:
