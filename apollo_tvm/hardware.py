@@ -48,6 +48,8 @@ class Cpu:
     """What the caller adds to every launch, if it is slower than TVM's virtual machine."""
     tile_elements: int = 4096
     """Iterations in a tile of a memory-bound kernel."""
+    brief: bool = False
+    """Set for a stage so short that unrolling would cost far more in compiling than it can ever save."""
 
     @property
     def key(self) -> str:

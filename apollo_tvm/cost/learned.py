@@ -68,10 +68,11 @@ class Learned(Roofline):
     ranks_parameters = True
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
-        prior = Roofline(self.cpu)
-        plain = sorted((g for g in groups if g.parameters == Parameters()), key=lambda g: prior.seconds([g]))
+        roofline = Roofline(self.cpu)
+        prior = {group: roofline.seconds([group]) for group in groups if group.parameters == Parameters()}
+        plain = sorted(prior, key=prior.__getitem__)
         return first_choice(
-            groups, plain, lambda g: g.stages, lambda g: prior.seconds([g]), lambda g: self.seconds([g])
+            groups, plain, lambda g: g.stages, prior.__getitem__, cache(lambda g: self.seconds([g]))
         )
 
     def tile_cycles(self, group: TileGroup) -> float:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound="Term")
@@ -57,17 +58,18 @@ def walk(roots: Iterable[Term], enter: Callable[[Term], bool] | None = None) -> 
     """Every node once, children first. `enter` says whose children to visit."""
     order: list[Term] = []
     seen: set[Term] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
+    stack: list[tuple[Any, Iterator[Term]]] = [(None, iter(roots))]
     while stack:
-        term, finished = stack.pop()
-        if finished:
-            order.append(term)
-        elif term not in seen:
-            seen.add(term)
-            stack.append((term, True))
-            if enter is None or enter(term):
-                stack.extend((child, False) for child in reversed(term.children))
-    return order
+        for term in stack[-1][1]:
+            if term not in seen:
+                seen.add(term)
+                if (enter is None or enter(term)) and (children := term.children):
+                    stack.append((term, iter(children)))
+                    break
+                order.append(term)
+        else:
+            order.append(stack.pop()[0])
+    return order[:-1]
 
 
 def find(roots: Iterable[Term], kind: type[T]) -> list[T]:
@@ -116,4 +118,4 @@ def expand(roots: Sequence[T], define: Callable[[Any], Term | None]) -> list[T]:
 def _rebuilt(term: Term, done: Mapping[Term, Term]) -> Term:
     old = term.children
     new = [done[child] for child in old]
-    return term if all(a is b for a, b in zip(old, new, strict=True)) else term.rebuild(new)
+    return term if all(map(operator.is_, old, new)) else term.rebuild(new)

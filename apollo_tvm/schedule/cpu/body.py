@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,9 @@ from apollo_tvm.schedule.cpu.streams import Stream, share_streams, with_fetches
 from apollo_tvm.schedule.layout import TiledStage
 from apollo_tvm.schedule.tile_loop import enter_tile
 from apollo_tvm.schedule.tiles import restrict, tile_count
+from relay_passes.expr.index import product
+
+BRIEF_ITERATIONS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -52,5 +56,6 @@ def schedule_for_cpu(stages: Sequence[TiledStage], cpu: Cpu) -> list[CpuSchedule
             width, name = registers.vectors * cpu.lanes, f"packed{len(schedules)}"
             if is_weight(roles.right) and (packed := pack_weight(roles, width, name)):
                 stage, packing = replace(stage, mdh=packed[0]), packed[1]
-        schedules.append(CpuSchedule(stage, cpu, streams, registers, packing))
+        brief = (product(axis.extent for axis in stage.mdh.axes).value or math.inf) <= BRIEF_ITERATIONS
+        schedules.append(CpuSchedule(stage, replace(cpu, brief=brief), streams, registers, packing))
     return schedules

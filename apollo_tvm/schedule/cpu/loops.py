@@ -86,7 +86,9 @@ def width_for(extent: Index, cpu: Cpu) -> int:
 
 def unroll_for(work: int, cpu: Cpu) -> int:
     """Enough independent chains to hide latency, without a huge loop body."""
-    return 1 if work > 150 else 2 if work > 60 or (work > 15 and cpu.registers < 32) else 4
+    if work > (15 if cpu.brief else 150):
+        return 1
+    return 2 if work > 60 or (work > 15 and cpu.registers < 32) else 4
 
 
 def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) -> Scalar:
