@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from apollo_tvm.mdh.form import Mdh
-from relay_passes.expr.scalar import Buffer
+from relay_passes.expr.scalar import Buffer, Constant, constant
+from relay_passes.expr.term import find
 
 
 @dataclass(frozen=True)
@@ -15,9 +17,14 @@ class Anonymous:
     outputs: tuple[Buffer, ...]
 
 
-def anonymous(stages: Sequence[Mdh], outputs: Sequence[Buffer]) -> tuple[Anonymous, dict[Buffer, Buffer]]:
-    """With the way back to their own buffers."""
+def anonymous(
+    stages: Sequence[Mdh], outputs: Sequence[Buffer], numbers_too: bool = False
+) -> tuple[Anonymous, dict[Any, Any]]:
+    """With the way back. The float32 constants matter to the code, but not to the choice of a tile."""
     buffers = dict.fromkeys(buffer for mdh in stages for buffer in (*mdh.inputs, *mdh.outputs))
-    aliases = {buffer: type(buffer)(f"b{n}", buffer.dtype, buffer.size) for n, buffer in enumerate(buffers)}
+    aliases: dict[Any, Any] = {b: type(b)(f"b{n}", b.dtype, b.size) for n, b in enumerate(buffers)}
+    if numbers_too:  # no alias is whole, so none is taken for an index or a small power
+        numbers = find([store for mdh in stages for store in mdh.stores], Constant)
+        aliases |= {c: constant(n + 0.5, c.dtype) for n, c in enumerate(numbers) if c.dtype == "float32"}
     renamed = Anonymous(tuple(mdh.substituted(aliases) for mdh in stages), tuple(aliases[b] for b in outputs))
-    return renamed, {alias: buffer for buffer, alias in aliases.items()}
+    return renamed, {alias: own for own, alias in aliases.items()}

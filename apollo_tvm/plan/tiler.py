@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.hardware import Cpu, Hardware
@@ -24,20 +25,16 @@ NEIGHBOUR = Refusal("neighbour", "however they are cut, a tile needs the results
 
 @dataclass(frozen=True)
 class Loop:
-    """Most are only compared, so a loop gets its own buffers back when it is used."""
+    """Most are only compared, so a loop gets its own buffers and numbers back when it is used."""
 
     shared: TileGroup
-    buffers: Mapping[Buffer, Buffer]
+    own: Mapping[Any, Any]
     seconds: float
 
     @cached_property
     def tiling(self) -> TileGroup:
-        stages = tuple(
-            replace(stage, mdh=stage.mdh.substituted(self.buffers)) for stage in self.shared.stages
-        )
-        return replace(
-            self.shared, stages=stages, outputs=tuple(self.buffers[b] for b in self.shared.outputs)
-        )
+        stages = tuple(replace(stage, mdh=stage.mdh.substituted(self.own)) for stage in self.shared.stages)
+        return replace(self.shared, stages=stages, outputs=tuple(self.own[b] for b in self.shared.outputs))
 
 
 class Tiler:
@@ -50,9 +47,9 @@ class Tiler:
             return Refusal("size", f"a kernel holds at most {MAX_STAGES} stages")
         if len(stages) > 1 and any(mdh.iterations == 0 for mdh in stages):
             return Refusal("empty", "there is nothing to compute")
-        structure, buffers = anonymous(stages, outputs)
+        structure, own = anonymous(stages, outputs, numbers_too=True)
         found = self._known(structure, every)
-        return found if isinstance(found, Refusal) else Loop(found[0], buffers, found[1])
+        return found if isinstance(found, Refusal) else Loop(found[0], own, found[1])
 
     def loops(self, stages: Sequence[Mdh], outputs: Sequence[Buffer], every: bool = False) -> list[TileGroup]:
         """Those that fit. `every` adds larger tiles, and each choice of parameters."""
