@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.onnx_node import Node
+from apollo_tvm.frontend.onnx_folding import broadcast_shape
+from apollo_tvm.frontend.onnx_node import Converter, Node
 from apollo_tvm.frontend.onnx_shaping import expand_by_sizes
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
@@ -42,7 +42,7 @@ def _expand(node: Node) -> Expr | None:
     """A 1 in the wanted shape keeps the input's own length."""
     (x, wanted), shape, builder = node.inputs, node.static_shape(), node.builder
     if shape is not None and is_constant(wanted):
-        return R.broadcast_to(x, np.broadcast_shapes(shape, wanted.value.numpy().tolist()))
+        return R.broadcast_to(x, broadcast_shape(shape, wanted.value.numpy().tolist()))
     if (expanded := expand_by_sizes(node)) is not None:
         return expanded
     if is_constant(wanted) or not node.shapes_known:
@@ -145,7 +145,7 @@ def _refuse(what: str, applies: Callable[[Node], bool]) -> Callable[[Node], None
     return check
 
 
-CORRECTIONS: dict[str, Callable[[Node], Expr | None]] = {
+CORRECTIONS: dict[str, Converter] = {
     "AveragePool": _pool,
     "MaxPool": _pool,
     "LpPool": _pool,
@@ -162,5 +162,13 @@ CORRECTIONS: dict[str, Callable[[Node], Expr | None]] = {
     "ConvTranspose": _refuse("output_shape", lambda node: "output_shape" in node.attrs),
     "SpaceToDepth": _refuse("mode CRD", lambda node: node.attrs.get("mode") == b"CRD"),
     "RoiAlign": _refuse("mode max", lambda node: node.attrs.get("mode") == b"max"),
+    "Unique": _refuse(
+        "a third output without an axis",
+        lambda node: node.output_count > 2 and "axis" not in node.attrs and node.inputs[0].ty.ndim != 1,
+    ),
+    **dict.fromkeys(
+        "Add And Div Equal Greater Less Mul Or Sub Xor".split(),
+        _refuse("broadcasting along an axis, from before opset 7,", lambda node: "axis" in node.attrs),
+    ),
     "NonMaxSuppression": _refuse("the operator", lambda node: True),
 }

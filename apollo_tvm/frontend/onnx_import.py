@@ -1,4 +1,4 @@
-"""ONNX to Relax: TVM's importer, with shape arithmetic folded and wrong converters replaced."""
+"""ONNX to Relax: walk the graph, open its functions, and hand each node to our converter or to TVM's."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import io
 import math
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,172 +17,360 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from apollo_tvm.errors import FIX_SHAPES, ModelError
-from apollo_tvm.frontend.onnx_node import Node
+from apollo_tvm.frontend import onnx_functions as functions
+from apollo_tvm.frontend.onnx_folding import BROADCASTING, SMALL, broadcast_shape, evaluate
+from apollo_tvm.frontend.onnx_node import Node, results
 from apollo_tvm.frontend.onnx_operators import CONVERTERS
-from apollo_tvm.frontend.onnx_sizes import SIZE_OPERATORS, is_symbolic, plain_if_fixed, run_node, run_on_sizes
-from apollo_tvm.frontend.sizes import emit_named, shape_of, size_tensor
+from apollo_tvm.frontend.onnx_sizes import is_symbolic
+from apollo_tvm.frontend.open_dimensions import Meeting, meetings, unified
+from apollo_tvm.frontend.sizes import emit_named, size_tensor
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import is_constant, known_shape, op_name
-from relay_passes.expr.index import product
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 
-_FOLDED = frozenset(
-    "And CastLike Ceil Constant ConstantOfShape Floor Not Or Pow Range Reciprocal Sqrt".split()
-)
-"""With `SIZE_OPERATORS`, what shapes are computed with."""
-_SMALL = 1024  # elements; larger constants are left to Simplify
-_DEFAULT_DOMAINS = ("", "ai.onnx")
+MOST_OPENED_NODES = 100_000  # of functions and unrolled loops, which a small file can nest without end
+DEEPEST_NESTING = 64
+_MICROSOFT = "com.microsoft"
+_TVM_OPERATORS = frozenset(onnx_frontend._get_convert_map())
+_UNKNOWN = object()  # the value of whatever follows a refused node
+
+
+class _AlreadyRefused(Exception):
+    """A node further in was refused, and is listed."""
+
+
+class _TooLarge(Exception):
+    """It ends the import of the whole outermost node."""
 
 
 def import_onnx(model: onnx.ModelProto, signature: Signature) -> tvm.IRModule:
-    opset = next((entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), 1)
-    _refuse_unsupported(model.graph, opset)
-    sizes: dict[str, tirx.Var] = {}
-    shapes = {
-        each.name: [
-            d if isinstance(d, int) else sizes.setdefault(d, tirx.Var(d, "int64")) for d in each.shape or ()
-        ]
-        for each in signature.inputs
-    }
+    """`ModelError` lists every node that cannot be imported."""
     # TVM's importer prints and warns about things that we report, or have already handled.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        importer = _Importer(shapes)
+        while True:
+            importer = _Importer(model, signature)
+            try:
+                module = importer.module()
+                if not importer.meetings:
+                    return module
+            except ModelError:
+                if not importer.meetings:
+                    raise
+            signature = unified(signature, importer.meetings)
+
+
+class _Importer(onnx_frontend.ONNXGraphImporter):
+    _nodes: dict[str, Any]
+    """What each name in scope stands for. An initializer that we cannot hold stands for the reason."""
+
+    def __init__(self, model: onnx.ModelProto, signature: Signature) -> None:
+        super().__init__({}, "float32", sanitize=False)
+        self._model, self._signature = model, signature
+        self._opsets = {"": 1} | functions.opsets_of(model)
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+        self._sizes: dict[Any, np.ndarray] = {}
+        self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
+        self._opened_nodes = 0
+        self._refusals: dict[str, None] = {}
+        self._hint = ""
+        self.meetings: list[Meeting] = []
+
+    def module(self) -> tvm.IRModule:
+        graph, sizes = self._model.graph, dict[str, tirx.Var]()
+        for each in self._signature.inputs:
+            shape = [
+                d if isinstance(d, int) else sizes.setdefault(d, tirx.Var(d, "int64"))
+                for d in each.shape or ()
+            ]
+            held = each.dtype in VALUE_TYPES
+            self._nodes[each.name] = self._new_var(each.name, shape, each.dtype) if held else each.dtype
+        parameters = [value for value in self._nodes.values() if isinstance(value, relax.Var)]
+        owners = (graph, *self._model.functions)
+        branches = any(node.op_type == "If" for owner in owners for node in functions.all_nodes(owner.node))
+        with self.bb.function("main", parameters, {"num_input": len(parameters)}):
+            with contextlib.nullcontext() if branches else self.bb.dataflow():
+                self._walk(graph)
+                outputs = [self._nodes.get(value.name) for value in graph.output]
+                complete = all(isinstance(value, relax.Expr) for value in outputs)
+                result = results(*outputs) if complete else relax.Tuple([])
+                result = result if branches else self.bb.emit_output(result)
+            self.bb.emit_func_output(result)
+        # Only now that its blocks are closed, or TVM logs a warning after our message.
+        if self._refusals:
+            raise ModelError(f"cannot import {'; '.join(self._refusals)}{self._hint * bool(sizes)}")
+        for each in self._signature.inputs:
+            if each.dtype not in VALUE_TYPES:
+                raise ModelError(f"input {each.name!r} is {each.dtype}, which is not supported")
+        for value, output in zip(graph.output, outputs, strict=True):
+            if output is None:
+                raise ModelError(f"nothing computes the output {value.name!r}")
+            if not isinstance(output, relax.Expr):
+                raise ModelError(f"output {value.name!r} is not a tensor of a supported type")
+        return self.bb.get()
+
+    def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        return self._run(graph, inputs, self._nodes)
+
+    def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
+        attrs["tvm_custom"] = {"name": operator, "num_outputs": 1}
+        operands = onnx_frontend.onnx_input(x if x is None else self.bb.normalize(x) for x in inputs)
+        return self._convert_operator(operator, operands, attrs, self.opset)
+
+    def _run(self, graph: onnx.GraphProto, inputs: Sequence[Any], visible: dict[str, Any]) -> list[Any]:
+        if len(inputs) != len(graph.input):
+            raise ValueError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
+        self._opened_nodes += len(graph.node) + 1
+        if self._opened_nodes > MOST_OPENED_NODES or len(self._path) > DEEPEST_NESTING:
+            raise _TooLarge(
+                f"functions and loops open into more than {MOST_OPENED_NODES:,} nodes, "
+                f"or nest more than {DEEPEST_NESTING} deep"
+            )
+        outer, listed = self._nodes, len(self._refusals)
+        self._nodes = visible | {value.name: given for value, given in zip(graph.input, inputs, strict=True)}
         try:
-            return importer.from_onnx(model.graph, opset)
-        except ModelError:
-            importer.bb._end_block()  # or TVM logs a warning about it after our message
-            raise
+            self._walk(graph)
+            outputs = [self._nodes.get(value.name) for value in graph.output]
+        finally:
+            self._nodes = outer
+        if len(self._refusals) > listed or any(value is _UNKNOWN for value in outputs):
+            raise _AlreadyRefused
+        if not all(isinstance(value, relax.Expr) for value in outputs):
+            raise ValueError("its body does not compute all of its outputs")
+        return outputs
+
+    def _walk(self, graph: onnx.GraphProto) -> None:
+        for tensor in graph.initializer:
+            self._nodes[tensor.name] = _initial_value(tensor)
+        for node in graph.node:
+            with self._inside(node):
+                if not self._import_or_refuse(node):
+                    self._nodes.update((name, _UNKNOWN) for name in node.output if name)
+
+    @contextlib.contextmanager
+    def _inside(self, node: onnx.NodeProto) -> Iterator[None]:
+        self._path.append(node)
+        try:
+            yield
+        finally:
+            self._path.pop()
+
+    def _import_or_refuse(self, node: onnx.NodeProto) -> bool:
+        if not self._knows(node) or any(self._nodes.get(name) is _UNKNOWN for name in node.input):
+            self._list_unknown_operators(node, set())
+            return False
+        try:
+            self._import(node)
+        except _AlreadyRefused:
+            return False
+        except Exception as error:  # TVM's converters refuse with every type of exception
+            if isinstance(error, _TooLarge) and len(self._path) > 1:
+                raise
+            self._refuse(node, _reason(error))
+            self._hint = f"; {FIX_SHAPES}"
+            for graph in functions.subgraphs(node):
+                self._list_unknown_in(graph.node, set())
+            return False
+        return True
+
+    def _list_unknown_operators(self, node: onnx.NodeProto, seen: set[Any]) -> None:
+        """All that can be told about a node whose inputs are not known."""
+        if not self._knows(node):
+            self._refuse(node, "the operator is not supported")
+        for graph in functions.subgraphs(node):
+            self._list_unknown_in(graph.node, seen)
+        if (key := _key(node)) in self._functions and key not in seen and len(self._path) < DEEPEST_NESTING:
+            seen.add(key)
+            self._list_unknown_in(self._functions[key].node, seen)
+
+    def _list_unknown_in(self, nodes: Sequence[onnx.NodeProto], seen: set[Any]) -> None:
+        for node in nodes:
+            with self._inside(node):
+                self._list_unknown_operators(node, seen)
+
+    def _refuse(self, node: onnx.NodeProto, reason: str) -> None:
+        place = " in ".join(map(_describe, reversed(self._path)))
+        domain = functions.domain_of(node)
+        opset = f"opset {self._opsets.get(domain, 1)}" + f" of {domain}" * bool(domain)
+        self._refusals[f"{place} ({opset}): {reason}"] = None
+
+    def _knows(self, node: onnx.NodeProto) -> bool:
+        defined = _key(node) in self._functions or functions.defining_schema(node, self._opsets) is not None
+        return defined or _has_converter(node)
+
+    def _import(self, node: onnx.NodeProto) -> None:
+        if missing := [name for name in node.input if name and name not in self._nodes]:
+            raise ValueError(f"it reads {missing[0]!r}, which nothing before it defines")
+        for name in filter(None, node.input):
+            _check_type(self._nodes[name])
+        self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
+        if _key(node) in self._functions:
+            self._call(node, self._functions[_key(node)])
+        elif not _has_converter(node):
+            self._call_definition(node)
+        elif node.op_type == "If":
+            self._branch(node)
+        elif not self._fold(node):
+            self._convert_or_open(node)
+        for name in filter(None, node.output):
+            _check_type(self._nodes[name])
+
+    def _convert_or_open(self, node: onnx.NodeProto) -> None:
+        """Where a converter lacks an attribute or a type, the operator's definition may serve."""
+        try:
+            self._construct_nodes(onnx.GraphProto(node=[node]))
+        except Exception as error:  # as above
+            if functions.defining_schema(node, self._opsets) is None:
+                raise
+            listed = dict(self._refusals)
+            try:
+                self._call_definition(node)
+            except (_AlreadyRefused, NotImplementedError):
+                self._refusals = listed
+                raise error from None
+        prefix = "".join(f"{outer.output[0]}/" for outer in self._path[:-1])
+        for name in node.output:
+            value: Any = self._nodes.get(name)
+            if op_name(value) and isinstance(value.ty, relax.TensorType):
+                self._nodes[name] = emit_named(self.bb, value, prefix + name)
+
+    def _call_definition(self, node: onnx.NodeProto) -> None:
+        schema, opset = functions.defining_schema(node, self._opsets), self._opsets[functions.domain_of(node)]
+        inputs = [self._nodes[name] if name else None for name in node.input]
+        self._call(node, functions.operator_function(schema, node, inputs, opset))
+
+    def _call(self, node: onnx.NodeProto, function: onnx.FunctionProto) -> None:
+        inputs, outer = [self._nodes[name] for name in node.input if name], self._opsets
+        self._opsets = outer | functions.opsets_of(function)
+        try:
+            outputs = self._run(functions.body_for(function, node), inputs, {})
+        finally:
+            self._opsets = outer
+        self._nodes.update(zip(filter(None, node.output), outputs, strict=True))
+
+    def _branch(self, node: onnx.NodeProto) -> None:
+        """Exporters test shapes with `If`, and the branch not taken may not even be valid."""
+        condition, graphs = self._nodes[node.input[0]], {each.name: each.g for each in node.attribute}
+        branches = graphs["then_branch"], graphs["else_branch"]
+        if is_constant(condition):
+            outputs = self.run(branches[not condition.value.numpy().item()], [])
+        elif self.bb.current_block_is_dataflow():
+            raise NotImplementedError("its condition is known only at run time")
+        else:
+            if condition.ty.ndim:
+                condition = self.bb.emit(relax.op.reshape(condition, []))
+            scopes = list(map(self._scope, branches))
+            if None in scopes:
+                raise _AlreadyRefused
+            chosen, count = self.bb.emit(relax.If(condition, *scopes)), len(node.output)
+            outputs = [chosen] if count == 1 else [self.bb.emit(chosen[n]) for n in range(count)]
+        self._nodes.update(zip(node.output, outputs, strict=True))
+
+    def _scope(self, branch: onnx.GraphProto) -> relax.SeqExpr | None:
+        self.bb._begin_binding_block()
+        try:
+            result = self.bb.emit(results(*self.run(branch, [])))
+        except _AlreadyRefused:
+            return None
+        finally:
+            block = self.bb._end_block()
+        return relax.SeqExpr([block], result)
+
+    def _fold(self, node: onnx.NodeProto) -> bool:
+        """Shapes must be known by the time that a Reshape or a Slice is converted."""
+        arrays = None if node.domain == _MICROSOFT else evaluate(node, self._nodes, self._sizes, self.opset)
+        if arrays is None:
+            return False
+        for name, array in zip(node.output, arrays, strict=True):
+            if (
+                is_symbolic(array) and node.op_type != "Constant"
+            ):  # dead code, unless the graph computes with it
+                self._nodes[name] = size_tensor(self.bb, array)
+                self._sizes[self._nodes[name]] = array
+            else:
+                self._nodes[name] = _constant(array)
+        return True
+
+    # What follows overrides TVM's importer.
+
+    @property
+    def opset(self) -> int:
+        return self._opsets[""]
+
+    @opset.setter
+    def opset(self, _: int | None) -> None:
+        """It follows the function that is being imported."""
+
+    def _parse_attr(self, attributes: Sequence[onnx.AttributeProto]) -> dict[str, Any]:
+        """An empty list, which TVM refuses, says no more than a missing one."""
+        values = {each.name: onnx.helper.get_attribute_value(each) for each in attributes}
+        return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v != []}
+
+    def _convert_operator(self, op_name: str, inputs: Any, attrs: dict[str, Any], opset: int) -> relax.Expr:
+        inputs = onnx_frontend.onnx_input(map(_constant_if_empty, inputs))
+        if _grows(op_name, inputs):  # TVM's converters would fold it, whatever its size
+            inputs = onnx_frontend.onnx_input(map(self.bb.emit, inputs))
+        node = Node(self.bb, list(inputs), attrs, opset, self._sizes, self)
+        for converter in CONVERTERS.get(op_name, ()):
+            if (result := converter(node)) is not None:
+                return self.bb.normalize(result)
+        return super()._convert_operator(op_name, inputs, attrs, opset)
 
 
-def _refuse_unsupported(graph: onnx.GraphProto, opset: int) -> None:
-    known = {"If", *onnx_frontend._get_convert_map(), *CONVERTERS}
-    domains = (*_DEFAULT_DOMAINS, "com.microsoft")
-    unknown = [node for node in graph.node if node.op_type not in known or node.domain not in domains]
-    if unknown:
-        raise ModelError(f"unsupported operators (opset {opset}): {', '.join(map(_describe, unknown))}")
+def _key(node: onnx.NodeProto) -> tuple[str, str, str]:
+    return node.domain, node.op_type, node.overload
 
 
 def _describe(node: onnx.NodeProto) -> str:
     return f"{node.op_type} {node.name or (node.output[0] if node.output else '')!r}"
 
 
-class _Importer(onnx_frontend.ONNXGraphImporter):
-    _nodes: dict[str, Any]
-
-    def __init__(self, shapes: dict[str, list[Any]]) -> None:
-        super().__init__(shapes, "float32", sanitize=False)
-        self._sizes: dict[Any, np.ndarray] = {}
-
-    @property
-    def _has_open_dimensions(self) -> bool:
-        return any(isinstance(extent, tirx.Var) for shape in self._shape.values() for extent in shape)
-
-    def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
-        """Done before importing."""
-
-    def _construct_nodes(self, graph: onnx.GraphProto) -> None:
-        for node in graph.node:
-            if missing := [name for name in node.input if name and name not in self._nodes]:
-                raise ModelError(f"{_describe(node)} reads {missing[0]!r}, which nothing before it defines")
-            try:
-                if node.op_type == "If" and is_constant(self._nodes[node.input[0]]):
-                    self._inline_branch(node)
-                elif not self._fold(node):
-                    super()._construct_nodes(onnx.GraphProto(node=[node]))
-                    self._name_outputs(node)
-                for name in filter(None, (*node.input, *node.output)):
-                    _check_type(self._nodes[name])
-            except Exception as error:  # TVM's converters refuse with every type of exception
-                problem = f"cannot import {_describe(node)} (opset {self.opset}): {_reason(error)}"
-                raise ModelError(problem + f"; {FIX_SHAPES}" * self._has_open_dimensions) from error
-        if missing := [value.name for value in graph.output if value.name not in self._nodes]:
-            raise ModelError(f"nothing computes the output {missing[0]!r}")
-
-    def _convert_operator(self, op_name: str, inputs: Any, attrs: dict[str, Any], opset: int) -> relax.Expr:
-        converter = CONVERTERS.get(op_name)
-        result = converter(Node(self.bb, list(inputs), attrs, opset, self._sizes)) if converter else None
-        if result is None:
-            return super()._convert_operator(op_name, inputs, attrs, opset)
-        return self.bb.normalize(result)
-
-    def _inline_branch(self, node: onnx.NodeProto) -> None:
-        """Exporters test shapes with `If`, and the branch not taken may not even be valid."""
-        taken = "then_branch" if self._nodes[node.input[0]].value.numpy().item() else "else_branch"
-        branch = next(each.g for each in node.attribute if each.name == taken)
-        outer = dict(self._nodes)
-        self._parse_graph_initializers(branch)
-        self._construct_nodes(branch)
-        results = [self._nodes[value.name] for value in branch.output]
-        self._nodes = outer | dict(zip(node.output, results, strict=True))
-
-    def _name_outputs(self, node: onnx.NodeProto) -> None:
-        for name in node.output:
-            value: Any = self._nodes.get(name)
-            if op_name(value) and isinstance(value.ty, relax.TensorType):
-                self._nodes[name] = emit_named(self.bb, value, name)
-
-    def _fold(self, node: onnx.NodeProto) -> bool:
-        """Shapes must be known by the time that a Reshape or a Slice is converted."""
-        results = self._evaluate(node)
-        if results is None:
-            return False
-        for name, result in zip(node.output, results, strict=True):
-            if is_symbolic(result):  # the tensor is dead code, unless the graph computes with it
-                self._nodes[name] = size_tensor(self.bb, result)
-                self._sizes[self._nodes[name]] = result
-            else:
-                self._nodes[name] = relax.const(tvm.runtime.tensor(result))
-        return True
-
-    def _evaluate(self, node: onnx.NodeProto) -> list[np.ndarray] | None:
-        if node.op_type in ("Shape", "Size"):
-            return _measure(node, self._nodes[node.input[0]])
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            return [onnx.numpy_helper.to_array(node.attribute[0].t)]
-        if node.op_type not in _FOLDED and node.op_type not in SIZE_OPERATORS:
-            return None
-        values = {name: self._nodes[name] for name in node.input if name}
-        arrays = {n: self._sizes[v] if v in self._sizes else _small_array(v) for n, v in values.items()}
-        if any(array is None for array in arrays.values()) or _growth(node, arrays) > _SMALL:
-            return None
-        if not any(map(is_symbolic, arrays.values())):
-            return run_node(node, arrays, self.opset)
-        return run_on_sizes(node, arrays, self.opset) if node.op_type in SIZE_OPERATORS else None
+def _has_converter(node: onnx.NodeProto) -> bool:
+    """TVM's Attention is Microsoft's, which has only the name in common with ONNX's."""
+    if node.domain == _MICROSOFT:
+        return node.op_type in _TVM_OPERATORS
+    known = node.op_type in _TVM_OPERATORS or node.op_type in CONVERTERS or node.op_type == "If"
+    return known and not functions.domain_of(node) and node.op_type != "Attention"
 
 
-def _measure(node: onnx.NodeProto, value: Any) -> list[np.ndarray] | None:
-    if known_shape(value) is None:
-        return None
-    attrs, shape = {each.name: each.i for each in node.attribute}, shape_of(value)
-    lengths = product(shape) if node.op_type == "Size" else shape[attrs.get("start", 0) : attrs.get("end")]
-    return [plain_if_fixed(np.array(lengths, object))]
+def _initial_value(tensor: onnx.TensorProto) -> Any:
+    try:
+        return _constant(onnx.numpy_helper.to_array(tensor))
+    except (ValueError, TypeError, KeyError) as error:
+        return f"the damaged weight {tensor.name!r} ({_reason(error)})"
+
+
+def _constant(array: np.ndarray) -> Any:
+    if array.dtype.name not in VALUE_TYPES:
+        return "text" if array.dtype.kind in "OSU" else array.dtype.name
+    return relax.const(tvm.runtime.tensor(array))
+
+
+def _constant_if_empty(value: Any) -> Any:
+    """An empty list of axes or sizes is known, even if it is an input."""
+    shape = None if not isinstance(value, relax.Var) else known_shape(value)
+    empty = shape is not None and len(shape) == 1 and isinstance(shape[0], tirx.IntImm) and not shape[0].value
+    return _constant(np.zeros(0, np.int64)) if empty and dtype_of(value) == "int64" else value
+
+
+def _grows(operator: str, inputs: Sequence[Any]) -> bool:
+    if (operator != "Concat" and operator not in BROADCASTING) or not all(map(is_constant, inputs)):
+        return False
+    shapes = [tuple(value.value.shape) for value in inputs]
+    return operator == "Concat" or math.prod(broadcast_shape(*shapes)) > max(SMALL, *map(math.prod, shapes))
 
 
 def _check_type(value: Any) -> None:
     """TVM's 8-bit floats and sub-byte types neither round nor saturate as ONNX's do."""
     typed = isinstance(getattr(value, "ty", None), relax.TensorType) and value.ty.dtype is not None
-    if typed and dtype_of(value) not in VALUE_TYPES:
-        raise NotImplementedError(f"{dtype_of(value)} is not supported")
+    if isinstance(value, str) or (typed and dtype_of(value) not in VALUE_TYPES):
+        raise NotImplementedError(f"{dtype_of(value) if typed else value} is not supported")
 
 
 def _reason(error: Exception) -> str:
-    """The first line, with TVM's dump of an operator's fields cut down to its name."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return re.sub(r'ir\.Op\(.*?name="([\w.]+)".*?\)(?=,? [a-z]+ )', r"\1", lines[0])
-
-
-def _small_array(value: Any) -> Any:
-    return value.value.numpy() if is_constant(value) and math.prod(value.value.shape) <= _SMALL else None
-
-
-def _growth(node: onnx.NodeProto, arrays: dict[str, Any]) -> float:
-    """How many elements the operators that make much from little would produce."""
-    if node.op_type in ("ConstantOfShape", "Expand", "Range") and any(map(is_symbolic, arrays.values())):
-        return math.inf
-    if node.op_type in ("ConstantOfShape", "Expand"):
-        return math.prod(arrays[node.input[-1]].tolist())
-    if node.op_type == "Range":
-        start, stop, step = (arrays[name].item() for name in node.input)
-        return float((stop - start) / step)
-    return 0
+    """The first line, without TVM's failed condition, and with its dump of an operator cut to the name."""
+    line = (str(error).strip().splitlines() or [type(error).__name__])[0]
+    if isinstance(error, AttributeError | LookupError):
+        return f"these inputs and attributes are not supported ({type(error).__name__}: {line})"
+    line = re.sub(r"^Check failed: .*?(?: is false| vs\. .*?\)) ?: (?=.)", "", line)
+    return re.sub(r'ir\.Op\(.*?name="([\w.]+)".*?\)(?=,? [a-z]+ )', r"\1", line).rstrip(".")

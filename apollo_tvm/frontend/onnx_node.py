@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
+import onnx
 from tvm import relax, tirx
 
 from relay_passes.bindings import is_constant, known_shape
 from relay_passes.expr.index import Index, as_index
 from relay_passes.expr.parse import dtype_of
+
+
+class Importer(Protocol):
+    def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
+        """Another ONNX operator, of the node's own opset."""
+
+    def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        """The outputs of a subgraph, whose nodes are emitted in place."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +33,11 @@ class Node:
     opset: int
     sizes: Mapping[Any, np.ndarray]
     """The elements of those integer tensors that hold symbolic sizes."""
+    importer: Importer
+
+    @property
+    def output_count(self) -> int:
+        return int(self.attrs["tvm_custom"]["num_outputs"])
 
     def optional(self, number: int) -> Any:
         return self.inputs[number] if number < len(self.inputs) else None
@@ -55,3 +69,11 @@ class Node:
         if shape is None or not all(isinstance(extent, tirx.IntImm) for extent in shape[first_axis:]):
             return None
         return list(map(int, shape[first_axis:]))
+
+
+Converter = Callable[[Node], relax.Expr | None]
+
+
+def results(*outputs: relax.Expr) -> relax.Expr:
+    """TVM's importer does not unpack a tuple of one."""
+    return outputs[0] if len(outputs) == 1 else relax.Tuple(outputs)

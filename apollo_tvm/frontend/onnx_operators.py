@@ -3,35 +3,24 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 
-import numpy as np
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.onnx_additions import ADDITIONS
 from apollo_tvm.frontend.onnx_corrections import CORRECTIONS
-from apollo_tvm.frontend.onnx_node import Node
+from apollo_tvm.frontend.onnx_loops import LOOPS
+from apollo_tvm.frontend.onnx_node import Converter, Node
+from apollo_tvm.frontend.onnx_recurrent import RECURRENT
 from apollo_tvm.frontend.onnx_resize import convert_resize
+from apollo_tvm.frontend.onnx_run_time import AT_RUN_TIME
 from apollo_tvm.frontend.onnx_shaping import SHAPING, slice_by_sizes
 from apollo_tvm.frontend.onnx_slice import convert_slice
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
-
-
-def _shape(node: Node) -> Expr | None:
-    """In a branch of an `If`; elsewhere the importer evaluates it."""
-    shape = node.static_shape()
-    if shape is None:
-        return None
-    return relax.const(np.array(shape[node.attrs.get("start", 0) : node.attrs.get("end")], np.int64), "int64")
-
-
-def _size(node: Node) -> Expr | None:
-    shape = node.static_shape()
-    return None if shape is None else relax.const(math.prod(shape), "int64")
 
 
 def _layer_norm(node: Node) -> Expr:
@@ -63,7 +52,7 @@ def _instance_norm(node: Node) -> Expr:
     return R.nn.instance_norm(*node.inputs, 1, axes, node.attrs.get("epsilon", 1e-5))
 
 
-def _chain(operator: Callable[[Expr, Expr], Expr]) -> Callable[[Node], Expr | None]:
+def _chain(operator: Callable[[Expr, Expr], Expr]) -> Converter:
     """TVM would stack the operands and reduce over the stack."""
     return lambda node: functools.reduce(operator, node.inputs) if node.shapes_known else None
 
@@ -101,12 +90,8 @@ def _slice(node: Node) -> Expr | None:
     return convert_slice(node.builder, node.inputs[0], *bounds, None)
 
 
-CONVERTERS: dict[str, Callable[[Node], Expr | None]] = {
-    **CORRECTIONS,
-    **SHAPING,
-    "Shape": _shape,
+_FUSING: dict[str, Converter] = {
     "InstanceNormalization": _instance_norm,
-    "Size": _size,
     "Resize": convert_resize,
     "LayerNormalization": _layer_norm,
     "GroupNormalization": _group_norm,
@@ -117,3 +102,6 @@ CONVERTERS: dict[str, Callable[[Node], Expr | None]] = {
     "Pow": _pow,
     "Slice": _slice,
 }
+_TABLES = (AT_RUN_TIME, CORRECTIONS, SHAPING, ADDITIONS, LOOPS, RECURRENT, _FUSING)
+CONVERTERS = {name: [t[name] for t in _TABLES if name in t] for table in _TABLES for name in table}
+"""Each operator's converters, in the order in which they are tried. TVM's comes last."""

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+import math
+from typing import Any
 
 import numpy as np
 import onnx
 import tvm
-from tvm import relax
+from tvm import relax, te
 from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
-from apollo_tvm.frontend.onnx_node import Node
+from apollo_tvm.frontend.onnx_node import Converter, Node
 from apollo_tvm.frontend.sizes import Length, require, shape_expr, shape_of
+from relay_passes.bindings import is_constant
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, product
 from relay_passes.expr.parse import dtype_of
 
@@ -23,7 +25,7 @@ _NO_BOUND = 2**31 - 1  # and anything beyond: how exporters write an open end
 
 def _reshape(node: Node) -> Expr | None:
     wanted = node.lengths(1)
-    if wanted is None or not node.is_symbolic:
+    if wanted is None or not node.shapes_known or not (node.is_symbolic or node.attrs.get("allowzero")):
         return None
     own = shape_of(node.inputs[0])
     if not node.attrs.get("allowzero"):
@@ -31,11 +33,10 @@ def _reshape(node: Node) -> Expr | None:
     known = product(length for length in wanted if length.value != -1)
     rest = product(own).exact_quotient(known) or product(own) // known
     shape = [rest if length.value == -1 else length for length in wanted]
-    return (
-        R.zeros(shape_expr(shape), dtype_of(node.inputs[0]))
-        if ZERO in shape
-        else R.reshape(node.inputs[0], shape_expr(shape))
-    )
+    if ZERO not in shape:
+        return R.reshape(node.inputs[0], shape_expr(shape))
+    require(node.builder, product(own), 0, "an empty reshape")
+    return R.zeros(shape_expr(shape), dtype_of(node.inputs[0]))  # Relax reads a 0 as "keep"
 
 
 def expand_by_sizes(node: Node) -> Expr | None:
@@ -58,7 +59,17 @@ def _constant_of_shape(node: Node) -> Expr | None:
     return R.broadcast_to(relax.const(tvm.runtime.tensor(value)), shape_expr(shape))
 
 
+def _float_range(node: Node) -> Expr:
+    """TVM would make it a constant, whatever its length."""
+    start, stop, delta = (float(each.value.numpy().item()) for each in node.inputs)
+    counted = views.arange(node.builder, 0, 1, max(math.ceil((stop - start) / delta), 0))
+    steps = R.multiply(R.astype(counted, "float64"), relax.const(delta, "float64"))
+    return R.astype(R.add(steps, relax.const(start, "float64")), dtype_of(node.inputs[0]))
+
+
 def _range(node: Node) -> Expr | None:
+    if all(map(is_constant, node.inputs)) and "float" in dtype_of(node.inputs[0]):
+        return _float_range(node)
     start, stop, delta = map(node.lengths, range(3))
     if start is None or stop is None or delta is None or not (step := delta[0].value):
         return None
@@ -69,7 +80,12 @@ def _range(node: Node) -> Expr | None:
 
 def _tile(node: Node) -> Expr | None:
     times = node.lengths(1)
-    return views.tile(node.inputs[0], times) if times is not None and node.shapes_known else None
+    if times is None or not node.shapes_known:
+        return None
+    if ZERO in times:
+        shape = [count * length for count, length in zip(times, shape_of(node.inputs[0]), strict=True)]
+        return R.zeros(shape_expr(shape), dtype_of(node.inputs[0]))
+    return views.tile(node.inputs[0], times)
 
 
 def _split(node: Node) -> Expr | None:
@@ -77,7 +93,7 @@ def _split(node: Node) -> Expr | None:
     sizes = node.lengths(1) if node.optional(1) is not None else node.attrs.get("split")
     if not node.shapes_known or (sizes is None and node.optional(1) is not None):
         return None
-    x, count = node.inputs[0], node.attrs["tvm_custom"]["num_outputs"]
+    x, count = node.inputs[0], node.output_count
     axis = node.attrs.get("axis", 0) % x.ty.ndim
     length = shape_of(x)[axis]
     sizes = [length.ceildiv(count)] * count if sizes is None else sizes
@@ -151,8 +167,10 @@ def _gather_elements(node: Node) -> Expr | None:
 
 
 def _gather_nd(node: Node) -> Expr | None:
-    if not node.shapes_known or node.attrs.get("batch_dims"):
+    if not node.shapes_known:
         return None
+    if node.attrs.get("batch_dims"):
+        return _gather_nd_in_batches(node)
     (x, indices), last = node.inputs, node.inputs[1].ty.ndim - 1
     count = shape_of(indices)[last].value
     if not count:
@@ -161,14 +179,24 @@ def _gather_nd(node: Node) -> Expr | None:
     return views.gather(node.builder, x, [node.builder.emit(R.squeeze(each, [last])) for each in columns], 0)
 
 
-def _cumsum(node: Node) -> Expr | None:
-    axis, x = node.lengths(1), node.inputs[0]
-    if axis is None or not node.shapes_known or node.attrs.get("exclusive") or node.attrs.get("reverse"):
-        return None
-    return views.running_sum(node.builder, x, axis[0].hint % x.ty.ndim)
+def _gather_nd_in_batches(node: Node) -> Expr:
+    (x, indices), batch = node.inputs, node.attrs["batch_dims"]
+    for taken, length in zip(shape_of(indices)[:batch], shape_of(x), strict=False):
+        require(node.builder, taken, length, "gather's indices")
+
+    def gather(data: te.Tensor, positions: te.Tensor) -> te.Tensor:
+        last, count = len(positions.shape) - 1, int(positions.shape[-1])
+
+        def element(*i: Any) -> Any:
+            found = (views.from_the_end(positions(*i[:last], n), data.shape[batch + n]) for n in range(count))
+            return data(*i[:batch], *found, *i[last:])
+
+        return te.compute([*positions.shape[:last], *data.shape[batch + count :]], element, "gather")
+
+    return node.builder.call_te(gather, x, indices)
 
 
-SHAPING: dict[str, Callable[[Node], Expr | None]] = {
+SHAPING: dict[str, Converter] = {
     "Reshape": _reshape,
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
@@ -178,5 +206,4 @@ SHAPING: dict[str, Callable[[Node], Expr | None]] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
-    "CumSum": _cumsum,
 }

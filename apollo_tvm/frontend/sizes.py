@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,13 @@ from tvm.relax import op as R
 
 from apollo_tvm.errors import ModelError
 from relay_passes.bindings import known_shape
-from relay_passes.expr.index import Atom, Index, Least, Quotient, Size, as_index
+from relay_passes.expr.index import Atom, Index, Least, Quotient, Size, as_index, product
 from relay_passes.expr.parse import parse_shape
 
 Length = Index | int
+Computed = tuple[Sequence[Any], Sequence[Any]]
+"""TIR expressions: lengths, and the conditions under which they are valid."""
+_MOST_LENGTHS = 64
 
 
 def shape_of(tensor: relax.Expr) -> list[Index]:
@@ -63,6 +66,41 @@ def size_tensor(builder: relax.BlockBuilder, lengths: np.ndarray) -> relax.Expr:
         return te.compute([tirx.const(n, "int64") for n in lengths.shape], element, "sizes")
 
     return builder.emit_te(sizes, shape_expr(list(lengths.flat)))
+
+
+def lengths_at_run_time(
+    builder: relax.BlockBuilder,
+    rule: Callable[..., Computed],
+    known: Sequence[Length],
+    tensors: Sequence[relax.Expr],
+) -> list[Index]:
+    """New sizes for the lengths of `rule(known, *elements of each tensor)`.
+
+    A negative length or a false condition fails a gather, which kernels report as a wrong input.
+    """
+    tensors = list(map(builder.normalize, tensors))
+    counts = [product(shape_of(tensor)).value for tensor in tensors]
+    if any(count is None or count > _MOST_LENGTHS for count in counts):
+        raise NotImplementedError(f"a list of sizes or axes must have a fixed length, up to {_MOST_LENGTHS}")
+
+    def compute(zero: te.Tensor, shape: Any, *lists: te.Tensor) -> te.Tensor:
+        elements = ([each[n] for n in range(int(each.shape[0]))] for each in lists)
+        lengths, conditions = rule([shape[n] for n in range(len(known))], *elements)
+        valid = tirx.all(tirx.const(True, "bool"), *conditions, *(length >= 0 for length in lengths))
+
+        def element(i: Any) -> Any:
+            result = tirx.const(0, "int64")
+            for number, length in enumerate(lengths):
+                result = tirx.Select(i == number, length.astype("int64"), result)
+            return result + zero[1 - valid.astype("int64")]
+
+        return te.compute([len(lengths) + 1], element, "lengths")
+
+    flat = [builder.emit(R.reshape(tensor, [count])) for tensor, count in zip(tensors, counts, strict=True)]
+    computed = builder.emit_te(compute, relax.const([0], "int64"), shape_expr([*known, 0]), *flat)
+    sizes = [tirx.Var(f"computed{n}", "int64") for n in range(int(computed.ty.shape[0]))]
+    builder.match_cast(builder.emit(R.tensor_to_shape(computed)), relax.ShapeType(sizes))
+    return list(parse_shape(sizes[:-1]))
 
 
 def require(builder: relax.BlockBuilder, low: Length, high: Length, name: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax, te, tirx, topi
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -67,9 +67,22 @@ def take_range(x: Expr, axis: int, start: Index, stop: Index, step: int = 1) -> 
     return R.strided_slice(x, [axis], [size_expr(start)], [size_expr(stop)], [step], assume_inbound=True)
 
 
+def reshape(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Length]) -> Expr:
+    """To lengths whose product the caller has checked."""
+
+    def compute(data: te.Tensor, lengths: Any) -> te.Tensor:
+        return topi.reshape(data, [lengths[n] for n in range(len(shape))])
+
+    return builder.emit_te(
+        compute, builder.normalize(x), shape_expr([*shape, 0]), primfunc_name_hint="reshape"
+    )
+
+
 def tile(x: Expr, times: Sequence[Length]) -> Expr:
     lengths = [ONE] * (len(times) - x.ty.ndim) + shape_of(x)
     pairs = list(zip(times, lengths, strict=True))
+    if any((length * count).value == 0 for count, length in pairs):  # to a reshape, 0 means "keep this axis"
+        return R.zeros(shape_expr([length * count for count, length in pairs]), dtype_of(x))
     spaced = R.reshape(x, shape_expr([n for length in lengths for n in (1, length)]))
     repeated = R.broadcast_to(spaced, shape_expr([n for pair in pairs for n in pair]))
     return R.reshape(repeated, shape_expr([length * count for count, length in pairs]))
@@ -98,7 +111,7 @@ def pad(
                 inside = [tirx.all(at[axis] >= 0, at[axis] < data.shape[axis]) for axis in padded]
                 return tirx.if_then_else(tirx.all(*inside), data(*at), outside())
             for axis in padded:
-                at[axis] = _folded_in(at[axis], data.shape[axis], mode, once[axis])
+                at[axis] = folded_in(at[axis], data.shape[axis], mode, once[axis])
             return data(*at)
 
         return te.compute(shape, element, "pad")
@@ -108,7 +121,7 @@ def pad(
     return builder.call_te(compute, x, fill, shape, starts, primfunc_name_hint="pad") if padded else x
 
 
-def _folded_in(at: Any, length: Any, mode: str, once: bool) -> Any:
+def folded_in(at: Any, length: Any, mode: str, once: bool) -> Any:
     last = length - 1
     if mode == "edge":
         return tirx.min(tirx.max(at, 0), last)
