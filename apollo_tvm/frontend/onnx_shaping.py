@@ -106,18 +106,20 @@ def _split(node: Node) -> Expr | None:
 
 
 def slice_by_sizes(node: Node) -> Expr | None:
-    """Forward slices with symbolic bounds or lengths, which are taken to need no clamping."""
+    """Flips and forward slices with symbolic bounds or lengths, which are taken to need no clamping."""
     starts, ends = node.lengths(1), node.lengths(2)
     if starts is None or ends is None or not node.is_symbolic:
         return None
     axes = node.lengths(3) if node.optional(3) is not None else list(map(as_index, range(len(starts))))
     steps = node.lengths(4) if node.optional(4) is not None else [ONE] * len(starts)
-    if axes is None or steps is None or any(step.value is None or step.value < 1 for step in steps):
+    if axes is None or steps is None or not all(map(_is_forward_or_flip, starts, ends, steps)):
         return None
     x = node.inputs[0]
     for start, end, named, step in zip(starts, ends, axes, steps, strict=True):
         axis = named.hint % x.ty.ndim
         length = shape_of(x)[axis]
+        if step.hint < 0:
+            x, start, end, step = node.builder.normalize(R.flip(x, axis)), ZERO, length, -step
         first, last = _bound(start, length), _bound(end, length)
         if first.value is not None and last.value is not None:
             last = greatest(first, last)
@@ -125,6 +127,11 @@ def slice_by_sizes(node: Node) -> Expr | None:
             x = views.take_range(node.builder.normalize(x), axis, first, last, step.hint)
             x = node.builder.normalize(x)
     return x
+
+
+def _is_forward_or_flip(start: Index, end: Index, step: Index) -> bool:
+    whole = start.value == -1 and end.value is not None and end.value <= -_NO_BOUND
+    return step.value is not None and (step.value > 0 or (step.value < 0 and whole))
 
 
 def _bound(bound: Index, length: Index) -> Index:
