@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from apollo_tvm.bench.against_stock import compare
+from apollo_tvm.cli.compare_stock import compare
 from apollo_tvm.errors import InputError, MeasuringError, ModelError
 
 if __name__ == "__main__":

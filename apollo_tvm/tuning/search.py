@@ -36,7 +36,6 @@ class Search:
         self._ratios: dict[str, list[float]] = {}
         """Each choice's times over the default's; empty for one that failed or is being measured."""
         self.seconds = self._prior.seconds(site.default)
-        self.spent = 0.0
 
     def __str__(self) -> str:
         stages = [stage.mdh for stage in self.site.stages]

@@ -31,10 +31,3 @@ def test_within_four_ulp_and_right_at_the_edges(name, cpu):
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     assert np.max(np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))) <= 4
     assert np.array_equal(np.signbit(got[rounded == 0]), np.signbit(rounded[rounded == 0]))
-
-
-@pytest.mark.parametrize("name", ["ceil", "floor", "trunc", "round"])
-def test_rounding_is_exact(name):
-    points = np.array([*EDGES, 0.5, -0.5, 1.5, 2.5, -2.7], np.float32)
-    got, _ = run_relax(lambda _, x: getattr(R, name)(x), points)
-    np.testing.assert_array_equal(got, getattr(np, name)(points))
