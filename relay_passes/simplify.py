@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from functools import partial
+
 import numpy as np
 import tvm
 from tvm import relax
@@ -12,10 +15,9 @@ from relay_passes.expr.evaluate import evaluate
 from relay_passes.expr.index import Size
 from relay_passes.expr.term import find
 from relay_passes.legalize import legalize
+from relay_passes.limits import FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_ITERATIONS, FOLDS_PER_WEIGHT
 from relay_passes.operations import Operation, Tensors, read_operation
 
-FOLDED_GROWTH = 1 << 16  # elements that a folded constant may have beyond its operands
-FOLDED_ITERATIONS = 1 << 22  # of a reduction, which NumPy holds in memory all at once
 _RESHAPES = ("reshape", "broadcast_to", "squeeze", "flatten", "astype")
 
 
@@ -26,9 +28,13 @@ def Simplify() -> tvm.transform.Pass:
     Constants are folded with NumPy: TVM's FoldConstant runs LLVM once per operator, expands
     broadcasts, and loses NaN.
     """
+
+    def fold(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        return rewrite_bindings(module, partial(_simplify, _Budget()))
+
     return tvm.transform.Sequential(
         [
-            tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, _simplify), 0, "Fold"),
+            tvm.transform.module_pass(fold, 0, "Fold"),
             relax.transform.CanonicalizeBindings(),
             relax.transform.EliminateCommonSubexpr(),
             relax.transform.CanonicalizeBindings(),
@@ -38,7 +44,25 @@ def Simplify() -> tvm.transform.Pass:
     )
 
 
-def _simplify(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+class _Budget:
+    """Keeps a small model from filling the memory with constants, each a little larger than the last."""
+
+    def __init__(self) -> None:
+        self._left = FOLDED_ELEMENTS
+        self._seen: set[relax.Expr] = set()
+
+    def allows(self, elements: int, operands: list[relax.Expr]) -> bool:
+        sizes = {each: math.prod(each.value.shape) for each in operands}
+        self._left += FOLDS_PER_WEIGHT * sum(size for each, size in sizes.items() if each not in self._seen)
+        self._seen.update(sizes)
+        return elements <= min(sum(sizes.values()) + FOLDED_GROWTH, self._left)
+
+    def spend(self, folded: relax.Expr) -> None:
+        self._left -= math.prod(folded.value.shape)
+        self._seen.add(folded)
+
+
+def _simplify(budget: _Budget, editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
     if isinstance(value, relax.Var):
         return editor.resolve(value)
     if isinstance(value, relax.TupleGetItem):
@@ -50,8 +74,9 @@ def _simplify(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.E
         return editor.resolve(value.args[0])
     arguments = [_resolved(editor, argument) for argument in value.args]
     call = relax.Call(value.op, arguments, value.attrs, value.ty_args)
-    folded = _fold(editor.module, call) if _is_foldable(variable, call) else None
+    folded = _fold(editor.module, call) if _is_foldable(variable, call, budget) else None
     if folded is not None:
+        budget.spend(folded)
         return folded
     return None if all(map(relax.Expr.same_as, arguments, value.args)) else call
 
@@ -69,15 +94,14 @@ def _does_nothing(call: relax.Call) -> bool:
     return op_name(call) in _RESHAPES and known_shape(call) is not None and call.ty == call.args[0].ty
 
 
-def _is_foldable(variable: relax.Var, call: relax.Call) -> bool:
+def _is_foldable(variable: relax.Var, call: relax.Call, budget: _Budget) -> bool:
     shape = known_shape(variable)
     if shape is None or not all(isinstance(extent, tvm.tirx.IntImm) for extent in shape):
         return False
     leaves = [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
     if any(isinstance(leaf, relax.Var) for leaf in leaves) or relax.analysis.contains_impure_call(call):
         return False
-    operands = sum(np.prod(leaf.value.shape, dtype=int) for leaf in leaves if is_constant(leaf))
-    return bool(np.prod([int(extent) for extent in shape], dtype=object) <= operands + FOLDED_GROWTH)
+    return budget.allows(math.prod(map(int, shape)), list(filter(is_constant, leaves)))
 
 
 def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:

@@ -12,13 +12,12 @@ import typer
 
 from apollo_tvm.cli import options
 from apollo_tvm.codegen.build import KERNEL, build_kernel
-from apollo_tvm.compiler import build
+from apollo_tvm.compiler import build, to_relax
 from apollo_tvm.cost.records import read_tuning
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.page import render_page
 from apollo_tvm.explain.profile import profile as time_kernels
 from apollo_tvm.explain.text import render_text
-from apollo_tvm.frontend.onnx_import import import_onnx
 from apollo_tvm.passes import fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.machine import require_gpu
@@ -71,7 +70,7 @@ def explain(
     if profile and arrays is None:
         arrays = options.made_up_inputs(signature)
     with options.console(stderr=True).status("compiling"):
-        module = import_onnx(proto, signature)
+        module, signature = to_relax(proto, arrays, options.parse_shapes(shape))
         fused = run_passes(
             fusion_passes(chosen, layers, atomics, None, read_tuning(tuning_log)), module, chosen
         )

@@ -17,8 +17,10 @@ from tvm.target import Target, codegen
 
 from apollo_tvm.bench.workloads import WORKLOADS
 from apollo_tvm.errors import InputError
+from apollo_tvm.frontend.onnx_checks import check_model
 from apollo_tvm.frontend.onnx_file import load_onnx, onnx_signature
 from apollo_tvm.hardware import cuda_target, resolve_target
+from apollo_tvm.limits import check_shape
 from apollo_tvm.runtime.signature import Input, Signature, format_shape
 
 
@@ -110,6 +112,7 @@ def open_model(
     """The model, its signature with the given shapes filled in, and the given inputs."""
     workload = WORKLOADS[model]() if is_workload(model) else None
     proto = workload.to_onnx() if workload else load_onnx(model)
+    check_model(proto)
     return proto, *fit_inputs(onnx_signature(proto), inputs, shapes, workload.inputs if workload else None)
 
 
@@ -130,6 +133,8 @@ def fit_inputs(
 ) -> tuple[Signature, Arrays | None]:
     arrays = _read_arrays(inputs, signature) if inputs else default
     signature = signature.fixed(arrays, parse_shapes(shapes))
+    for each in signature.inputs:
+        check_shape(each.name, each.shape or ())
     if arrays is not None:
         arrays = {e.name: a for e, a in zip(signature.inputs, signature.ordered((), arrays), strict=True)}
         for expected in signature.inputs:

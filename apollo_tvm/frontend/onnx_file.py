@@ -3,36 +3,77 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper
 
 from apollo_tvm.errors import ModelError
+from apollo_tvm.frontend.onnx_checks import weights_of
 from apollo_tvm.runtime.signature import Dimension, Input, Signature
 from apollo_tvm.storage.model_file import is_saved_model
 
+_LFS, _LFS_ADVICE = b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"
+_EXPORT = "export the model to ONNX first"
 _LOOKALIKES = {
-    b"version https://git-lfs": "a Git LFS pointer, not the model; run `git lfs pull`",
-    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint; export the model to ONNX first",
-    b"\x80": "a pickle, such as a PyTorch checkpoint; export the model to ONNX first",
+    _LFS: _LFS_ADVICE,
+    b"PK\x03\x04": f"a zip archive, such as a PyTorch checkpoint; {_EXPORT}",
+    b"\x80[\x02-\x05]": f"a pickle, such as a PyTorch checkpoint; {_EXPORT}",
+    rb".{4}\0{4}\{": f"a safetensors file, which has weights but no graph; {_EXPORT}",
+    rb"(?i)\s*<(!doctype|html)": "a web page; the download probably failed",
 }
+_NOT_ONNX = (
+    DecodeError,
+    UnicodeDecodeError,
+    onnx.parser.ParseError,
+    json_format.ParseError,
+    text_format.ParseError,
+)
 
 
 def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
     try:
-        model = onnx.load(path)
+        model = onnx.load(path, load_external_data=False)
+    except IsADirectoryError as error:
+        inside = ", ".join(sorted(each.name for each in Path(path).glob("*.onnx"))[:5])
+        raise ModelError(
+            f"{path} is a folder; give an ONNX file{f', such as its {inside}' * bool(inside)}"
+        ) from error
     except OSError as error:
-        raise ModelError(f"cannot read {error.filename or path}: {error.strerror}") from error
-    except (DecodeError, onnx.parser.ParseError, UnicodeDecodeError) as error:
+        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+    except _NOT_ONNX as error:
         raise ModelError(f"{path} is {_what_it_is(Path(path))}") from error
-    except (onnx.checker.ValidationError, ValueError) as error:
-        raise ModelError(f"cannot load the weights of {path}: {error}") from error
     if not model.graph.output:
         raise ModelError(f"{path} is {_what_it_is(Path(path))}")
+    for tensor in filter(external_data_helper.uses_external_data, weights_of(model)):
+        _load_weight(tensor, Path(path))
     return model
+
+
+def _load_weight(tensor: onnx.TensorProto, model: Path) -> None:
+    """ONNX's loader refuses links and paths that leave the model's folder."""
+    try:
+        external_data_helper.load_external_data_for_tensor(tensor, str(model.absolute().parent))
+    except (onnx.checker.ValidationError, ValueError, OSError) as error:
+        location = next((each.value for each in tensor.external_data if each.key == "location"), "")
+        problem = _fault_of(model.parent / location, isinstance(error, ValueError))
+        cause = f"{model.parent / location} is {problem}" if problem else str(error)
+        raise ModelError(f"cannot load the weight {tensor.name!r} of {model}: {cause}") from error
+
+
+def _fault_of(data: Path, was_opened: bool) -> str | None:
+    if data.is_symlink():
+        return "a symbolic link, which ONNX does not follow; copy the folder with `cp -rL`"
+    if not data.exists():
+        return "missing"
+    if was_opened and data.is_file():
+        with data.open("rb") as file:
+            return _LFS_ADVICE if file.read(len(_LFS)) == _LFS else "cut short, or belongs to another model"
+    return None
 
 
 def _what_it_is(path: Path) -> str:
@@ -40,16 +81,8 @@ def _what_it_is(path: Path) -> str:
         start = file.read(32)
     if is_saved_model(path):
         return "already compiled: open it with apollo_tvm.load or `apollo-tvm run`"
-    guesses = (what for magic, what in _LOOKALIKES.items() if start.startswith(magic))
+    guesses = (what for magic, what in _LOOKALIKES.items() if re.match(magic, start, re.DOTALL))
     return next(guesses, "not an ONNX model, or is cut short" if start else "empty")
-
-
-def require_loaded_weights(model: onnx.ModelProto) -> None:
-    for tensor in external_data_helper._get_all_tensors(model):
-        if external_data_helper.uses_external_data(tensor):
-            raise ModelError(
-                f"the weight {tensor.name!r} lies in a file that was not loaded: give the model's path"
-            )
 
 
 def onnx_content(message: Message) -> Iterator[bytes]:
@@ -75,7 +108,7 @@ def onnx_signature(model: onnx.ModelProto) -> Signature:
 
 def _input(value: onnx.ValueInfoProto) -> Input:
     tensor = value.type.tensor_type
-    if tensor.elem_type in (onnx.TensorProto.UNDEFINED, onnx.TensorProto.STRING):
+    if tensor.elem_type not in set(onnx.helper.get_all_tensor_dtypes()) - {onnx.TensorProto.STRING}:
         raise ModelError(f"input {value.name!r} is not a tensor of numbers")
 
     def dimension(number: int, dim: onnx.TensorShapeProto.Dimension) -> Dimension:

@@ -13,6 +13,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend import resize
 from apollo_tvm.frontend.onnx_node import Node
 from apollo_tvm.frontend.sizes import shape_of
+from apollo_tvm.limits import check_table
 from relay_passes.bindings import is_constant
 from relay_passes.expr.index import Index, as_index
 from relay_passes.expr.parse import dtype_of
@@ -100,6 +101,7 @@ def _scaled(length: Index, scale: float) -> Index:
 
 def _positions(mapping: bytes, old: int, new: int, factor: float) -> Any:
     """Where each result lies in the input. In float32, which decides the ties in ONNX Runtime."""
+    check_table("the resized axis", new)
     at, scale = np.arange(new, dtype=np.float32), np.float32(factor)
     centred = (at + 0.5) / scale - 0.5
     return {

@@ -12,6 +12,7 @@ import numpy as np
 import tvm
 
 from apollo_tvm.errors import ModelError
+from apollo_tvm.limits import check_nodes
 from apollo_tvm.runtime.signature import Signature
 
 Shapes = Mapping[str, Sequence[int]] | None
@@ -66,7 +67,9 @@ def _program(source: Any, examples: Any, shapes: Shapes) -> Any:
     from apollo_tvm.frontend.aten.export import export_module
 
     exported = isinstance(source, sys.modules["torch"].export.ExportedProgram)
-    return source if exported else export_module(source, examples, shapes)
+    program = source if exported else export_module(source, examples, shapes)
+    check_nodes(len(program.graph.nodes))
+    return program
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 
 import numpy as np
 import onnx
@@ -12,7 +11,6 @@ import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.measure import Measurement, check_outputs
 from apollo_tvm.bench.tables import suite_table
-from apollo_tvm.cli import main
 from apollo_tvm.explain.folding import Run, fold_repeats
 from apollo_tvm.explain.page import render_page
 from tests.helpers import assert_close, normal, onnx_text
@@ -26,17 +24,6 @@ def model(tmp_path):
     proto.graph.input[0].name = proto.graph.node[0].input[0] = NAME
     onnx.save(proto, tmp_path / "my model.onnx")
     return tmp_path / "my model.onnx"
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["apollo-tvm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, capsys.readouterr().out
-
-    return call
 
 
 @pytest.mark.parametrize("named", [True, False])

@@ -4,8 +4,6 @@ import json
 import pytest
 import tvm
 
-from tests.interface.test_cli import cli  # noqa: F401
-
 CUDA = ["mdh_mask", "--target", "cuda"]
 
 

@@ -27,7 +27,7 @@ from apollo_tvm.frontend.aten.windows import WINDOWS
 from apollo_tvm.frontend.sizes import emit_named, require, shape_expr, shape_of
 from relay_passes.expr.index import ZERO, Index
 from relay_passes.expr.parse import VALUE_TYPES
-from relay_passes.simplify import FOLDED_GROWTH
+from relay_passes.limits import FOLDED_GROWTH
 
 CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | CONVOLUTIONS | WINDOWS | RANDOM
 _NO_EFFECT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
