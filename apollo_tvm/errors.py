@@ -10,6 +10,7 @@ class ModelError(ValueError):
     """The model cannot be read or compiled."""
 
 
+@tvm_ffi.register_error  # and out of the virtual machine
 class InputError(ValueError):
     """The inputs, or the shapes given for them, do not fit the model."""
 

@@ -11,6 +11,7 @@ from tvm.target import Target
 
 import relay_passes as partition
 from apollo_tvm.codegen.build import BuildKernels
+from apollo_tvm.codegen.cuda.names import PlainNames
 from apollo_tvm.cost.learned import default_cost_model
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
 from apollo_tvm.fallback import PrepareFallbacks
@@ -22,6 +23,7 @@ from apollo_tvm.runtime.memory import RoundUpAllocations
 from apollo_tvm.scatter import ClaimScatters, InlineScatterFills
 from relay_passes.channels_last import ChannelsLast
 from relay_passes.fold_scales import FoldScales
+from relay_passes.inline import InlineFunctions
 from relay_passes.winograd import Winograd
 
 
@@ -79,7 +81,7 @@ def fusion_passes(
     cost = default_cost_model(hardware)
     backend = partition.Backend(recompute_pays=cost.recompute_pays)
     return [
-        relax.transform.InlinePrivateFunctions(),
+        InlineFunctions(),
         partition.Decompose(),
         partition.Simplify(),
         FoldScales(),
@@ -102,6 +104,7 @@ def building_passes(target: Target, cuda_graphs: bool = False) -> list[tvm.trans
     return [
         BuildKernels(target),
         PrepareFallbacks(target),
+        *([PlainNames()] if target.kind.name == "cuda" else []),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),

@@ -11,10 +11,13 @@ import onnx
 import tvm
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.frontend.onnx_file import load_onnx, onnx_content, onnx_signature, require_loaded_weights
+from apollo_tvm.frontend.branch_guards import guard_branches
+from apollo_tvm.frontend.onnx_checks import check_model
+from apollo_tvm.frontend.onnx_file import load_onnx, onnx_content, onnx_signature
 from apollo_tvm.frontend.onnx_import import import_onnx
 from apollo_tvm.frontend.relax_module import relax_signature, specialize
 from apollo_tvm.frontend.torch_module import import_torch, is_torch_source, torch_fingerprint
+from apollo_tvm.limits import check_nodes, check_shape, check_tensors, count_nodes
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.storage.keys import digest
 
@@ -37,24 +40,48 @@ class OpenSource:
 
 def open_source(source: Source, examples: Examples, shapes: Shapes) -> OpenSource:
     if isinstance(source, tvm.IRModule):
-        module = specialize(source, relax_signature(source).fixed(examples, shapes))
-        return OpenSource(lambda: _relax_fingerprint(module), lambda: (module, relax_signature(module)))
+        return _open_relax(source, examples, shapes)
     if is_torch_source(source):
-        return OpenSource(
-            lambda: torch_fingerprint(source, examples, shapes),
-            lambda: import_torch(source, examples, shapes),
-        )
+        return _open_torch(source, examples, shapes)
     model = load_onnx(source) if isinstance(source, str | os.PathLike) else source
     if not isinstance(model, onnx.ModelProto):
         raise ModelError(
             f"cannot compile a {type(source).__name__}: give an ONNX path or model, a Relax IRModule, "
             "or a torch module or ExportedProgram"
         )
-    require_loaded_weights(model)
+    return _open_onnx(model, examples, shapes)
+
+
+def _open_relax(source: tvm.IRModule, examples: Examples, shapes: Shapes) -> OpenSource:
+    signature = relax_signature(source).fixed(examples, shapes)
+    check_nodes(count_nodes(source))
+    module = specialize(source, signature)
+    return OpenSource(lambda: _relax_fingerprint(module), lambda: (_checked(module), relax_signature(module)))
+
+
+def _open_torch(source: Any, examples: Examples, shapes: Shapes) -> OpenSource:
+    def to_relax() -> tuple[tvm.IRModule, Signature]:
+        module, signature = import_torch(source, examples, shapes)
+        return _checked(module), signature
+
+    return OpenSource(lambda: torch_fingerprint(source, examples, shapes), to_relax)
+
+
+def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> OpenSource:
+    check_model(model)
     signature = onnx_signature(model).fixed(examples, shapes)
+    for each in signature.inputs:
+        check_shape(each.name, each.shape or ())
+
     return OpenSource(
-        lambda: _onnx_fingerprint(model, signature), lambda: (import_onnx(model, signature), signature)
+        lambda: _onnx_fingerprint(model, signature),
+        lambda: (_checked(import_onnx(model, signature)), signature),
     )
+
+
+def _checked(module: tvm.IRModule) -> tvm.IRModule:
+    check_tensors(module)
+    return guard_branches(module)
 
 
 def _onnx_fingerprint(model: onnx.ModelProto, signature: Signature) -> bytes:

@@ -35,7 +35,7 @@ class EmulatedModel:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         self._device.launches = []
-        return self._model(*inputs, **named)
+        return self._model(*self._model._with_good_indices(self._model._signature.ordered(inputs, named)))
 
 
 def emulate(

@@ -10,6 +10,9 @@ import numpy as np
 import tvm
 import tvm_ffi
 
+from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.signature import Input
+
 _TENSOR = tvm.runtime.Tensor
 _ITEM = tvm.get_global_func("ffi.ArrayGetItem")
 
@@ -20,6 +23,32 @@ def is_torch(value: Any) -> bool:
 
 def dtype_name(array: Any) -> str:
     return str(array.dtype).removeprefix("torch.")
+
+
+def as_array(value: Any, expected: Input) -> Any:
+    """Python's numbers and lists have no element type, so they take the input's."""
+    if is_torch(value):
+        return value
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise InputError(f"input {expected.name!r}: its rows differ in length") from error
+    if type(value) in (list, tuple, bool, int, float) and array.dtype.kind in "biuf":
+        with np.errstate(all="ignore"):
+            converted = array.astype(expected.dtype)
+        if "float" not in expected.dtype and not np.array_equal(converted, array):
+            raise InputError(f"input {expected.name!r}: {expected.dtype} cannot hold these values")
+        return converted
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def value_range(array: Any) -> tuple[int, int]:
+    """Of integers. For a CUDA tensor it waits for the stream, once."""
+    if is_torch(array) and not array.is_cpu:
+        least, greatest = sys.modules["torch"].stack(array.long().aminmax()).tolist()
+        return least, greatest
+    array = np.asarray(array)
+    return int(array.min()), int(array.max())
 
 
 class _Writable:

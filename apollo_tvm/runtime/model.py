@@ -16,7 +16,7 @@ import tvm_ffi
 from tvm import relax
 
 from apollo_tvm.errors import InputError
-from apollo_tvm.runtime.arrays import dtype_name, from_tvm, is_torch, to_tvm
+from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, to_tvm, value_range
 from apollo_tvm.runtime.cuda import CudaCaller
 from apollo_tvm.runtime.entry import RELEASE
 from apollo_tvm.runtime.program import Program
@@ -47,6 +47,7 @@ class Model:
         self._is_plain = not special
         # A program uses few shapes, and each is checked once.
         self._check_sizes = lru_cache(1024)(partial(program.requirements.check, self.input_names))
+        self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
         self._local = threading.local()
 
     @property
@@ -60,18 +61,16 @@ class Model:
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """NumPy in, NumPy out; torch in, torch out. Several results come as a tuple."""
         arrays = self._signature.ordered(inputs, named)
-        if self._cuda is not None:
-            return self._cuda(self._checked(arrays))
-        use_threads(self._threads)
-        main, release = getattr(self._local, "functions", None) or self._start(self._machine())
-        tensors = self._usual(arrays)
-        as_torch = tensors is None and any(map(is_torch, arrays))
         try:
-            return from_tvm(main(*(tensors or self._on_cpu(self._checked(arrays)))), as_torch)
-        except IndexError as error:
-            raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
-        finally:
-            release()
+            return (
+                self._run_on_cpu(arrays)
+                if self._cuda is None
+                else self._cuda(self._with_good_indices(arrays))
+            )
+        except RuntimeError as error:
+            if "bad_alloc" not in str(error) and "out of memory" not in str(error):
+                raise
+            raise MemoryError("there is not enough memory for the model's results at these sizes") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `apollo_tvm.load`. A file that is already there is replaced only by a whole."""
@@ -79,6 +78,19 @@ class Model:
             write_program(self._program, Path(path).resolve())
         except OSError as error:  # it would name the temporary file
             raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+    def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
+        use_threads(self._threads)
+        main, release = getattr(self._local, "functions", None) or self._start(self._machine())
+        tensors = self._usual(arrays)
+        as_torch = tensors is None and any(map(is_torch, arrays))
+        try:
+            return from_tvm(main(*(tensors or self._on_cpu(self._checked(arrays)))), as_torch)
+        except IndexError as error:
+            arrays = self._with_good_indices(arrays)
+            raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
+        finally:
+            release()
 
     def _machine(self) -> relax.VirtualMachine:
         return relax.VirtualMachine(self._program.executable(), tvm.cpu())
@@ -115,12 +127,24 @@ class Model:
 
     def _checked(self, arrays: Sequence[Any]) -> list[Any]:
         sizes: dict[str, tuple[int, str]] = {}
-        arrays = [value if is_torch(value) else np.asarray(value) for value in arrays]
+        arrays = list(map(as_array, arrays, self._signature.inputs))
         for expected, array in zip(self._signature.inputs, arrays, strict=True):
             expected.check_dtype(dtype_name(array))
             expected.check_shape(array.shape, sizes)
         if sizes:
             self._check_sizes(tuple(tuple(array.shape) for array in arrays))
+        return arrays
+
+    def _with_good_indices(self, arrays: Sequence[Any]) -> list[Any]:
+        """On a GPU this comes before the kernels. A CPU's kernels check, and this then names the input."""
+        arrays = self._checked(arrays)
+        for number, low, high in self._index_bounds(tuple(tuple(array.shape) for array in arrays)):
+            for value in value_range(arrays[number]):
+                if not low <= value <= high:
+                    raise InputError(
+                        f"a gather index lies outside its axis: input {self.input_names[number]!r} "
+                        f"holds {value}, and only {low} to {high} are valid"
+                    ) from None
         return arrays
 
     def _on_cpu(self, arrays: Sequence[Any]) -> list[Any]:

@@ -6,17 +6,26 @@ shapes, so sizes that break them would read out of bounds.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import tvm
 from tvm import relax
 
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.indices import IndexRange, index_ranges
 from relay_passes.bindings import known_shape, op_name
 from relay_passes.expr.index import Index, Size, as_index, product
 from relay_passes.expr.parse import Unreadable, parse_shape, parse_size
 from relay_passes.expr.term import find, substitute
+from relay_passes.inline import callee_sizes
+from relay_passes.limits import MAX_ELEMENTS
+
+CHECK_BRANCH = "apollo_tvm.check_branch"
+Shapes = Sequence[Sequence[int]]
+_Called = dict[tvm.ir.GlobalVar, list["Requirement"]]
 
 
 @dataclass(frozen=True)
@@ -28,53 +37,110 @@ class Requirement:
     exact: bool
     why: str
 
+    def __str__(self) -> str:
+        return f"{self.why} {self.low} {'==' if self.exact else '<='} {self.high}"
+
 
 @dataclass(frozen=True)
 class Requirements:
     input_shapes: Sequence[tuple[Index, ...]]
     conditions: Sequence[Requirement]
+    indices: Sequence[IndexRange] = ()
 
     @staticmethod
     def of(module: tvm.IRModule) -> Requirements:
         shapes = [parse_shape(parameter.ty.shape.values) for parameter in module["main"].params]
         given = set(find([extent for shape in shapes for extent in shape], Size))
-        conditions: dict[tuple[Index, Index, bool], Requirement] = {}
-        for each in _all_conditions(module["main"].body) if given else ():
-            certain = each.low is each.high or (not each.exact and (each.high - each.low).never_negative)
-            if not certain and given.issuperset(find([each.low, each.high], Size)):
-                conditions.setdefault((each.low, each.high, each.exact), each)
-        return Requirements(shapes, list(conditions.values()))
+        conditions = uncertain_conditions(module, module["main"].body, given) if given else []
+        ranges = dict.fromkeys(index_ranges(module))
+        indices = [each for each in ranges if given.issuperset(find([each.high, each.gathered], Size))]
+        return Requirements(shapes, conditions, indices)
 
-    def check(self, names: Sequence[str], shapes: Sequence[Sequence[int]]) -> None:
-        dimensions = [
-            (name, extent, as_index(length))
-            for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=True)
-            for extent, length in zip(wanted, shape, strict=True)
-            if extent.value is None
-        ]
-        sizes = {e.children[0]: length for _, e, length in dimensions if e.children[0].index is e}
-        derived = [Requirement(e, n, True, f"input {name!r} needs") for name, e, n in dimensions]
-        for each in (*derived, *self.conditions):
+    def check(self, names: Sequence[str], shapes: Shapes) -> None:
+        sizes = self._sizes(shapes)
+        for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=True):
+            for axis, (extent, length) in enumerate(zip(wanted, shape, strict=True)):
+                if (needed := substitute([extent], sizes)[0].value) not in (None, length):
+                    origin = "" if extent.value is not None else f" ({extent}, where {_listed(sizes)})"
+                    raise InputError(
+                        f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
+                    )
+        for each in self.conditions:
             low, high = (side.value for side in substitute([each.low, each.high], sizes))
             if low is not None and high is not None and (low != high if each.exact else low > high):
-                values = ", ".join(f"{size} is {length}" for size, length in sizes.items())
-                raise InputError(
-                    f"{each.why} {each.low} {'==' if each.exact else '<='} {each.high}, but {values}"
-                )
+                raise InputError(f"{each}, but {_listed(sizes)}")
+
+    def index_bounds(self, shapes: Shapes) -> list[tuple[int, int, int]]:
+        """An input's number, and the least and the greatest value that it may hold."""
+        sizes, bounds = self._sizes(shapes), []
+        for each in self.indices:
+            low, high, gathered = (n.value for n in substitute([each.low, each.high, each.gathered], sizes))
+            if low is not None and high is not None and gathered:
+                bounds.append((each.number, low, high - 1))
+        return bounds
+
+    def _sizes(self, shapes: Shapes) -> dict[Any, Index]:
+        """Each is taken from the first input that has it as a length."""
+        sizes: dict[Any, Index] = {}
+        for wanted, shape in zip(self.input_shapes, shapes, strict=True):
+            for extent, length in zip(wanted, shape, strict=True):
+                if extent.value is None and extent.children[0].index is extent:
+                    sizes.setdefault(extent.children[0], as_index(length))
+        return sizes
 
 
-def _all_conditions(body: relax.SeqExpr) -> Iterator[Requirement]:
+@tvm.register_global_func(CHECK_BRANCH)
+def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
+    """The virtual machine calls it before an `If`; see `guard_branches`."""
+    if min(slacks) < 0 and bool(condition.numpy() if hasattr(condition, "numpy") else condition) == taken:
+        broken = next(need for need, slack in zip(json.loads(needs), slacks, strict=True) if slack < 0)
+        raise InputError(f"in the branch that these inputs take, {broken}")
+    return condition
+
+
+def uncertain_conditions(module: tvm.IRModule, body: relax.SeqExpr, given: set[Size]) -> list[Requirement]:
+    """Those that some values of the `given` sizes may break, each once."""
+    conditions: dict[tuple[Index, Index, bool], Requirement] = {}
+    for each in _all_conditions(module, body, {}):
+        certain = each.low is each.high or (not each.exact and (each.high - each.low).never_negative)
+        if not certain and given.issuperset(find([each.low, each.high], Size)):
+            conditions.setdefault((each.low, each.high, each.exact), each)
+    return list(conditions.values())
+
+
+def _listed(sizes: Mapping[Any, Index]) -> str:
+    return ", ".join(f"{size} is {length}" for size, length in sizes.items())
+
+
+def _all_conditions(module: tvm.IRModule, body: relax.SeqExpr, called: _Called) -> Iterator[Requirement]:
+    """The branches of an `If` are left out: what one needs must hold only when it is taken."""
     for binding in (binding for block in body.blocks for binding in block.bindings):
-        if op_name(binding.value) and known_shape(binding.var) is not None:
-            try:
+        try:
+            if op_name(binding.value) and known_shape(binding.var) is not None:
                 yield from _conditions(binding.value, f"{op_name(binding.value)} {binding.var.name!r} needs")
-            except Unreadable:
-                continue  # such a shape is left to TVM's own code
+            elif isinstance(getattr(binding.value, "op", None), tvm.ir.GlobalVar):
+                yield from _of_callee(module, binding.value, called)
+        except Unreadable:
+            continue  # such a shape is left to TVM's own code
+
+
+def _of_callee(module: tvm.IRModule, call: relax.Call, called: _Called) -> Iterator[Requirement]:
+    """In terms of the caller's sizes."""
+    if not isinstance(callee := module[call.op], relax.Function):
+        return
+    if call.op not in called:
+        called[call.op] = []  # for a recursive call
+        called[call.op] = list(dict.fromkeys(_all_conditions(module, callee.body, called)))
+    sizes = {Size(own): parse_size(given) for own, given in callee_sizes(callee, call).items()}
+    for each in called[call.op]:
+        low, high = substitute([each.low, each.high], sizes)
+        yield replace(each, low=low, high=high)
 
 
 def _conditions(call: relax.Call, why: str) -> Iterator[Requirement]:
     result = parse_shape(call.ty.shape.values)
     yield from (Requirement(as_index(0), extent, False, why) for extent in result)
+    yield Requirement(product(result), as_index(MAX_ELEMENTS), False, why)
     operands = [parse_shape(shape) for shape in map(known_shape, call.args) if shape is not None]
     name = op_name(call)
     if name == "reshape" and operands:

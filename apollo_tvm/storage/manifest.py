@@ -6,6 +6,7 @@ from typing import Any
 
 from tvm import tirx
 
+from apollo_tvm.runtime.indices import IndexRange
 from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.requirements import Requirement, Requirements
 from apollo_tvm.runtime.signature import Input, Signature
@@ -41,6 +42,10 @@ def requirements_data(requirements: Requirements) -> Data:
             {"low": index(each.low), "high": index(each.high), "exact": each.exact, "why": each.why}
             for each in requirements.conditions
         ],
+        "indices": [
+            [each.number, index(each.low), index(each.high), index(each.gathered)]
+            for each in requirements.indices
+        ],
         "sizes": list(map(str, sizes)),
     }
 
@@ -60,4 +65,5 @@ def read_requirements(data: Data) -> Requirements:
     return Requirements(
         [tuple(map(index, shape)) for shape in data["input_shapes"]],
         [Requirement(index(c["low"]), index(c["high"]), c["exact"], c["why"]) for c in data["conditions"]],
+        [IndexRange(number, *map(index, rest)) for number, *rest in data.get("indices", ())],
     )

@@ -23,7 +23,6 @@ from apollo_tvm.codegen.cuda import nvcc
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.storage.model_file import MANIFEST, read_program
 from tests.helpers import assert_close, normal, onnx_text, relax_module
-from tests.interface.test_cli import cli  # noqa: F401
 
 WEIGHT = (np.arange(72 * 64) % 7 - 3).astype(np.float32).reshape(72, 64)
 STORED = Path(__file__).with_name("version1.apollo")
@@ -96,7 +95,7 @@ def test_fallbacks_half_weights_and_index_errors_survive_quietly(tmp_path, capfd
     loaded = apollo_tvm.load(tmp_path / "file")
     assert loaded.plan.fallbacks
     assert_close(loaded(at), np.cumsum(table[at].astype(float) + normal(64), 1))
-    with pytest.raises(InputError, match="holds 3 to 100"):
+    with pytest.raises(InputError, match="'x0' holds 100, and only 0 to 99"):
         loaded(np.array([3, 100]))
     assert capfd.readouterr().err == ""
 
