@@ -11,6 +11,7 @@ from tvm.target import Target
 
 import relay_passes as partition
 from apollo_tvm.codegen.build import BuildKernels
+from apollo_tvm.codegen.empty_constants import AllocateEmptyConstants
 from apollo_tvm.codegen.cuda.names import PlainNames
 from apollo_tvm.cost.learned import default_cost_model
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
@@ -108,6 +109,7 @@ def building_passes(target: Target, cuda_graphs: bool = False) -> list[tvm.trans
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
         relax.transform.CallTIRRewrite(),
+        AllocateEmptyConstants(),
         relax.transform.StaticPlanBlockMemory(),
         *([CaptureCudaGraphs()] if cuda_graphs else []),
         relax.transform.LowerAllocTensor(),
