@@ -1,4 +1,4 @@
-"""Operators, types and outputs that TVM's importer lacks, and that ONNX defines by no function."""
+"""Operators, types and outputs that TVM's importer lacks, and that no function of ONNX serves."""
 
 from __future__ import annotations
 
@@ -48,6 +48,13 @@ def _log1p(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
     kept = node.builder.normalize(R.subtract(total, number(1)))
     corrected = R.multiply(R.log(total), R.where(R.equal(kept, x), number(1), R.divide(x, kept)))
     return R.where(R.equal(total, number(1)), x, corrected)
+
+
+def _celu(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
+    """ONNX's function turns a scalar into a vector."""
+    alpha = number(node.attrs.get("alpha", 1))
+    below = R.multiply(alpha, _expm1(node, node.builder.normalize(R.divide(x, alpha)), number))
+    return R.add(R.maximum(x, number(0)), R.minimum(below, number(0)))
 
 
 def _lp_normalization(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
@@ -181,6 +188,7 @@ def _upsample(node: Node) -> Expr:
 
 ADDITIONS: dict[str, Converter] = {
     "Expm1": _widened(_expm1),
+    "Celu": _widened(_celu),
     "Log1p": _widened(_log1p),
     "LpNormalization": _widened(_lp_normalization),
     "LRN": _widened(_lrn),

@@ -18,14 +18,17 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend import onnx_functions as functions
+from apollo_tvm.frontend.computed_sizes import guard_computed_sizes
 from apollo_tvm.frontend.onnx_folding import BROADCASTING, SMALL, broadcast_shape, evaluate
 from apollo_tvm.frontend.onnx_node import Node, results
 from apollo_tvm.frontend.onnx_operators import CONVERTERS
+from apollo_tvm.frontend.onnx_shaping import aligned
 from apollo_tvm.frontend.onnx_sizes import is_symbolic
 from apollo_tvm.frontend.open_dimensions import Meeting, meetings, unified
 from apollo_tvm.frontend.sizes import emit_named, size_tensor
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import is_constant, known_shape, op_name
+from relay_passes.expr.index import Size
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 
 MOST_OPENED_NODES = 100_000  # of functions and unrolled loops, which a small file can nest without end
@@ -71,13 +74,14 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._sizes: dict[Any, np.ndarray] = {}
         self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
+        self._open_sizes: dict[str, tirx.Var] = {}
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
         self._hint = ""
         self.meetings: list[Meeting] = []
 
     def module(self) -> tvm.IRModule:
-        graph, sizes = self._model.graph, dict[str, tirx.Var]()
+        graph, sizes = self._model.graph, self._open_sizes
         for each in self._signature.inputs:
             shape = [
                 d if isinstance(d, int) else sizes.setdefault(d, tirx.Var(d, "int64"))
@@ -107,7 +111,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 raise ModelError(f"nothing computes the output {value.name!r}")
             if not isinstance(output, relax.Expr):
                 raise ModelError(f"output {value.name!r} is not a tensor of a supported type")
-        return self.bb.get()
+        return guard_computed_sizes(self.bb.get())
 
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         return self._run(graph, inputs, self._nodes)
@@ -282,9 +286,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if arrays is None:
             return False
         for name, array in zip(node.output, arrays, strict=True):
-            if (
-                is_symbolic(array) and node.op_type != "Constant"
-            ):  # dead code, unless the graph computes with it
+            if is_symbolic(array) and node.op_type != "Constant":  # whose objects are strings
+                # The tensor is dead code, unless the graph computes with it.
                 self._nodes[name] = size_tensor(self.bb, array)
                 self._sizes[self._nodes[name]] = array
             else:
@@ -310,6 +313,9 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         inputs = onnx_frontend.onnx_input(map(_constant_if_empty, inputs))
         if _grows(op_name, inputs):  # TVM's converters would fold it, whatever its size
             inputs = onnx_frontend.onnx_input(map(self.bb.emit, inputs))
+        if op_name in BROADCASTING and self._open_sizes:
+            given = set(map(Size, self._open_sizes.values()))
+            inputs = onnx_frontend.onnx_input(aligned(self.bb, list(inputs), given))
         node = Node(self.bb, list(inputs), attrs, opset, self._sizes, self)
         for converter in CONVERTERS.get(op_name, ()):
             if (result := converter(node)) is not None:

@@ -21,6 +21,7 @@ from apollo_tvm.frontend.sizes import Computed, lengths_at_run_time, shape_expr,
 from relay_passes.bindings import is_constant
 from relay_passes.expr.index import ZERO
 from relay_passes.expr.parse import dtype_of
+from relay_passes.limits import MAX_ELEMENTS
 
 _ZERO, _ONE = tirx.const(0, "int64"), tirx.const(1, "int64")
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
@@ -39,6 +40,10 @@ def _lengths(node: Node, rule: Any, *tensors: Expr) -> Any:
 def _count(lengths: Sequence[Any]) -> Any:
     """In float64, which cannot wrap around."""
     return functools.reduce(operator.mul, (n.astype("float64") for n in lengths), tirx.const(1, "float64"))
+
+
+def _fits(shape: Sequence[Any]) -> Any:
+    return _count([tirx.max(length, 1) for length in shape]) <= float(MAX_ELEMENTS)
 
 
 def _chosen(rank: int, axes: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -68,7 +73,7 @@ def _reshape(node: Node) -> Expr | None:
 def _constant_of_shape(node: Node) -> Expr | None:
     if not _is_late(node, 0):
         return None
-    shape = _lengths(node, lambda _, wanted: (wanted, []), node.inputs[0])
+    shape = _lengths(node, lambda _, wanted: (wanted, [_fits(wanted)]), node.inputs[0])
     value = node.importer.convert("ConstantOfShape", relax.const([1], "int64"), **node.attrs)
     return R.broadcast_to(R.reshape(value, []), shape_expr(shape))
 
@@ -76,7 +81,9 @@ def _constant_of_shape(node: Node) -> Expr | None:
 def _tile(node: Node) -> Expr | None:
     if not _is_late(node, 1):
         return None
-    return views.tile(node.inputs[0], _lengths(node, lambda _, times: (times, []), node.inputs[1]))
+    return views.tile(
+        node.inputs[0], _lengths(node, lambda own, times: (times, [_fits([*own, *times])]), node.inputs[1])
+    )
 
 
 def _split(node: Node) -> Expr | None:
@@ -115,7 +122,7 @@ def _pad(node: Node) -> Expr | None:
             lengths += [tirx.max(-before, 0), kept, tirx.max(before, 0), length + before + after]
             if mode != "constant":
                 valid.append(tirx.any(kept > 0, length + before + after == 0))
-        return lengths, valid
+        return lengths, [*valid, _fits(lengths[3::4])]
 
     lengths = _lengths(node, rule, node.inputs[1], named)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,11 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
 from apollo_tvm.frontend.onnx_node import Converter, Node
-from apollo_tvm.frontend.sizes import Length, require, shape_expr, shape_of
-from relay_passes.bindings import is_constant
-from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, product
+from apollo_tvm.frontend.sizes import Length, emit_named, require, shape_expr, shape_of
+from relay_passes.bindings import is_constant, known_shape
+from relay_passes.expr.index import ONE, ZERO, Index, Size, as_index, greatest, product
 from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.term import find
 
 _NO_BOUND = 2**31 - 1  # and anything beyond: how exporters write an open end
 
@@ -48,6 +50,29 @@ def expand_by_sizes(node: Node) -> Expr | None:
     if not all(own is new or ONE in (own, new) for own, new in pairs):
         return None
     return R.broadcast_to(node.inputs[0], shape_expr([new if own is ONE else own for own, new in pairs]))
+
+
+def aligned(builder: relax.BlockBuilder, operands: Sequence[Expr], given: Set[Size]) -> list[Expr]:
+    """Operands to broadcast, of which each axis has one length or 1.
+
+    A mask of length `total` may meet scores of length `past + new`. Each call then checks that they agree.
+    """
+    result = list(operands)
+    if any(known_shape(x) is None for x in operands):
+        return result
+    shapes = list(map(shape_of, operands))
+    for back in range(1, max(map(len, shapes)) + 1):
+        lengths = {n: s[-back] for n, s in enumerate(shapes) if len(s) >= back and s[-back] is not ONE}
+        sizes = set(find(list(lengths.values()), Size))
+        if not sizes or not sizes <= given:
+            continue
+        common = min(lengths.values(), key=lambda length: length.value is None)
+        for n, length in lengths.items():
+            if length is not common:
+                require(builder, length, common, "broadcasting")
+                cut = views.take_range(result[n], len(shapes[n]) - back, ZERO, common)
+                result[n] = emit_named(builder, builder.normalize(cut), "broadcasting")
+    return result
 
 
 def _constant_of_shape(node: Node) -> Expr | None:

@@ -15,6 +15,7 @@ from apollo_tvm.errors import ModelError
 from relay_passes.bindings import known_shape
 from relay_passes.expr.index import Atom, Index, Least, Quotient, Size, as_index, product
 from relay_passes.expr.parse import parse_shape
+from relay_passes.limits import MAX_ELEMENTS
 
 Length = Index | int
 Computed = tuple[Sequence[Any], Sequence[Any]]
@@ -76,28 +77,29 @@ def lengths_at_run_time(
 ) -> list[Index]:
     """New sizes for the lengths of `rule(known, *elements of each tensor)`.
 
-    A negative length or a false condition fails a gather, which kernels report as a wrong input.
+    A length out of range or a false condition fails a gather, which kernels report as a wrong input.
     """
     tensors = list(map(builder.normalize, tensors))
     counts = [product(shape_of(tensor)).value for tensor in tensors]
     if any(count is None or count > _MOST_LENGTHS for count in counts):
         raise NotImplementedError(f"a list of sizes or axes must have a fixed length, up to {_MOST_LENGTHS}")
 
-    def compute(zero: te.Tensor, shape: Any, *lists: te.Tensor) -> te.Tensor:
+    def compute_lengths(zeros: te.Tensor, shape: Any, *lists: te.Tensor) -> te.Tensor:
         elements = ([each[n] for n in range(int(each.shape[0]))] for each in lists)
         lengths, conditions = rule([shape[n] for n in range(len(known))], *elements)
-        valid = tirx.all(tirx.const(True, "bool"), *conditions, *(length >= 0 for length in lengths))
+        bounded = (tirx.all(length >= 0, length <= tirx.const(MAX_ELEMENTS, "int64")) for length in lengths)
+        valid = tirx.all(tirx.const(True, "bool"), *conditions, *bounded)
 
         def element(i: Any) -> Any:
             result = tirx.const(0, "int64")
             for number, length in enumerate(lengths):
                 result = tirx.Select(i == number, length.astype("int64"), result)
-            return result + zero[1 - valid.astype("int64")]
+            return result + zeros[2 - 2 * valid.astype("int64")]
 
         return te.compute([len(lengths) + 1], element, "lengths")
 
     flat = [builder.emit(R.reshape(tensor, [count])) for tensor, count in zip(tensors, counts, strict=True)]
-    computed = builder.emit_te(compute, relax.const([0], "int64"), shape_expr([*known, 0]), *flat)
+    computed = builder.emit_te(compute_lengths, relax.const([0, 0], "int64"), shape_expr([*known, 0]), *flat)
     sizes = [tirx.Var(f"computed{n}", "int64") for n in range(int(computed.ty.shape[0]))]
     builder.match_cast(builder.emit(R.tensor_to_shape(computed)), relax.ShapeType(sizes))
     return list(parse_shape(sizes[:-1]))

@@ -92,6 +92,8 @@ def pad(
     builder: relax.BlockBuilder, x: Expr, widths: Sequence[tuple[Length, Length]], mode: str, fill: Expr
 ) -> Expr:
     """`mode` is constant, edge, reflect or wrap. A negative width cuts, before anything is added."""
+    # From the widths as given, so that padding by `m - n` makes the length `m`, whichever is greater.
+    shape = shape_expr([n + before + after for n, (before, after) in zip(shape_of(x), widths, strict=True)])
     for axis, (before, after) in enumerate(widths):
         start, cut = (greatest(-as_index(width), 0) for width in (before, after))
         if start.value != 0 or cut.value != 0:
@@ -116,7 +118,6 @@ def pad(
 
         return te.compute(shape, element, "pad")
 
-    shape = shape_expr([n + before + after for n, (before, after) in zip(lengths, added, strict=True)])
     starts = shape_expr([before for before, _ in added])
     return builder.call_te(compute, x, fill, shape, starts, primfunc_name_hint="pad") if padded else x
 

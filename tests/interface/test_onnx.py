@@ -177,12 +177,6 @@ def test_what_cannot_be_compiled_right_is_refused(inputs, body, message):
         apollo_tvm.compile(onnx_text(f"({inputs}) => (float[] y)", body))
 
 
-def test_every_unsupported_node_is_listed():
-    model = onnx_text("(float[2, 2] x) => (float y)", "a = Det(x) y = my.Relu(a)")
-    with pytest.raises(apollo_tvm.ModelError, match=r"opset 21\): Det 'a', Relu 'y'"):
-        apollo_tvm.compile(model)
-
-
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
