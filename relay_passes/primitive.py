@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import s_tir, sym, tirx
 
 from relay_passes.expr.index import ZERO, Axis, Index, product, unflatten
 from relay_passes.expr.parse import VALUE_TYPES, Parser, Unreadable, dtype_of
@@ -87,6 +87,11 @@ def _read_nest(nest: Any, buffers: Mapping[Any, Buffer], sizes: Mapping[Any, Ind
     shape = [size_parser.index(extent) for extent in store.buffer.shape]
     position = Axis("p", product(shape))
     extents = _iteration_extents(loops, realize, size_parser)
+    for index, written, extent in zip(store.indices, store.buffer.shape, shape, strict=True):
+        # TE simplifies a loop's extent but not the buffer's, and a minimum has several forms.
+        looped = extents.get(index, extent) if isinstance(index, tirx.Var) else extent
+        if looped is not extent and looped is size_parser.index(sym.Analyzer().simplify(written)):
+            extents[index] = extent
     variables = dict(sizes) | _output_coordinates(store.indices, shape, position, extents)
     reduced: list[Axis] = []
     for iterator in block.iter_vars:

@@ -3,26 +3,52 @@
 import numpy as np
 
 import apollo_tvm
-from tests.helpers import assert_close, normal, onnx_text
+from tests.cuda.devices import on_each_back_end
+from tests.helpers import assert_close, normal, onnx_model
 
-OPEN_END = -(2**63) + 1
+OPEN_END = -(2**63)
+
+
+def with_open_last_axis(function, x):
+    model = onnx_model(function, x)
+    model.graph.input[0].type.tensor_type.shape.dim[-1].dim_param = "n"
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    return model
 
 
 def test_tile_may_give_an_empty_tensor():
-    graph = onnx_text(
-        "(float[0,2] x, float[3,2] z) => (float[] a, float[] b) <int64[2] twice = {2,3}, int64[2] none = {2,0}>",
-        "a = Tile(x, twice) b = Tile(z, none)",
-    )
-    assert [y.shape for y in apollo_tvm.compile(graph)(normal(0, 2), normal(3, 2))] == [(0, 6), (6, 0)]
+    inputs = normal(0, 2), normal(3, 2)
+    graph = onnx_model(lambda g, x, z: [g.apply("Tile", x, [2, 3]), g.apply("Tile", z, [2, 0])], *inputs)
+    assert [y.shape for y in apollo_tvm.compile(graph)(*inputs)] == [(0, 6), (6, 0)]
 
 
-def test_a_flipped_open_axis_keeps_its_length():
-    graph = onnx_text(
-        f"""(float[2,n] x) => (float[] y, float[] z)
-        <int64[1] last = {{-1}}, int64[1] end = {{{OPEN_END}}}, int64[1] two = {{-2}}, int64[2] times = {{3,1}}>""",
-        "a = Slice(x, last, end, last, last) b = Sub(x, a) y = Tile(b, times) z = Slice(x, last, end, last, two)",
-    )
-    model = apollo_tvm.compile(graph)
+def test_an_open_axis_is_sliced_backward():
+    bounds = [
+        (-1, OPEN_END, -2),
+        (-2, OPEN_END, -1),
+        (3, OPEN_END, -1),
+        (-1, 0, -1),
+        (4, 1, -2),
+        (-1, -4, -1),
+    ]
+
+    def function(g, x):
+        flipped = g.apply("Slice", x, [-1], [OPEN_END], [1], [-1])
+        slices = [g.apply("Slice", x, [start], [end], [1], [step]) for start, end, step in bounds]
+        return [g.apply("Tile", x - flipped, [3, 1]), *slices]
+
+    model = apollo_tvm.compile(with_open_last_axis(function, normal(2, 9)))
     assert not model.plan.fallbacks
-    for x in (normal(2, 0), normal(2, 1), normal(2, 6), normal(2, 37)):
-        assert_close(model(x), (np.tile(x - x[:, ::-1], (3, 1)), x[:, ::-2]))
+    for x in (normal(2, 0), normal(2, 2), normal(2, 5), normal(2, 37)):
+        assert_close(model(x), (np.tile(x - x[:, ::-1], (3, 1)), *(x[:, slice(*each)] for each in bounds)))
+
+
+@on_each_back_end
+def test_a_constant_may_be_empty_along_a_later_axis(build):
+    def function(g, x, rows):
+        return g.apply("ScatterND", g.constant(normal(5, 0)), rows, x, reduction="add")
+
+    inputs = normal(2, 0), np.array([[1], [4]])
+    assert build(onnx_model(function, *inputs))(*inputs).shape == (5, 0)

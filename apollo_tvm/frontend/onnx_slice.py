@@ -1,4 +1,4 @@
-"""ONNX's Slice. TVM's is wrong for empty backward slices and for negative bounds given at run time."""
+"""ONNX's Slice. TVM's is wrong for some backward slices and for negative bounds given at run time."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.sizes import shape_expr, shape_of
 from relay_passes.bindings import is_constant
+from relay_passes.expr.index import ZERO, Index, as_index, greatest, least
+from relay_passes.limits import MAX_ELEMENTS
 
 
-def convert_slice(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax.Expr | None:
+def convert_slice(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax.Expr:
     """`bounds` are the starts, ends, axes and steps; the last two may be None."""
     starts, ends, axes, steps = bounds
     count = int(starts.ty.shape[0])
@@ -19,23 +22,33 @@ def convert_slice(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax
     steps = relax.const(np.ones(count), "int64") if steps is None else steps
     if not all(map(is_constant, (starts, ends, axes, steps))):
         return _at_run_time(builder, data, starts, ends, axes, steps)
-    shape = list(data.ty.shape.values)
-    first, stride = [0] * len(shape), [1] * len(shape)
+    shape = shape_of(data)
+    first, stride = [ZERO] * len(shape), [1] * len(shape)
     for start, end, axis, step in zip(
         *(b.value.numpy().tolist() for b in (starts, ends, axes, steps)), strict=True
     ):
-        if not isinstance(shape[axis], tirx.IntImm):
-            return None
-        length = int(shape[axis])
-        taken = range(*slice(max(start, -length), end, step).indices(length))
-        first[axis], stride[axis], shape[axis] = taken.start, step if len(taken) > 1 else 1, len(taken)
+        first[axis], stride[axis], shape[axis] = _taken(start, end, step, shape[axis])
 
-    def strided_slice(x: te.Tensor, shape: Any) -> te.Tensor:
-        return te.compute(
-            shape, lambda *i: x(*(a + n * s for a, n, s in zip(first, i, stride, strict=True))), "slice"
-        )
+    def strided_slice(x: te.Tensor, shape: Any, first: Any) -> te.Tensor:
+        return te.compute(shape, lambda *i: x(*(first[n] + i[n] * s for n, s in enumerate(stride))), "slice")
 
-    return builder.call_te(strided_slice, data, relax.ShapeExpr(shape))
+    return builder.call_te(strided_slice, data, shape_expr(shape), shape_expr(first))
+
+
+def _taken(start: int, end: int, step: int, length: Index) -> tuple[Index, int, Index]:
+    """First index, stride and length, for constant bounds."""
+    if length.value is not None:
+        taken = range(*slice(max(start, -length.value), end, step).indices(length.value))
+        return as_index(max(taken.start, 0)), step if len(taken) > 1 else 1, as_index(len(taken))
+    backward, step = int(step < 0), max(-MAX_ELEMENTS, min(step, MAX_ELEMENTS))
+
+    def clamped(bound: int, low: int) -> Index:
+        if abs(bound) >= MAX_ELEMENTS:  # beyond any axis, and a sum with it might overflow
+            return length - backward if bound > 0 else least(low, length - backward)
+        return least(greatest(length + bound if bound < 0 else bound, low), length - backward)
+
+    first, stop = clamped(start, 0), clamped(end, -backward)
+    return first, step, greatest(first - stop if backward else stop - first, 0).ceildiv(abs(step))
 
 
 def _at_run_time(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax.Expr:
