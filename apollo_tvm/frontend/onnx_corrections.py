@@ -77,7 +77,8 @@ def _dropout(node: Node) -> Expr:
     training = node.optional(2)
     if training is not None and not (is_constant(training) and not training.value.numpy()):
         raise NotImplementedError("training_mode is not supported")
-    return relax.Tuple([node.inputs[0], R.ones_like(node.inputs[0], "bool")])
+    x = node.inputs[0]
+    return relax.Tuple([x, R.ones_like(x, "bool" if node.opset >= 10 else dtype_of(x))])
 
 
 def _is_inf(node: Node) -> Expr:
@@ -161,6 +162,7 @@ CORRECTIONS: dict[str, Converter] = {
     "DynamicQuantizeLinear": _dynamic_quantize,
     "ConvTranspose": _refuse("output_shape", lambda node: "output_shape" in node.attrs),
     "SpaceToDepth": _refuse("mode CRD", lambda node: node.attrs.get("mode") == b"CRD"),
+    "AffineGrid": _refuse("a size that is no constant", lambda node: not is_constant(node.inputs[1])),
     "RoiAlign": _refuse("mode max", lambda node: node.attrs.get("mode") == b"max"),
     "Unique": _refuse(
         "a third output without an axis",

@@ -30,8 +30,8 @@ from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import is_constant, known_shape, op_name
 from relay_passes.expr.index import Size
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
+from relay_passes.limits import MAX_NODES
 
-MOST_OPENED_NODES = 100_000  # of functions and unrolled loops, which a small file can nest without end
 DEEPEST_NESTING = 64
 _MICROSOFT = "com.microsoft"
 _TVM_OPERATORS = frozenset(onnx_frontend._get_convert_map())
@@ -121,15 +121,18 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         operands = onnx_frontend.onnx_input(x if x is None else self.bb.normalize(x) for x in inputs)
         return self._convert_operator(operator, operands, attrs, self.opset)
 
+    def count_opened(self, nodes: int) -> None:
+        self._opened_nodes += nodes
+        if self._opened_nodes > MAX_NODES or len(self._path) > DEEPEST_NESTING:
+            raise _TooLarge(
+                f"functions and loops open into more than {MAX_NODES:,} nodes, "
+                f"or nest more than {DEEPEST_NESTING} deep"
+            )
+
     def _run(self, graph: onnx.GraphProto, inputs: Sequence[Any], visible: dict[str, Any]) -> list[Any]:
         if len(inputs) != len(graph.input):
             raise ValueError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
-        self._opened_nodes += len(graph.node) + 1
-        if self._opened_nodes > MOST_OPENED_NODES or len(self._path) > DEEPEST_NESTING:
-            raise _TooLarge(
-                f"functions and loops open into more than {MOST_OPENED_NODES:,} nodes, "
-                f"or nest more than {DEEPEST_NESTING} deep"
-            )
+        self.count_opened(len(graph.node) + 1)
         outer, listed = self._nodes, len(self._refusals)
         self._nodes = visible | {value.name: given for value, given in zip(graph.input, inputs, strict=True)}
         try:

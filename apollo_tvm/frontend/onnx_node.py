@@ -19,6 +19,9 @@ class Importer(Protocol):
     def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
         """Another ONNX operator, of the node's own opset."""
 
+    def count_opened(self, nodes: int) -> None:
+        """Refuses a model whose functions and loops open into too many."""
+
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """The outputs of a subgraph, whose nodes are emitted in place."""
 

@@ -17,6 +17,7 @@ from apollo_tvm.frontend.views import take_range
 from relay_passes.expr.index import as_index
 
 _ACTIVATIONS = {b"sigmoid": R.sigmoid, b"tanh": R.tanh, b"relu": R.nn.relu}
+_NODES_PER_GATE = 5
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,7 @@ def _unrolled(cell: Callable[[_Direction], Step], gates: int, state_count: int, 
         node, time = d.node, d.node.attrs.get("layout", 0)
         x, bias, lengths, emit = node.inputs[0], d.operand(3), node.optional(4), node.builder.emit
         steps, step = range(step_count(shape_of(x)[time].value)), cell(d)
+        node.importer.count_opened(len(steps) * gates * _NODES_PER_GATE)
         weighted = _linear(d, d.operand(1), None if bias is None else d.gates(bias, 0, gates))(x)
         zeros = emit(R.broadcast_to(node.number(0), shape_expr([shape_of(x)[1 - time], d.width])))
         states = [

@@ -66,6 +66,9 @@ def convert_resize(node: Node) -> Expr | None:
 
 
 def _leave_to_tvm(node: Node) -> Expr | None:
+    given = [value for value in node.inputs[1:] if value is not None]
+    if not all(is_constant(value) or value in node.sizes for value in given[-1:]):
+        raise NotImplementedError("its scales or sizes must not depend on an input's elements")
     if node.optional(3) in node.sizes or node.attrs.get("antialias"):
         raise NotImplementedError("it needs fixed sizes")
     return None

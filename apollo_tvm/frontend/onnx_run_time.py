@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,7 @@ from apollo_tvm.frontend import views
 from apollo_tvm.frontend.onnx_node import Converter, Node, results
 from apollo_tvm.frontend.sizes import Computed, lengths_at_run_time, shape_expr, shape_of
 from relay_passes.bindings import is_constant
-from relay_passes.expr.index import ZERO
+from relay_passes.expr.index import ZERO, as_index
 from relay_passes.expr.parse import dtype_of
 from relay_passes.limits import MAX_ELEMENTS
 
@@ -200,7 +201,7 @@ def _range(node: Node) -> Expr | None:
 
     if all(map(is_constant, node.inputs)):
         first, last, by = (value.value.numpy().astype(wide).reshape(()) for value in node.inputs)
-        count = max(int(-(-float(last - first) / float(by) // 1)), 0)
+        count = as_index(max(math.ceil(float(last - first) / float(by)), 0))
     else:
         (count,) = lengths_at_run_time(node.builder, rule, [], [start, stop, step])
     return R.astype(

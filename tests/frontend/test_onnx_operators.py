@@ -142,6 +142,15 @@ def test_operators_that_tvm_lacks():
     assert_as_onnx_runtime(model, x=normal(2, 3, 2, 4), n=np.array([3, 2]), i=np.array([[-1], [1]]))
 
 
+def test_max_pool_returns_the_first_index_in_either_order():
+    window = "kernel_shape = [2, 3], strides = [2, 1], pads = [1, 0, 0, 1], dilations = [1, 2]"
+    model = onnx_text(
+        f"(float[2, 2, 5, 6] x) => (float[] y, {untyped('rows columns', 'int64')})",
+        f"y, rows = MaxPool<{window}>(x) same, columns = MaxPool<{window}, storage_order = 1>(x)",
+    )
+    assert_as_onnx_runtime(model, x=normal(2, 2, 5, 6).round())
+
+
 @pytest.mark.skipif(not onnx.defs.has("Log1p"), reason="this onnx lacks opset 29")
 def test_log1p_and_expm1_keep_their_digits_near_zero():
     model = onnx_text(f"(float[7] x) => ({untyped('l e')})", "l = Log1p(x) e = Expm1(x)", opset=29)

@@ -161,7 +161,7 @@ def test_sizes_that_break_the_graphs_shapes_are_refused(body, good, bad, message
     [
         (
             "float[n] x, float[m] z",
-            "d = Concat<axis = 0>(x, x) y = Add(d, z)",
+            "i = NonZero(x) d = Cast<to = 1>(i) y = Add(d, z)",
             "cannot infer the shape of add .*; fixing the open dimensions",
         ),
         (
