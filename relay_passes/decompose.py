@@ -197,10 +197,10 @@ def _position_of(extreme: Callable[..., Expr]) -> Callable[[_Compound], Expr | N
     def open_call(c: _Compound) -> Expr | None:
         if c.attrs.axis is None:
             return None
-        x, (axis,) = c.operand(), c.axes([c.attrs.axis])
+        x, (axis,) = c.call.args[0], c.axes([c.attrs.axis])  # not widened, so that both sides are rounded
         found = R.equal(x, extreme(x, [axis], keepdims=True))
         if is_float(dtype_of(c.call.args[0])):
-            found = R.logical_or(found, R.isnan(x))
+            found = R.logical_or(found, R.isnan(c.operand()))
         others = [other for other in range(len(c.shape())) if other != axis]
         positions = R.expand_dims(R.arange(0, c.shape()[axis], dtype="int64"), others)
         return R.min(R.where(found, positions, relax.const(2**63 - 1, "int64")), [axis], c.attrs.keepdims)

@@ -1,6 +1,8 @@
 """Graphs that the fuzzer once found fault with."""
 
+import ml_dtypes
 import numpy as np
+import pytest
 
 import apollo_tvm
 from tests.cuda.devices import on_each_back_end
@@ -52,3 +54,20 @@ def test_a_constant_may_be_empty_along_a_later_axis(build):
 
     inputs = normal(2, 0), np.array([[1], [4]])
     assert build(onnx_model(function, *inputs))(*inputs).shape == (5, 0)
+
+
+@on_each_back_end
+@pytest.mark.parametrize(("dtype", "layers"), [(np.float16, 3), (ml_dtypes.bfloat16, 1)])
+def test_all_readers_of_a_half_tensor_see_one_rounding(dtype, layers, build):
+    def function(g, x, y):
+        difference, turned = y - x, g.apply("Transpose", x * y, perm=[1, 0])
+        largest = g.apply("ReduceMax", difference, [1])
+        positions = g.apply("ArgMax", x + y, axis=1), g.apply("ArgMin", turned, axis=0)
+        return [*positions, g.apply("Equal", difference, largest), g.apply("Softmax", x * x, axis=1)]
+
+    x, y = (np.asarray(normal(5, 40, seed=seed) * 60, dtype) for seed in (0, 1))
+    *found, weights = build(onnx_model(function, x, y), layers=layers)(x, y)
+    np.testing.assert_array_equal(found[0], (x + y).argmax(1, keepdims=True))
+    np.testing.assert_array_equal(found[1], (x * y).T.argmin(0, keepdims=True))
+    np.testing.assert_array_equal(found[2], y - x == (y - x).max(1, keepdims=True))
+    assert_close(weights.astype(float).sum(1), np.ones(5), 0.01)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from apollo_tvm.mdh.canonical import canonical
 from apollo_tvm.mdh.form import Mdh, store
 from relay_passes.classify import factors
-from relay_passes.expr.scalar import Buffer, Load, cast, guarded
-from relay_passes.expr.term import Term, expand
+from relay_passes.expr.scalar import HALF_TYPES, Apply, Buffer, Load, cast, guarded, is_exact_in
+from relay_passes.expr.term import Term, expand, find
 from relay_passes.operations import Operation
 from relay_passes.placement import place
 from relay_passes.refusal import Refusal
@@ -28,15 +28,36 @@ def derive(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> Mdh:
         for factor in factors(fold.operand) or ()
         if isinstance(factor, Load)
     }
+    rounded = multiplied | _seen_rounded(operations, outputs)
 
     def producer(term: Term) -> Term | None:
         if not isinstance(term, Load) or term.buffer not in primitives:
             return None
         if term.buffer in placement.pushed:
-            return primitives[term.buffer].at(placement.pushed[term.buffer].offset)
-        value = guarded(primitives[term.buffer].at(term.offset), term.guard)
-        return cast(value, term.buffer.dtype) if term.buffer in multiplied else value
+            value = primitives[term.buffer].at(placement.pushed[term.buffer].offset)
+        else:
+            value = guarded(primitives[term.buffer].at(term.offset), term.guard)
+        return cast(value, term.buffer.dtype) if term.buffer in rounded else value
 
     offsets = {buffer: placement.stores[buffer].offset for buffer in outputs}
     stores = [store(buffer, offset, primitives[buffer].at(offset)) for buffer, offset in offsets.items()]
     return canonical(Mdh((placement.position,), placement.reduced, tuple(expand(stores, producer))))
+
+
+def _seen_rounded(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> set[Buffer]:
+    """The half tensors that must have the same value here as in other kernels.
+
+    They are those that are stored or compared, and those that such a one only moves. Otherwise a
+    row's maximum might equal none of its elements.
+    """
+    seen = set(outputs)
+    for operation in reversed(operations):
+        result, primitive = operation.result, operation.primitive
+        if not any(load.buffer.dtype in HALF_TYPES for load in primitive.loads):
+            continue
+        if result in seen and result.dtype in HALF_TYPES and is_exact_in(primitive.value, result.dtype):
+            seen.update(load.buffer for load in primitive.loads)
+        for test in find([primitive.value], Apply):
+            if test.op in ("lt", "le", "eq"):
+                seen.update(side.buffer for side in test.operands if isinstance(side, Load))
+    return {buffer for buffer in seen if buffer.dtype in HALF_TYPES}
