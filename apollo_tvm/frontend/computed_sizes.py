@@ -31,8 +31,10 @@ def guard_computed_sizes(module: tvm.IRModule) -> tvm.IRModule:
             for size in _named_sizes(binding.var) if isinstance(binding, relax.MatchCast) else ():
                 if size not in given:
                     known_at.setdefault(size, at)
+        calls = relax.BindingBlock([each for each in bindings if isinstance(each, relax.VarBinding)])
+        operators = relax.SeqExpr([calls], relax.Tuple([]))
         due: dict[int, list[Requirement]] = {}
-        for each in uncertain_conditions(module, relax.SeqExpr([block], relax.Tuple([])), given | computed):
+        for each in uncertain_conditions(module, operators, given | computed):
             if sizes := computed.intersection(find([each.low, each.high], Size)):
                 due.setdefault(max(known_at.get(size, -1) for size in sizes), []).append(each)
         for at in sorted(due, reverse=True):

@@ -120,7 +120,7 @@ def _pad(node: Node) -> Expr | None:
                 for side in (pads[: len(axes)], pads[len(axes) :])
             )
             kept = length + tirx.min(before, 0) + tirx.min(after, 0)
-            lengths += [tirx.max(-before, 0), kept, tirx.max(before, 0), length + before + after]
+            lengths += [tirx.max(-before, 0), tirx.max(kept, 0), tirx.max(before, 0), length + before + after]
             if mode != "constant":
                 valid.append(tirx.any(kept > 0, length + before + after == 0))
         return lengths, [*valid, _fits(lengths[3::4])]

@@ -160,8 +160,8 @@ def test_sizes_that_break_the_graphs_shapes_are_refused(body, good, bad, message
     ("inputs", "body", "message"),
     [
         (
-            "float[n] x, float[m] z",
-            "i = NonZero(x) d = Cast<to = 1>(i) y = Add(d, z)",
+            "int64[1] x, float[m] z",
+            "d = ConstantOfShape(x) y = Add(d, z)",
             "cannot infer the shape of add .*; fixing the open dimensions",
         ),
         (
