@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
@@ -18,6 +19,7 @@ from relay_passes.legalize import legalize
 from relay_passes.limits import FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_ITERATIONS, FOLDS_PER_WEIGHT
 from relay_passes.operations import Operation, Tensors, read_operation
 
+_REMEMBERED = 16  # results for each set of operands, which are searched one by one
 _RESHAPES = ("reshape", "broadcast_to", "squeeze", "flatten", "astype")
 
 
@@ -30,7 +32,7 @@ def Simplify() -> tvm.transform.Pass:
     """
 
     def fold(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        return rewrite_bindings(module, partial(_simplify, _Budget()))
+        return rewrite_bindings(module, partial(_simplify, _Folder()))
 
     return tvm.transform.Sequential(
         [
@@ -44,25 +46,34 @@ def Simplify() -> tvm.transform.Pass:
     )
 
 
-class _Budget:
-    """Keeps a small model from filling the memory with constants, each a little larger than the last."""
+class _Folder:
+    """Its budget keeps a small model from filling the memory with constants, each a little larger."""
 
     def __init__(self) -> None:
         self._left = FOLDED_ELEMENTS
         self._seen: set[relax.Expr] = set()
+        self._folded: dict[tuple[relax.Expr, ...], list[tuple[list[object], relax.Expr]]] = {}
 
-    def allows(self, elements: int, operands: list[relax.Expr]) -> bool:
-        sizes = {each: math.prod(each.value.shape) for each in operands}
+    def fold(self, module: tvm.IRModule, call: relax.Call, elements: int) -> relax.Expr | None:
+        sizes = {each: math.prod(each.value.shape) for each in filter(is_constant, _leaves(call))}
+        # Layers that share a weight share what is made of it, and pay once.
+        earlier = self._folded.setdefault(tuple(sizes), []) if sizes else []
+        parts = [call.op, call.args, call.attrs, call.ty_args]
+        for other, folded in earlier[-_REMEMBERED:]:
+            if tvm_ffi.structural_equal(other, parts):
+                return folded
         self._left += FOLDS_PER_WEIGHT * sum(size for each, size in sizes.items() if each not in self._seen)
         self._seen.update(sizes)
-        return elements <= min(sum(sizes.values()) + FOLDED_GROWTH, self._left)
+        if elements > min(sum(sizes.values()) + FOLDED_GROWTH, self._left):
+            return None
+        if (folded := _fold(module, call)) is not None:
+            self._left -= elements
+            self._seen.add(folded)
+            earlier.append((parts, folded))
+        return folded
 
-    def spend(self, folded: relax.Expr) -> None:
-        self._left -= math.prod(folded.value.shape)
-        self._seen.add(folded)
 
-
-def _simplify(budget: _Budget, editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+def _simplify(folder: _Folder, editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
     if isinstance(value, relax.Var):
         return editor.resolve(value)
     if isinstance(value, relax.TupleGetItem):
@@ -74,10 +85,10 @@ def _simplify(budget: _Budget, editor: Editor, variable: relax.Var, value: relax
         return editor.resolve(value.args[0])
     arguments = [_resolved(editor, argument) for argument in value.args]
     call = relax.Call(value.op, arguments, value.attrs, value.ty_args)
-    folded = _fold(editor.module, call) if _is_foldable(variable, call, budget) else None
-    if folded is not None:
-        budget.spend(folded)
-        return folded
+    if _is_foldable(variable, call):
+        folded = folder.fold(editor.module, call, math.prod(map(int, variable.ty.shape.values)))
+        if folded is not None:
+            return folded
     return None if all(map(relax.Expr.same_as, arguments, value.args)) else call
 
 
@@ -94,14 +105,16 @@ def _does_nothing(call: relax.Call) -> bool:
     return op_name(call) in _RESHAPES and known_shape(call) is not None and call.ty == call.args[0].ty
 
 
-def _is_foldable(variable: relax.Var, call: relax.Call, budget: _Budget) -> bool:
+def _is_foldable(variable: relax.Var, call: relax.Call) -> bool:
     shape = known_shape(variable)
     if shape is None or not all(isinstance(extent, tvm.tirx.IntImm) for extent in shape):
         return False
-    leaves = [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
-    if any(isinstance(leaf, relax.Var) for leaf in leaves) or relax.analysis.contains_impure_call(call):
-        return False
-    return budget.allows(math.prod(map(int, shape)), list(filter(is_constant, leaves)))
+    varies = any(isinstance(leaf, relax.Var) for leaf in _leaves(call))
+    return not varies and not relax.analysis.contains_impure_call(call)
+
+
+def _leaves(call: relax.Call) -> list[relax.Expr]:
+    return [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
 
 
 def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:

@@ -119,6 +119,21 @@ def test_folding_stops_at_its_budget_but_never_for_weights(monkeypatch):
     assert [is_constant(each.args[1]) for each in sums] == [True, True, False, False, True]
 
 
+def test_a_shared_weight_is_folded_for_every_layer(monkeypatch):
+    monkeypatch.setattr("relay_passes.simplify.FOLDED_ELEMENTS", 0)
+    weight = relax.const(normal(5, 5) / 3)
+
+    def graph(builder, x):
+        for _ in range(12):
+            x = builder.emit(R.matmul(x, R.permute_dims(weight)))
+        return x + R.permute_dims(weight, [0, 1]) + R.negative(weight) + R.abs(weight)
+
+    module, w = relax_module(graph, (5, 5)), weight.value.numpy().astype(float)
+    assert "permute_dims" not in Simplify()(module).script()
+    expected = normal(5, 5) @ np.linalg.matrix_power(w.T, 12) + abs(w)
+    assert_close(apollo_tvm.compile(module)(normal(5, 5)), expected)
+
+
 ENORMOUS = (
     constant("one", 1, dtype="float")
     + constant("square", 10**5, 10**5)
