@@ -126,7 +126,7 @@ def _record(data: Any) -> Record:
     if not isinstance(data, dict) or "version" not in data:
         raise ValueError("not a record of a tuning log")
     if data["version"] != FORMAT_VERSION:
-        raise ValueError(f"this record has format version {data['version']}; we read {FORMAT_VERSION}")
+        raise ValueError(f"this record has format version {data['version']!r}; we read {FORMAT_VERSION}")
     if (kind := _KINDS.get(str(data.get("kind")))) is None:
         raise ValueError(f"unknown kind of record {data.get('kind')!r}")
     for field in fields(kind):

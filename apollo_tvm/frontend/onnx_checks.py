@@ -1,9 +1,9 @@
-"""Refuse an ONNX model that is incomplete or too large, before importing it."""
+"""Refuse an ONNX model that is damaged or too large, before importing it."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 from onnx import external_data_helper
@@ -19,6 +19,9 @@ def check_model(model: onnx.ModelProto) -> None:
     if not model.opset_import and model.ir_version >= _OPSETS_SINCE:
         raise ModelError("the model names no opset; its file may be cut short")  # they follow the graph
     check_nodes(_count_nodes(model))
+    for name in _names(model.graph):
+        if isinstance(name, bytes):  # as protobuf gives what it cannot decode
+            raise ModelError(f"the model is damaged: the name {name!r} is not UTF-8")
     for sparse in model.graph.sparse_initializer:
         raise ModelError(f"the weight {sparse.values.name!r} is sparse, which is not supported")
     for tensor in weights_of(model):
@@ -31,6 +34,13 @@ def check_model(model: onnx.ModelProto) -> None:
 
 def weights_of(model: onnx.ModelProto) -> Iterable[onnx.TensorProto]:
     return external_data_helper._get_all_tensors(model)
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    for value in (*graph.input, *graph.output):
+        yield from (value.name, *(dim.dim_param for dim in value.type.tensor_type.shape.dim))
+    for node in all_nodes(graph.node):
+        yield from (node.op_type, node.domain, *node.output)
 
 
 def _count_nodes(model: onnx.ModelProto) -> int:

@@ -66,7 +66,7 @@ def can_link(target: Target) -> bool:
 def require_linker() -> None:
     if _compiler() is None:
         raise ModelError(
-            "saving a model needs a C compiler to link its code, and there is none: "
+            "saving or tuning a model needs a C compiler to link its code, and there is none: "
             "install gcc or clang, or name one in CC"
         )
 

@@ -70,6 +70,7 @@ def test_a_folder_is_answered_with_the_models_in_it(external):
     [
         ("cut.onnx", linear().SerializeToString()[:5000], "cut short"),
         ("cut.onnx", changed(lambda model: model.ClearField("opset_import")), "cut short"),
+        ("changed.onnx", linear().SerializeToString().replace(b"MatMul", b"Mat\xfful"), "damaged"),
         ("lfs.onnx", LFS_POINTER, "Git LFS pointer"),
         ("old.pt", b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19.", "PyTorch checkpoint"),
         ("model.safetensors", struct.pack("<Q", len(HEADER)) + HEADER + bytes(4), "weights but no graph"),
