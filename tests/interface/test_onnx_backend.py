@@ -17,11 +17,23 @@ SAMPLE, LEAST_RIGHT = 40, 0.65
 RANDOM = ("bernoulli", "random", "training_dropout")
 
 
+class Suite(onnx.backend.test.BackendTest):
+    @classmethod
+    def assert_similar_outputs(cls, ref_outputs, outputs, rtol, atol, **options):
+        """ONNX's own limits, some of which are 0, widened to a few roundings of the result's type."""
+        assert len(outputs) == len(ref_outputs)
+        for want, got in zip(ref_outputs, outputs, strict=True):
+            eps = {"float16": 2**-10, "bfloat16": 2**-7}.get(
+                want.dtype.name, 2**-23 * (want.dtype.kind == "f")
+            )
+            super().assert_similar_outputs([want], [got], max(rtol, 2 * eps), max(atol, 4 * eps), **options)
+
+
 def test_a_sample_of_onnx_node_tests_is_right_or_refused(monkeypatch):
     monkeypatch.setattr(onnx_backend, "is_compatible", lambda *_: True)  # so that the refusal is seen
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the generators overflow and divide by zero on purpose
-        suite = onnx.backend.test.BackendTest(onnx_backend).test_cases["OnnxBackendNodeModelTest"]
+        suite = Suite(onnx_backend).test_cases["OnnxBackendNodeModelTest"]
     names = unittest.defaultTestLoader.getTestCaseNames(suite)
     names = [name for name in names if name.endswith("_cpu") and not any(word in name for word in RANDOM)]
     refused = {}
