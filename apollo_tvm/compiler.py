@@ -14,6 +14,7 @@ from tvm.target import Target
 from apollo_tvm.codegen.cuda.nvcc import without_fast_math
 from apollo_tvm.cost.records import LogPaths, read_tuning
 from apollo_tvm.hardware import resolve_target
+from apollo_tvm.model import Model
 from apollo_tvm.passes import building_passes, fusion_passes, planned_hardware, run_passes
 from apollo_tvm.plan.report import Plan
 from apollo_tvm.runtime.cuda_graphs import can_replay
@@ -21,7 +22,6 @@ from apollo_tvm.runtime.entry import AddRelease, SkipEntryChecks
 from apollo_tvm.runtime.library import can_link, link
 from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.memory import resident_bytes, return_freed_memory
-from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.program import Program, Unlinked
 from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature

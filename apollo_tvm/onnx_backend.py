@@ -12,7 +12,7 @@ from onnx.backend import base
 
 from apollo_tvm import compiler
 from apollo_tvm.errors import InputError, ModelError
-from apollo_tvm.runtime.model import Model
+from apollo_tvm.model import Model
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -19,8 +19,8 @@ from rich.table import Table
 
 from apollo_tvm.compiler import compile
 from apollo_tvm.frontend.onnx_file import load_onnx
+from apollo_tvm.model import Model, load
 from apollo_tvm.runtime.memory import resident_bytes
-from apollo_tvm.runtime.model import Model, load
 
 RUNS = 3
 STATUS = Path("/proc/self/status")

@@ -14,8 +14,8 @@ from apollo_tvm.cli import options
 from apollo_tvm.compiler import compile
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.text import summary
+from apollo_tvm.model import load
 from apollo_tvm.runtime.machine import require_gpu
-from apollo_tvm.runtime.model import load
 from apollo_tvm.runtime.signature import format_shape
 from apollo_tvm.storage.model_file import is_saved_model
 

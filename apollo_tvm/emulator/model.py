@@ -13,9 +13,9 @@ from apollo_tvm.compiler import Examples, Shapes, Source, build, to_relax
 from apollo_tvm.emulator.device import Launch
 from apollo_tvm.emulator.kernels import EmulatedKernels, emulate_kernels
 from apollo_tvm.hardware import resolve_target
+from apollo_tvm.model import Model
 from apollo_tvm.passes import fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
-from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.requirements import Requirements
 
 
