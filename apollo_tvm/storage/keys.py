@@ -52,7 +52,7 @@ COMPILER = digest(
 def model_key(
     source: bytes, target: Target, hardware: Hardware, layers: int, tuning: Tuning | None = None
 ) -> str:
-    """Whatever else comes to steer the plannerbelongs in this list."""
+    """Whatever else comes to steer the planner belongs in this list."""
     return digest(
         [
             COMPILER,

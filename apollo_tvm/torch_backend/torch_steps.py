@@ -47,11 +47,9 @@ class TorchSteps:
 
             return action
 
-        why = self.roles.refusals.get(node)
-        shown = why and node.target not in _BOOKKEEPING and not isinstance(node.target, type(operator.add))
-        return Step(
-            self._reads(node), [slot], at_sizes, describe_in_torch(node, why) if why and shown else None
-        )
+        of_numbers = getattr(node.target, "__module__", None) == "_operator"
+        why = None if of_numbers or node.target in _BOOKKEEPING else self.roles.refusals.get(node)
+        return Step(self._reads(node), [slot], at_sizes, why and describe_in_torch(node, why))
 
     def of_results(self, output: Any, visible: int | None) -> Step:
         results, slot = output.args[0], self.slots[output]
