@@ -68,7 +68,7 @@ class Draft:
 
     def pick(self, options: Sequence[T]) -> T:
         require(len(options))
-        return options[self.random.integers(len(options))]
+        return options[int(self.random.integers(len(options)))]
 
     def chance(self, probability: float) -> bool:
         return self.random.random() < probability

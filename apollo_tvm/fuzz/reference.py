@@ -148,7 +148,7 @@ def _windows(
     padded = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:], strict=True)], constant_values=fill)
     spans = [(n - 1) * step + 1 for n, step in zip(size, dilations, strict=True)]
     windows = np.lib.stride_tricks.sliding_window_view(padded, spans, tuple(range(2, x.ndim)))  # type: ignore
-    return windows[(..., *(slice(None, None, step) for step in [*strides, *dilations]))]
+    return windows[tuple(slice(None, None, step) for step in [1, 1, *strides, *dilations])]
 
 
 def _max_pool(x: Bounded, kernel_shape: list[int], **window: Any) -> Bounded:

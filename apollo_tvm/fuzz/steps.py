@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from apollo_tvm.fuzz.bounded import is_float
 from apollo_tvm.fuzz.draft import Draft, Value, elements, require
@@ -28,6 +28,10 @@ def _size(g: Draft) -> int:
 
 def _axis(g: Draft, x: Value) -> int:
     return g.pick(range(x.rank))
+
+
+def _constant(g: Draft, like: Value, number: float) -> Value:
+    return g.constant(np.array(number).astype(like.dtype))
 
 
 def _adds(x: Value) -> bool:
@@ -61,7 +65,10 @@ def unary(g: Draft, x: Value) -> Value:
 def binary(g: Draft, x: Value) -> Value:
     ops = ["Add", "Sub", "Mul", "Max", "Min"] + g.wide * ["Add", "Mul", "Div" if is_float(x.dtype) else "Mod"]
     op = g.pick(["And", "Or", "Xor"] if x.dtype.kind == "b" else ops + ["Div"] * (x.dtype.kind in "iu"))
-    return g.apply(op, *[x, _partner(g, x)][:: g.pick([1, -1])])
+    first, second = [x, _partner(g, x)][:: g.pick([1, -1])]
+    if op in ("Div", "Mod") and not is_float(x.dtype):  # ONNX leaves a division by zero undefined
+        second = g.apply("Where", g.apply("Cast", second, to=TensorProto.BOOL), second, _constant(g, x, 3))
+    return g.apply(op, first, second)
 
 
 def compare(g: Draft, x: Value) -> Value:
@@ -143,7 +150,7 @@ def slice_(g: Draft, x: Value) -> Value:
     axis, step = _axis(g, x), g.pick([1, 1, 2, 3, 5, -1, -2])
     length = x.shape[axis]
     if not isinstance(length, int):
-        start, end = (g.pick([0, 1]), END) if step > 0 else (-1, -END)
+        start, end = (g.pick([0, 1]), END) if step > 0 else (g.pick([-1, -1, 2]), g.pick([-END, 0]))
     else:
         start = g.pick(range(length))
         end = g.pick(range(start + 1 - g.wide, length + 2)) if step > 0 else -END
@@ -175,7 +182,7 @@ def pad(g: Draft, x: Value) -> Value:
     require(x.rank)
     widths = g.random.choice([0, 0, 1, 3], 2 * x.rank).tolist()
     mode = g.pick(["constant", "constant"] + g.wide * ["edge", "reflect", "wrap"])
-    return g.apply("Pad", x, widths, g.constant(np.array(1.5).astype(x.dtype)), mode=mode)
+    return g.apply("Pad", x, widths, _constant(g, x, 1.5), mode=mode)
 
 
 def expand(g: Draft, x: Value) -> Value:
