@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -80,6 +81,21 @@ def _lrn(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
         R.multiply(total, number(node.attrs.get("alpha", 1e-4) / size)), number(node.attrs.get("bias", 1))
     )
     return R.divide(x, R.power(base, number(node.attrs.get("beta", 0.75))))
+
+
+def _log_cum_sum_exp(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
+    """Each round doubles the span that an element covers. ONNX's function takes a step for each element."""
+    axis, emit = range(x.ty.ndim)[node.attrs.get("axis", 0)], node.builder.emit
+    length, widths = shape_of(x)[axis], [(0, 0)] * x.ty.ndim
+    if length.value is None:
+        raise NotImplementedError("its axis must have a fixed length")
+    for done in range(max(length.value - 1, 0).bit_length()):
+        widths[axis] = 1 << done, -(1 << done)
+        earlier = emit(views.pad(node.builder, x, widths, "constant", number(-math.inf)))
+        high = emit(R.maximum(x, earlier))
+        rest = _log1p(node, emit(R.exp(R.subtract(R.minimum(x, earlier), high))), number)
+        x = emit(R.where(R.equal(R.abs(high), number(math.inf)), high, R.add(high, rest)))
+    return x
 
 
 def _cumulative(scan: Callable[[relax.BlockBuilder, Expr, int], Expr], neutral: int) -> Converter:
@@ -231,6 +247,7 @@ ADDITIONS: dict[str, Converter] = {
     "Celu": _widened(_celu),
     "Log1p": _widened(_log1p),
     "LpNormalization": _widened(_lp_normalization),
+    "LogCumSumExp": _widened(_log_cum_sum_exp),
     "LRN": _widened(_lrn),
     "CumSum": _cumulative(views.running_sum, 0),
     "CumProd": _cumulative(_running_product, 1),

@@ -138,6 +138,18 @@ def _dynamic_quantize(node: Node) -> Expr:
     return relax.Tuple([R.astype(levels, "uint8"), scale, R.astype(origin, "uint8")])
 
 
+def _top_k(node: Node) -> Expr | None:
+    """TVM's sort lacks most types, and says so only when it runs."""
+    dtype = dtype_of(node.inputs[0])
+    if dtype == "uint64":
+        raise NotImplementedError("uint64 is not supported")
+    if dtype in ("float32", "float64", "int32", "int64"):
+        return None
+    wide = R.astype(node.inputs[0], "float32" if is_float(dtype) else "int64")
+    found = node.builder.emit(node.importer.convert("TopK", wide, *node.inputs[1:], **node.attrs))
+    return relax.Tuple([R.astype(found[0], dtype), node.builder.emit(found[1])])
+
+
 def _refuse(what: str, applies: Callable[[Node], bool]) -> Callable[[Node], None]:
     def check(node: Node) -> None:
         if applies(node):
@@ -157,6 +169,7 @@ CORRECTIONS: dict[str, Converter] = {
     "Sign": _sign,
     "ThresholdedRelu": _thresholded_relu,
     "Mod": _mod,
+    "TopK": _top_k,
     "ReduceLogSumExp": _log_sum_exp,
     "MeanVarianceNormalization": _mean_variance_norm,
     "DynamicQuantizeLinear": _dynamic_quantize,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import onnx
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
@@ -16,13 +17,15 @@ from relay_passes.bindings import is_constant
 from relay_passes.expr.index import as_index
 
 MOST_STEPS = 1024
+MOST_UNROLLED_NODES = 2000  # of one Scan or Loop: each takes about 10 ms to compile
 
 
-def step_count(count: int | None) -> int:
+def step_count(count: int | None, body: onnx.GraphProto | None = None) -> int:
     if count is None:
         raise NotImplementedError("it is unrolled, so the number of steps must be fixed")
-    if not 1 <= count <= MOST_STEPS:
-        raise NotImplementedError(f"it is unrolled, so it must take 1 to {MOST_STEPS} steps, not {count}")
+    most = min(MOST_STEPS, MOST_UNROLLED_NODES // max(len(body.node), 1)) if body else MOST_STEPS
+    if not 1 <= count <= most:
+        raise NotImplementedError(f"it is unrolled, so it must take 1 to {most} steps, not {count}")
     return count
 
 
@@ -49,7 +52,7 @@ def _scan(node: Node) -> Expr:
     lengths = {shape_of(x)[axis].value for x, axis in zip(sequences, axes, strict=True)}
     if len(lengths) > 1 and None not in lengths:
         raise ValueError("its sequences differ in length")
-    count = step_count(None if None in lengths else lengths.pop())
+    count = step_count(None if None in lengths else lengths.pop(), body)
     scanned = list(zip(sequences, axes, per_tensor("scan_input_directions", len(sequences)), strict=True))
     rows = []
     for step in range(count):
@@ -67,19 +70,18 @@ def _scan(node: Node) -> Expr:
 def _loop(node: Node) -> Expr:
     """With no condition as an input, the body's is passed on but ends nothing."""
     limit, given, states = node.optional(0), node.optional(1), node.inputs[2:]
+    body = node.attrs["body"]
     most = None if limit is None else _known(limit, "number of steps")
     if given is None:
-        step_count(most)
+        step_count(most, body)
     going = relax.const(True, "bool") if given is None else given
     rows: list[list[Expr]] = []
     while (most is None or len(rows) < most) and (given is None or _known(going, "condition")):
-        step_count(len(rows) + 1)
-        going, *made = node.importer.run(
-            node.attrs["body"], [relax.const(len(rows), "int64"), going, *states]
-        )
+        step_count(len(rows) + 1, body)
+        going, *made = node.importer.run(body, [relax.const(len(rows), "int64"), going, *states])
         states = made[: len(states)]
         rows.append(made[len(states) :])
-    if len(node.attrs["body"].output) > 1 + len(states):
+    if len(body.output) > 1 + len(states):
         step_count(len(rows))
     return results(*states, *(stacked(steps, 0) for steps in zip(*rows, strict=True)))
 

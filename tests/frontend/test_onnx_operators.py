@@ -152,11 +152,13 @@ def test_max_pool_returns_the_first_index_in_either_order():
 
 
 @pytest.mark.skipif(not onnx.defs.has("Log1p"), reason="this onnx lacks opset 29")
-def test_log1p_and_expm1_keep_their_digits_near_zero():
-    model = onnx_text(f"(float[7] x) => ({untyped('l e')})", "l = Log1p(x) e = Expm1(x)", opset=29)
+def test_logarithms_and_exponentials_keep_their_digits():
+    model = onnx_text(
+        f"(float[7] x) => ({untyped('l e c')})", "l = Log1p(x) e = Expm1(x) c = LogCumSumExp(x)", opset=29
+    )
     x = np.array([-1, -1e-5, 1e-30, 3e-8, 0.5, 80, np.inf], np.float32)
     with np.errstate(divide="ignore"):
-        want = np.log1p(x.astype(float)), np.expm1(x.astype(float))
+        want = np.log1p(x.astype(float)), np.expm1(x.astype(float)), np.logaddexp.accumulate(x.astype(float))
     np.testing.assert_allclose(apollo_tvm.compile(model)(x), want, rtol=1e-6)
 
 
@@ -255,5 +257,5 @@ def test_functions_and_loops_without_end_are_refused():
         "y = Loop<body = l (int64 i, bool c, float s) => (bool d, float t) "
         "{ d = Identity(c) t = Neg(s) }>(n, , x)",
     )
-    with pytest.raises(apollo_tvm.ModelError, match="Loop 'y' .*1 to 1024 steps"):
+    with pytest.raises(apollo_tvm.ModelError, match="Loop 'y' .*1 to 1000 steps"):
         to_relax(long)

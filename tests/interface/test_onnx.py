@@ -55,6 +55,10 @@ GRAPHS = {
         "(float[2, 5, 3] y, int64[2, 5, 3] i) <int64[1] k = {3}>",
         "e = Exp(x) v, i = TopK(e, k) y = Neg(v)",
     ),
+    "top_k_of_halves": (
+        "(float16[2, 5, 3] y, int64[2, 5, 3] i) <int64[1] k = {3}>",
+        "h = Cast<to = 10>(x) y, i = TopK(h, k)",
+    ),
     "branch": (
         "(float[2, 5, 8] y) <float zero = {0}>",
         "s = ReduceSum<keepdims = 0>(x) c = Greater(s, zero) y = If(c) <"
