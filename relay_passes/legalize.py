@@ -81,10 +81,10 @@ def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> rela
     tensors = dict(zip(function.params, [*arguments, *results], strict=True))
     sizes = _size_arguments(tensors)
     name = re.sub(r"\d+$", "", value.args[0].name_hint)
-    for nest, (target, primitive) in zip(loop_nests(function) or (), stages, strict=True):
-        reads = [
-            all_buffers(function)[n] for n in sorted({int(load.buffer.name) for load in primitive.loads})
-        ]
+    for nest, (target, _) in zip(loop_nests(function) or (), stages, strict=True):
+        named: set[Any] = set()  # more than the primitive loads: it drops the reads of an empty tensor
+        tvm_ffi.structural_walk(nest, (tirx.Var, named.add))
+        reads = [each for each in all_buffers(function) if each in named and not each.same_as(target)]
         if _feeds_only(target, "max", function, stages):
             nest = _pad_with_infinity(nest)
         stage = _stage_function(
