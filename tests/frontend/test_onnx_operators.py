@@ -85,7 +85,7 @@ def test_a_models_own_functions_take_attributes_and_optional_inputs():
 def test_scan_and_loop_are_unrolled():
     model = onnx_text(
         f"(float[2] h, float[2, 3] x) => ({untyped('last all sum steps')}) "
-        "<int64 n = {{3}}, bool go = {{1}}>",
+        "<int64 n = {3}, bool go = {1}>",
         "last, all = Scan<num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1], "
         "scan_output_axes = [-1], body = b (float[2] s, float[2] e) => (float[2] t, float[2] o) "
         "{ p = Mul(s, h) t = Add(p, e) o = Neg(t) }>(h, x) "
