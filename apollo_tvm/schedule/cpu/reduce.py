@@ -10,6 +10,7 @@ from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.canonical import memory_order
 from apollo_tvm.mdh.form import Mdh, Store, store
+from apollo_tvm.mdh.split import LONGEST_CHAIN
 from apollo_tvm.schedule.cpu.loops import (
     Point,
     Vector,
@@ -23,10 +24,11 @@ from apollo_tvm.schedule.cpu.loops import (
 from apollo_tvm.schedule.cpu.pointwise import pointwise, without_unit_axes
 from apollo_tvm.schedule.tile_loop import nest
 from relay_passes.expr.index import ONE, Axis, Index, flatten, product
-from relay_passes.expr.scalar import TRUE, Buffer, Fold, Scalar, load, select, work
+from relay_passes.expr.scalar import TRUE, Buffer, Fold, Scalar, is_float, load, not_negative, select, work
 from relay_passes.expr.term import substitute
 
 Totals = Mapping[Fold, Buffer]
+CARRY_STEPS = 256  # additions into a running total of an open length
 
 
 def reduce(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
@@ -54,18 +56,21 @@ def _x_reduce(writer: Writer, mdh: Mdh, outer: Sequence[Axis], inner: Sequence[A
     between = [axis for axis in inner if axis in mdh.kept]
     slot = _slot(between) * width + lane_axis(width).index
     with nest(writer, outer) as row:
-        totals = _totals(writer, mdh, product(axis.extent for axis in between) * width)
+        size = product(axis.extent for axis in between) * width
+        totals, carried = _totals(writer, mdh.folds, size), _totals(writer, _open_sums(mdh, along), size)
         with nest(writer, between) as point:
-            emit(
-                writer, substitute([store(b, slot, fold.identity) for fold, b in totals.items()], point), cpu
-            )
+            emit(writer, substitute(_clear(totals, slot) + _clear(carried, slot), point), cpu)
         with nest(writer, inner[:-1]) as point:
             point |= row
             for group in vectors(writer, along.extent, width, _unroll(mdh, cpu)):
                 parts = [(vector, point) for vector in group]
                 emit(writer, _accumulate(mdh, totals, substitute([slot], point)[0], along, parts), cpu)
+                if carried:
+                    start = group[0].position - group[0].lane.index
+                    with writer.when(_chain_ends(start, width * _unroll(mdh, cpu))):
+                        emit(writer, substitute(_carry(totals, carried, slot), point), cpu)
         with nest(writer, between) as point:
-            results = {fold: AcrossLanes(fold.op, load(b, slot)) for fold, b in totals.items()}
+            results = {f: AcrossLanes(f.op, value) for f, value in _results(totals, carried, slot).items()}
             emit(writer, substitute(substitute(mdh.final_stores, results), row | point), cpu)
 
 
@@ -79,8 +84,9 @@ def _y_reduce(writer: Writer, mdh: Mdh, outer: Sequence[Axis], inner: Sequence[A
     above, below = inner[: inner.index(down)], inner[inner.index(down) + 1 : -1]
     slot = _slot(columns)
     with nest(writer, outer) as plane:
-        totals = _totals(writer, mdh, product(axis.extent for axis in columns))
-        pointwise(writer, Mdh(columns, (), tuple(store(b, slot, f.identity) for f, b in totals.items())), cpu)
+        size = product(axis.extent for axis in columns)
+        totals, carried = _totals(writer, mdh.folds, size), _totals(writer, _open_sums(mdh, down), size)
+        pointwise(writer, Mdh(columns, (), (*_clear(totals, slot), *_clear(carried, slot))), cpu)
         with nest(writer, above) as point:
             for top, height in blocks(writer, down.extent, _unroll(mdh, cpu)):
                 with writer.loop(ONE if height.value else height) as row, nest(writer, below) as middle:
@@ -89,10 +95,11 @@ def _y_reduce(writer: Writer, mdh: Mdh, outer: Sequence[Axis], inner: Sequence[A
                         parts = [(vector, here | {down: top + row + n}) for n in range(height.value or 1)]
                         at = substitute([slot], here | {along: vector.position})[0]
                         emit(writer, _accumulate(mdh, totals, at, along, parts, masked=True), cpu)
+                if carried:
+                    with writer.when(_chain_ends(top, _unroll(mdh, cpu))):
+                        pointwise(writer, Mdh(columns, (), tuple(_carry(totals, carried, slot))), cpu)
         finish = Mdh(tuple(axis for axis in mdh.kept if axis in columns), (), tuple(mdh.final_stores))
-        pointwise(
-            writer, finish.substituted({f: load(b, slot) for f, b in totals.items()}).substituted(plane), cpu
-        )
+        pointwise(writer, finish.substituted(_results(totals, carried, slot)).substituted(plane), cpu)
 
 
 def _accumulate(
@@ -119,8 +126,34 @@ def _slot(axes: Sequence[Axis]) -> Index:
     return flatten([axis.index for axis in axes], [axis.extent for axis in axes])
 
 
-def _totals(writer: Writer, mdh: Mdh, size: Index) -> Totals:
-    return {fold: writer.scratch("total", fold.dtype, size) for fold in mdh.folds}
+def _totals(writer: Writer, folds: Sequence[Fold], size: Index) -> Totals:
+    return {fold: writer.scratch("total", fold.dtype, size) for fold in folds}
+
+
+def _clear(totals: Totals, slot: Index) -> list[Store]:
+    return [store(buffer, slot, fold.identity) for fold, buffer in totals.items()]
+
+
+def _open_sums(mdh: Mdh, axis: Axis) -> list[Fold]:
+    """Sums that may be too long for one total, since no split was planned for an open length."""
+    is_open = axis.extent.interval[1] > LONGEST_CHAIN and axis.extent.value is None
+    return [fold for fold in mdh.folds if is_open and fold.op == "add" and is_float(fold.dtype)]
+
+
+def _chain_ends(start: Index, step: int) -> Scalar:
+    return not_negative(start % (CARRY_STEPS * step) - (CARRY_STEPS - 1) * step)
+
+
+def _carry(totals: Totals, carried: Totals, slot: Index) -> list[Store]:
+    """Move the running totals into those of a second level."""
+    sums = _results(totals, carried, slot)
+    moved = [store(buffer, slot, sums[fold]) for fold, buffer in carried.items()]
+    return moved + _clear({fold: totals[fold] for fold in carried}, slot)
+
+
+def _results(totals: Totals, carried: Totals, slot: Index) -> dict[Fold, Scalar]:
+    running = {fold: load(buffer, slot) for fold, buffer in totals.items()}
+    return running | {fold: running[fold] + load(buffer, slot) for fold, buffer in carried.items()}
 
 
 def _unroll(mdh: Mdh, cpu: Cpu) -> int:
