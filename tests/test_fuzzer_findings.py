@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 
 import apollo_tvm
-from tests.cuda.devices import on_each_back_end
+from tests.cuda.devices import emulated, needs_emulator, on_each_back_end
 from tests.helpers import assert_close, normal, onnx_model
 
 OPEN_END = -(2**63)
 
 
-def with_open_last_axis(function, x):
+def with_open_axis(function, x, axis):
     model = onnx_model(function, x)
-    model.graph.input[0].type.tensor_type.shape.dim[-1].dim_param = "n"
+    model.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = "n"
     del model.graph.value_info[:]
     for output in model.graph.output:
         output.type.tensor_type.ClearField("shape")
@@ -41,7 +41,7 @@ def test_an_open_axis_is_sliced_backward():
         slices = [g.apply("Slice", x, [start], [end], [1], [step]) for start, end, step in bounds]
         return [g.apply("Tile", x - flipped, [3, 1]), *slices]
 
-    model = apollo_tvm.compile(with_open_last_axis(function, normal(2, 9)))
+    model = apollo_tvm.compile(with_open_axis(function, normal(2, 9), 1))
     assert not model.plan.fallbacks
     for x in (normal(2, 0), normal(2, 2), normal(2, 5), normal(2, 37)):
         assert_close(model(x), (np.tile(x - x[:, ::-1], (3, 1)), *(x[:, slice(*each)] for each in bounds)))
@@ -71,3 +71,32 @@ def test_all_readers_of_a_half_tensor_see_one_rounding(dtype, layers, build):
     np.testing.assert_array_equal(found[1], (x * y).T.argmin(0, keepdims=True))
     np.testing.assert_array_equal(found[2], y - x == (y - x).max(1, keepdims=True))
     assert_close(weights.astype(float).sum(1), np.ones(5), 0.01)
+
+
+def test_a_convolution_may_have_an_empty_batch():
+    x, w = normal(0, 2, 5), normal(3, 2, 1)
+    model = apollo_tvm.compile(onnx_model(lambda g, x: g.apply("Conv", x, g.constant(w)), x))
+    assert model(x).shape == (0, 3, 5)
+    assert not model.plan.fallbacks
+
+
+def test_a_long_sum_over_an_open_axis_keeps_its_digits():
+    rows = with_open_axis(lambda g, x: g.apply("ReduceSum", x, [1]), normal(3, 9), 1)
+    columns = with_open_axis(lambda g, x: g.apply("ReduceSum", x, [0]), normal(9, 19), 0)
+    rows, columns = apollo_tvm.compile(rows), apollo_tvm.compile(columns)
+    for length in (0, 5, 1023, 1024, 1027, 16384, 16385, 1_000_003):
+        x = np.full((length, 19), 0.1, np.float32)
+        x[-1:] = 7
+        assert_close(columns(x), x.sum(0, float, keepdims=True))
+        assert_close(rows(x.T[:3]), x.T[:3].sum(1, float, keepdims=True))
+
+
+@needs_emulator
+def test_a_long_chain_of_values_used_twice_compiles_for_cuda():
+    def function(g, x):
+        for _ in range(40):
+            x = x - x * x
+        return x
+
+    x = np.linspace(0, 1, 50, dtype=np.float32)
+    assert_close(emulated(onnx_model(function, x))(x), function(None, x.astype(float)))

@@ -12,6 +12,7 @@ from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from apollo_tvm.codegen.cuda.lower import LowerCudaTiles
 from apollo_tvm.codegen.cuda.nvcc import without_fast_math
+from apollo_tvm.codegen.cuda.split import SplitLaunches
 from apollo_tvm.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.hardware import core_count
 
@@ -56,7 +57,7 @@ def lower_kernel(function: tirx.PrimFunc, target: Target) -> tvm.runtime.Module:
     lowering = [
         LowerCpuTiles() if on_cpu else LowerCudaTiles(),
         T.BindTarget(target.with_host(host)),
-        T.SplitHostDevice(),
+        T.SplitHostDevice() if on_cpu else SplitLaunches(),
         T.MakePackedAPI(),
         T.SkipAssert(),
     ]
