@@ -18,6 +18,8 @@ import numpy as np
 Function = Callable[..., Any]
 SUM_ULPS = 4
 """Of the sum of the terms' magnitudes, in the type that adds them."""
+LONGEST_CHAIN = 1024
+"""Of additions into one total. A longer sum must be blocked."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,10 @@ def pointwise(function: Function, *operands: Bounded, dtype: Any = None, ulps: f
 
 def total(add: Function, x: Bounded) -> Bounded:
     """`add` sums some of the elements into each result."""
-    return rounded(add(x.value), add(x.error + _sum_error(x.dtype) * magnitude(x.value)), x.dtype, 1)
+    value, relative = np.asarray(add(x.value)), _sum_error(x.dtype)
+    # Equal terms are all rounded the same way, so their errors grow with the chain of additions.
+    drift = np.minimum(add(np.ones(x.value.shape)), LONGEST_CHAIN) / 32 * relative * magnitude(value)
+    return rounded(value, add(x.error + relative * magnitude(x.value)) + drift, x.dtype, 1)
 
 
 def extreme(choose: Function, x: Bounded) -> Bounded:
