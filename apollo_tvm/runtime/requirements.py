@@ -116,7 +116,7 @@ def _all_conditions(module: tvm.IRModule, body: relax.SeqExpr, called: _Called) 
     """The branches of an `If` are left out: what one needs must hold only when it is taken."""
     for binding in (binding for block in body.blocks for binding in block.bindings):
         try:
-            if op_name(binding.value) and known_shape(binding.var) is not None:
+            if op_name(binding.value) and known_shape(binding.value) is not None:
                 yield from _conditions(binding.value, f"{op_name(binding.value)} {binding.var.name!r} needs")
             elif isinstance(getattr(binding.value, "op", None), tvm.ir.GlobalVar):
                 yield from _of_callee(module, binding.value, called)

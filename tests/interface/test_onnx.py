@@ -196,3 +196,8 @@ def test_a_file_that_is_no_model_gets_its_cause(tmp_path, content, cause):
         (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(apollo_tvm.ModelError, match=cause):
         apollo_tvm.compile(tmp_path / "model.onnx")
+
+
+def test_a_shape_that_depends_on_the_data_of_an_open_input():
+    model = apollo_tvm.compile(onnx_text("(float[n] x) => (int64[1, m] y)", "y = NonZero(x)"))
+    assert model(np.array([0, 3, 0, 5], np.float32)).tolist() == [[1, 3]]
