@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import apollo_tvm
@@ -100,3 +101,14 @@ def test_a_long_chain_of_values_used_twice_compiles_for_cuda():
 
     x = np.linspace(0, 1, 50, dtype=np.float32)
     assert_close(emulated(onnx_model(function, x))(x), function(None, x.astype(float)))
+
+
+def test_an_empty_reduction_may_share_a_launch():
+    def function(g, x, mask):
+        whole = g.apply("Cast", x, to=onnx.TensorProto.INT32)
+        rows = g.apply("ReduceMax", whole, [1])
+        return [g.apply("ReduceSum", rows, [0]), g.apply("Where", mask, whole, g.constant(np.int32(1)))]
+
+    inputs = normal(0, 8), np.ones(8, bool)
+    total, chosen = apollo_tvm.compile(onnx_model(function, *inputs))(*inputs)
+    assert (total.tolist(), chosen.shape) == ([[0]], (0, 8))

@@ -102,6 +102,7 @@ class Writer(ABC):
         """A buffer that lives until the innermost open loop ends."""
         size = as_index(size)
         size = size.extreme(True) or size
+        size = ONE if size is ZERO else size  # LLVM allocates no empty array
         buffer = Buffer(self._fresh(name), dtype, size)
         length = self.value(size) if size.varies_with else self.extent(size)
         declared = self.declare(buffer, [length], scope)
