@@ -67,9 +67,9 @@ class _Compound:
         return R.expand_dims(operand, missing) if len(axes) == len(self.shape(number)) else operand
 
     def mean(self, x: Expr, shape: Sequence[Any], axes: Sequence[int], keepdims: bool = True) -> Expr:
-        if not all(isinstance(shape[axis], tirx.IntImm) for axis in axes):
+        count = math.prod(int(shape[axis]) for axis in axes if isinstance(shape[axis], tirx.IntImm))
+        if count and not all(isinstance(shape[axis], tirx.IntImm) for axis in axes):
             return R.mean(x, axes, keepdims)  # Legalize opens it, with the count as a size
-        count = math.prod(int(shape[axis]) for axis in axes)
         return R.divide(R.sum(x, axes, keepdims), self.number(count))
 
     def unit_rms(self, x: Expr, shape: Sequence[Any], axes: Sequence[int]) -> Expr:

@@ -84,7 +84,8 @@ def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> rela
     for nest, (target, _) in zip(loop_nests(function) or (), stages, strict=True):
         named: set[Any] = set()  # more than the primitive loads: it drops the reads of an empty tensor
         tvm_ffi.structural_walk(nest, (tirx.Var, named.add))
-        reads = [each for each in all_buffers(function) if each in named and not each.same_as(target)]
+        named.discard(target)
+        reads = [each for each in all_buffers(function) if each in named and tirx.is_buffer_var(each)]
         if _feeds_only(target, "max", function, stages):
             nest = _pad_with_infinity(nest)
         stage = _stage_function(

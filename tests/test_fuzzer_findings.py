@@ -107,8 +107,18 @@ def test_an_empty_reduction_may_share_a_launch():
     def function(g, x, mask):
         whole = g.apply("Cast", x, to=onnx.TensorProto.INT32)
         rows = g.apply("ReduceMax", whole, [1])
-        return [g.apply("ReduceSum", rows, [0]), g.apply("Where", mask, whole, g.constant(np.int32(1)))]
+        return [g.apply("ReduceMax", rows, [0]), g.apply("Where", mask, whole, g.constant(np.int32(1)))]
 
     inputs = normal(0, 8), np.ones(8, bool)
-    total, chosen = apollo_tvm.compile(onnx_model(function, *inputs))(*inputs)
-    assert (total.tolist(), chosen.shape) == ([[0]], (0, 8))
+    largest, chosen = apollo_tvm.compile(onnx_model(function, *inputs))(*inputs)
+    assert (largest.tolist(), chosen.shape) == ([[-(2**31)]], (0, 8))
+
+
+def test_means_over_an_open_axis_that_is_flattened_or_meets_an_empty_one():
+    def function(g, x):
+        empty = g.apply("Slice", x, [0], [0], [0])
+        return [g.apply("ReduceMean", x.reshape([-1]), [0]), g.apply("ReduceMean", empty, [0, 1])]
+
+    x = normal(3, 11)
+    model = apollo_tvm.compile(with_open_axis(function, x, 1))
+    assert_close(model(x), (np.array([x.mean(dtype=float)]), np.full((1, 1), np.nan)))
