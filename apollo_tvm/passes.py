@@ -11,8 +11,8 @@ from tvm.target import Target
 
 import relay_passes as partition
 from apollo_tvm.codegen.build import BuildKernels
-from apollo_tvm.codegen.empty_constants import AllocateEmptyConstants
 from apollo_tvm.codegen.cuda.names import PlainNames
+from apollo_tvm.codegen.empty_constants import AllocateEmptyConstants
 from apollo_tvm.cost.learned import default_cost_model
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
 from apollo_tvm.fallback import PrepareFallbacks

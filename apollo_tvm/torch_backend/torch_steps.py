@@ -49,7 +49,7 @@ class TorchSteps:
 
         of_numbers = getattr(node.target, "__module__", None) == "_operator"
         why = None if of_numbers or node.target in _BOOKKEEPING else self.roles.refusals.get(node)
-        return Step(self._reads(node), [slot], at_sizes, why and describe_in_torch(node, why))
+        return Step(self._reads(node), [slot], at_sizes, describe_in_torch(node, why) if why else None)
 
     def of_results(self, output: Any, visible: int | None) -> Step:
         results, slot = output.args[0], self.slots[output]
