@@ -30,6 +30,7 @@ T = TypeVar("T")
 SHIPPED = Path(__file__).with_name("model.json")
 SHORTLIST = 20  # of the prior's best tiles; the rest are not worth correcting, nor measuring
 NEAR = 1.15  # the correction is not trusted to overturn more of the prior than this
+SHORT_LOOP = 1 << 14  # iterations, which take about as long as a launch
 CLEAR_GAIN = 0.01  # below this the prior's order stands, so that noise in the data moves nothing
 
 
@@ -63,7 +64,8 @@ def first_choice(
 
 @dataclass(frozen=True)
 class Learned(Roofline):
-    correction: Correction
+    correction: Correction | None = None
+    """By default the shipped one. That is loaded only for a loop long enough to be worth the import."""
     name = "learned"
     ranks_parameters = True
 
@@ -76,19 +78,22 @@ class Learned(Roofline):
         )
 
     def tile_cycles(self, group: TileGroup) -> float:
-        return super().tile_cycles(group) * self.correction.factor(features_of(group, self.cpu))
+        return super().tile_cycles(group) * self._factor(group)
+
+    def _factor(self, group: TileGroup) -> float:
+        if self.correction is None and sum(stage.mdh.iterations for stage in group.stages) < SHORT_LOOP:
+            return 1
+        return (self.correction or shipped_correction()).factor(features_of(group, self.cpu))
 
     def recompute_pays(self, instructions: int, bytes_saved: int) -> bool:
         copy = _copy_of(1 << (bytes_saved // 8).bit_length(), self.cpu)
-        return super().recompute_pays(
-            instructions, int(bytes_saved * self.correction.factor(features_of(copy, self.cpu)))
-        )
+        return super().recompute_pays(instructions, int(bytes_saved * self._factor(copy)))
 
 
 def default_cost_model(hardware: Hardware) -> CostModel:
     """The learned one, on hardware that it has data for."""
     if isinstance(hardware, Cpu) and hardware.key in shipped_hardware():
-        return Learned(hardware, shipped_correction())
+        return Learned(hardware)
     return prior_of(hardware)
 
 
