@@ -14,7 +14,7 @@ from pathlib import Path
 import tvm
 from tvm.target import Target
 
-from apollo_tvm.cost.learned import Learned, default_cost_model
+from apollo_tvm.cost.learned import Learned, default_cost_model, shipped_correction
 from apollo_tvm.cost.records import Record, Verdict, append, prepare_for_appending, read_logs
 from apollo_tvm.errors import MeasuringError
 from apollo_tvm.hardware import Cpu, Hardware
@@ -137,6 +137,6 @@ class Tuner:
         if isinstance(self._hardware, Cpu):
             keys = {search.site.key for search in self._searches}
             own = (r for r in self._records if r.hardware == self._hardware.key and r.kernel in keys)
-            start = self._start.correction if isinstance(self._start, Learned) else None
+            start = shipped_correction() if isinstance(self._start, Learned) else None
             correction = fit(samples_by_kernel(own).values(), start, for_these=True)
             self._cost = Learned(self._hardware, correction) if correction else self._start
