@@ -13,8 +13,7 @@ import apollo_tvm
 from apollo_tvm import hardware
 from apollo_tvm.bench.tracing import trace
 from apollo_tvm.cost.learned import Learned, shipped_correction
-
-CPU_FEATURES = {"haswell": "avx2", "x86-64-v2": "sse4.2"}
+from apollo_tvm.fuzz.trial import TINY_CPU
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -73,13 +72,6 @@ def run_stock(module, *arrays):
     return main(*map(tvm.runtime.tensor, arrays)).numpy()
 
 
-def older_cpu(name):
-    """A target with narrower vectors that this machine can run; else this machine itself."""
-    host = hardware.resolve_target("cpu")
-    usable = name in CPU_FEATURES and tvm.target.codegen.target_has_features(CPU_FEATURES[name], host)
-    return tvm.target.Target({"kind": "llvm", "mcpu": name}) if usable else host
-
-
 @contextmanager
 def machine(**changes):
     """Plan for a fixed machine, so that a test of the plan passes on every real one."""
@@ -100,7 +92,7 @@ def learned_model():
 
 def tiny_tiles():
     """A machine on which even small graphs are cut into many ragged tiles."""
-    return machine(l1_bytes=2 << 10, l2_bytes=64 << 10, cores=5, launch_cycles=100, tile_elements=100)
+    return machine(cores=5, **TINY_CPU)
 
 
 def codes(plan):

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import apollo_tvm
 from apollo_tvm.fuzz.generate import RandomGraph
-from tests.helpers import assert_close, older_cpu, tiny_tiles
+from apollo_tvm.fuzz.trial import older_cpu
+from tests.helpers import assert_close, tiny_tiles
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])

@@ -16,6 +16,7 @@ from apollo_tvm.torch_backend.sizes import GraphSizes, example
 Order = tuple[int, ...]
 """Axes, outermost first."""
 CONVOLUTIONS = ("convolution", "convolution_backward")
+PRODUCTS = (*CONVOLUTIONS, "mm", "bmm", "addmm")
 
 
 def channels_last(rank: int) -> Order:

@@ -19,7 +19,7 @@ from apollo_tvm.storage.cache import open_cache
 from apollo_tvm.storage.keys import COMPILER, digest
 from apollo_tvm.torch_backend.compiler import LibraryChooser, compile_graph
 from apollo_tvm.torch_backend.devices import Device
-from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, Layouts, dense_strides
+from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, dense_strides
 from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.report import LIBRARY
 from apollo_tvm.torch_backend.roles import picks
@@ -54,12 +54,7 @@ def library_chooser(options: Options) -> LibraryChooser:
     cache, gains = open_cache(options.cache), {}
 
     def choose(node: Any, sizes: GraphSizes, layouts: Layouts, device: Device) -> Refusal | None:
-        if options.library == "never" or operator_name(node.target) not in (
-            *CONVOLUTIONS,
-            "mm",
-            "bmm",
-            "addmm",
-        ):
+        if options.library == "never" or operator_name(node.target) not in PRODUCTS:
             return None
         if options.library == "always":
             return Refusal("library", f"{LIBRARY} was asked for")

@@ -11,7 +11,7 @@ import torch
 from torch.fx.node import map_arg
 
 from apollo_tvm.frontend.aten.graph import operator_name
-from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, Layouts, channels_last, dense_strides
+from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, channels_last, dense_strides
 from apollo_tvm.torch_backend.random import SEED
 from apollo_tvm.torch_backend.report import describe_in_torch
 from apollo_tvm.torch_backend.roles import Role, Roles
@@ -20,7 +20,7 @@ from apollo_tvm.torch_backend.steps import Action, Step
 
 aten = torch.ops.aten
 Fetch = Callable[[list[Any]], Any]
-_ANY_STRIDES = (*CONVOLUTIONS, "mm", "bmm", "addmm", "copy_")
+_ANY_STRIDES = (*PRODUCTS, "copy_")
 _BOOKKEEPING = (SEED, aten.copy_.default, aten._assert_scalar.default)
 
 

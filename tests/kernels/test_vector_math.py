@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from tvm.relax import op as R
 
-from tests.helpers import older_cpu, run_relax
+from apollo_tvm.fuzz.trial import older_cpu
+from tests.helpers import run_relax
 
 FUNCTIONS = {
     "exp": np.exp,

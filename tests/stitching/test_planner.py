@@ -10,8 +10,9 @@ from tvm.relax import op as R
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.arrays import float64_functions
+from apollo_tvm.fuzz.trial import older_cpu
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
-from tests.helpers import assert_close, codes, machine, normal, older_cpu, onnx_model, run_relax
+from tests.helpers import assert_close, codes, machine, normal, onnx_model, run_relax
 
 softmax = float64_functions().softmax
 
