@@ -1,11 +1,17 @@
-"""Each engine at its best settings, as a function from NumPy arrays to NumPy arrays."""
+"""Each engine at its best settings, called as its own users call it.
+
+A peer keeps its inputs and results in its own arrays, so a timed call converts and copies nothing.
+"""
 
 from __future__ import annotations
 
 import importlib.util
 import math
+import statistics
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +35,15 @@ from apollo_tvm.runtime.threads import use_all_cores
 
 @dataclass(frozen=True)
 class Built:
-    run: Callable[..., Any]
+    run: Callable[[], Any]
+    """The timed call. It returns once the results are complete."""
     kernels: int | None = None
+    to_numpy: Callable[[Any], Any] = lambda results: results
+    """Of what `run` returns. It is not timed."""
+
+    def outputs(self) -> list[np.ndarray]:
+        results = self.to_numpy(self.run())
+        return list(map(np.array, results if isinstance(results, tuple | list) else [results]))
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,7 @@ class Engine:
 def _apollo(layers: int) -> Callable[[Job], Built]:
     def build(job: Job) -> Built:
         model = compile(job.path, job.inputs, layers=layers, cache=False)
-        return Built(model, len(model.plan.kernels))
+        return Built(partial(model, *job.inputs.values()), len(model.plan.kernels))
 
     return build
 
@@ -71,8 +84,8 @@ def _stock_tvm(job: Job) -> Built:
     kernels = sum(isinstance(getattr(call, "op", None), tvm.ir.GlobalVar) for call in calls)
     built = tvm.compile(module, target, relax_pipeline=None)
     main = relax.VirtualMachine(built, tvm.cpu())["main"]
-    # Its kernels assume 64-byte alignment, so NumPy's arrays have to be copied.
-    return Built(lambda *arrays: from_tvm(main(*map(tvm.runtime.tensor, arrays)), as_torch=False), kernels)
+    tensors = map(tvm.runtime.tensor, job.inputs.values())
+    return Built(partial(main, *tensors), kernels, partial(from_tvm, as_torch=False))
 
 
 def _onnx_runtime(job: Job) -> Built:
@@ -81,7 +94,14 @@ def _onnx_runtime(job: Job) -> Built:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = core_count(), 3
     session = onnxruntime.InferenceSession(job.path, options, ["CPUExecutionProvider"])
-    return Built(lambda *arrays: session.run(None, dict(zip(job.inputs, arrays, strict=True))))
+    binding = session.io_binding()
+    for name, array in job.inputs.items():
+        value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
+        value.update_inplace(np.asarray(array, order="C"))
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        binding.bind_output(output.name)
+    return Built(partial(session.run_with_iobinding, binding), None, lambda _: binding.copy_outputs_to_cpu())
 
 
 def _openvino(job: Job) -> Built:
@@ -92,28 +112,41 @@ def _openvino(job: Job) -> Built:
     model.reshape({name: list(array.shape) for name, array in job.inputs.items()})
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
-    # As with every other engine, a result must outlive the next call, so outputs are not shared.
-    return Built(lambda *arrays: request.infer(arrays, share_inputs=True).to_tuple())
+    for name, array in job.inputs.items():
+        request.get_tensor(name).data[...] = array
+
+    def start_and_wait() -> None:
+        """It changes threads, but does not wrap each result for Python."""
+        request.start_async()
+        request.wait()
+
+    calls = [partial(request.infer, share_outputs=True), start_and_wait]
+    fastest = min(calls, key=lambda call: statistics.median(timeit.repeat(call, number=1, repeat=15)))
+    return Built(fastest, None, lambda _: [tensor.data for tensor in request.output_tensors])
 
 
 def _inductor(job: Job) -> Built:
     import torch
+    from torch._inductor import config
+    from torch.utils._pytree import tree_map
 
     torch.set_num_threads(core_count())
     torch.set_grad_enabled(False)
-    if job.workload in HUB_MODELS:
-        module = torch.compile(HUB_MODELS[job.workload].module(), dynamic=False, options={"freezing": True})
-        return Built(lambda *arrays: module(*map(torch.from_numpy, arrays)).numpy())
-    function = WORKLOADS[str(job.workload)]().bound(torch_functions())
-    compiled = torch.compile(function, dynamic=False, options={"freezing": True})
-    return Built(lambda *arrays: [result.numpy() for result in compiled(*map(torch.from_numpy, arrays))])
+    # As an option of `torch.compile` it comes too late: Dynamo has made the weights inputs by then.
+    config.freezing = True
+    name = str(job.workload)
+    eager = HUB_MODELS[name].module() if name in HUB_MODELS else WORKLOADS[name]().bound(torch_functions())
+    compiled = torch.compile(eager, dynamic=False)
+    tensors = map(torch.tensor, job.inputs.values())
+    return Built(partial(compiled, *tensors), None, partial(tree_map, torch.Tensor.numpy))
 
 
 def _xla(job: Job) -> Built:
     import jax
 
     compiled = jax.jit(WORKLOADS[str(job.workload)]().bound(jax_functions()))
-    return Built(lambda *arrays: [np.asarray(result) for result in compiled(*arrays)])
+    arrays = [jax.numpy.array(array) for array in job.inputs.values()]
+    return Built(lambda: jax.block_until_ready(compiled(*arrays)))
 
 
 def _limit(job: Job) -> Built:
@@ -121,8 +154,7 @@ def _limit(job: Job) -> Built:
     bytes_read = sum(array.nbytes for array in (*workload.inputs.values(), *workload.weights))
     outputs = (output.type.tensor_type.shape.dim for output in onnx.load(job.path).graph.output)
     bytes_written = sum(4 * math.prod(dim.dim_value for dim in dims) for dims in outputs)
-    kernel = limit_kernel(bytes_read, bytes_written, workload.flops)
-    return Built(lambda *arrays: kernel())
+    return Built(limit_kernel(bytes_read, bytes_written, workload.flops), None, lambda _: [])
 
 
 OURS, STOCK, LIMIT = "apollo", "stock", "limit"
@@ -149,7 +181,7 @@ def reference_outputs(job: Job) -> Sequence[np.ndarray]:
     """What a user's model should give: by ONNX Runtime, or else by ONNX's own slow evaluator."""
     try:
         if ENGINES["onnxruntime"].installed:
-            return list(_onnx_runtime(job).run(*job.inputs.values()))
+            return _onnx_runtime(job).outputs()
         return list(map(np.asarray, ReferenceEvaluator(str(job.path)).run(None, job.inputs)))
     except Exception as error:  # neither has a common base class for its errors
         raise ModelError(f"no reference result for {job.path}: {' '.join(str(error).split())}") from error

@@ -110,20 +110,19 @@ def check_outputs(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray],
 
 def _serve(name: str, job: Job, connection: Connection) -> None:
     warnings.simplefilter("ignore")
-    arrays = list(job.inputs.values())
     try:
         start = time.perf_counter()
         built = ENGINES[name].build(job)
-        outputs = built.run(*arrays)
+        outputs = built.outputs()
         took = time.perf_counter() - start
     except Exception as error:  # an engine's failure is a result of the comparison
         connection.send(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
         return
-    connection.send([*(outputs if isinstance(outputs, tuple | list) else [outputs]), (took, built.kernels)])
+    connection.send([*outputs, (took, built.kernels)])
     del outputs
     while (seconds := _next_turn(connection)) is not None:
-        _times(lambda: built.run(*arrays), min(WARM_UP_SECONDS, seconds))
-        connection.send([statistics.median(_times(lambda: built.run(*arrays), seconds))])
+        _times(built.run, min(WARM_UP_SECONDS, seconds))
+        connection.send([statistics.median(_times(built.run, seconds))])
 
 
 def _next_turn(connection: Connection) -> float | None:
