@@ -6,6 +6,7 @@ import codecs
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -14,6 +15,9 @@ from typing import Any, TypeAlias
 from apollo_tvm.errors import InputError
 
 FORMAT_VERSION = 1
+# `cat` puts a log's first record, or its byte order mark, straight after the end of a killed log.
+_PIECES = re.compile(rb'(?=\xef\xbb\xbf|\{"version":)')
+_CUT_OFF = re.compile(rb'\{"version":.*(?<!\})|(\{("(v|ve|ver|vers|versi|versio|version"?)?)?)+')
 LogPaths: TypeAlias = "str | os.PathLike[str] | Sequence[str | os.PathLike[str]]"
 
 
@@ -91,15 +95,13 @@ def append(path: Path, records: Iterable[Record]) -> None:
 
 
 def prepare_for_appending(path: Path) -> None:
-    """Create the log, or end its last line; a line that a kill cut off is dropped."""
+    """Create the log, or end its last line; a record that a kill cut off is dropped."""
     with path.open("a+b") as file:
         file.seek(0)
-        content = file.read()
-        last = content.rpartition(b"\n")[2]
-        if _is_cut_off(last):
-            file.truncate(len(content) - len(last))
-        elif last:
-            file.write(b"\n")
+        pieces = _PIECES.split(file.read().rpartition(b"\n")[2])
+        while pieces and _is_cut_off(pieces[-1]):
+            file.truncate(file.seek(-len(pieces.pop()), os.SEEK_END))
+        file.write(b"\n" * any(pieces))
 
 
 def _read(path: Path) -> Iterator[Record]:
@@ -107,19 +109,20 @@ def _read(path: Path) -> Iterator[Record]:
         lines = path.read_bytes().split(b"\n")
     except OSError as error:
         raise InputError(f"cannot read the tuning log {path}: {error.strerror}") from error
-    for number, line in enumerate(lines[:-1] if _is_cut_off(lines[-1]) else lines, 1):
+    for number, line in enumerate(lines, 1):
+        *joined, last = _PIECES.split(line)
+        pieces = [piece for piece in joined if not _is_cut_off(piece)]
+        pieces += [] if number == len(lines) and _is_cut_off(last) else [last]
         try:
-            if line.removeprefix(codecs.BOM_UTF8).strip():
-                yield _record(json.loads(line.decode("utf-8-sig")))
+            yield from (_record(json.loads(text)) for p in pieces if (text := p.decode("utf-8-sig").strip()))
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {number}: not a line of JSON ({error.msg})") from error
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}") from error
 
 
-def _is_cut_off(last_line: bytes) -> bool:
-    line, start = last_line.removeprefix(codecs.BOM_UTF8).strip(), b'{"version":'
-    return bool(line) and start.startswith(line[: len(start)]) and not line.endswith(b"}")
+def _is_cut_off(piece: bytes) -> bool:
+    return bool(_CUT_OFF.fullmatch(piece.removeprefix(codecs.BOM_UTF8).strip()))
 
 
 def _record(data: Any) -> Record:

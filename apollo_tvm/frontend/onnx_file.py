@@ -55,25 +55,34 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 
 def _load_weight(tensor: onnx.TensorProto, model: Path) -> None:
-    """ONNX's loader refuses links and paths that leave the model's folder."""
+    """ONNX's own loader follows no link, and each release of it checks and leaves something else."""
+    entries = {each.key: each.value for each in tensor.external_data}
+    data = model.parent / str(entries.get("location", ""))
     try:
-        external_data_helper.load_external_data_for_tensor(tensor, str(model.absolute().parent))
-    except (onnx.checker.ValidationError, ValueError, OSError) as error:
-        location = next((each.value for each in tensor.external_data if each.key == "location"), "")
-        problem = _fault_of(model.parent / location, isinstance(error, ValueError))
-        cause = f"{model.parent / location} is {problem}" if problem else str(error)
-        raise ModelError(f"cannot load the weight {tensor.name!r} of {model}: {cause}") from error
+        tensor.raw_data = _stretch_of(data, model, entries.get("offset", "0"), entries.get("length"))
+    except (OSError, ValueError) as error:
+        cause = f"unreadable ({error.strerror})" if isinstance(error, OSError) else str(error)
+        raise ModelError(f"cannot load the weight {tensor.name!r} of {model}: {data} is {cause}") from error
+    tensor.data_location = onnx.TensorProto.DEFAULT
+    del tensor.external_data[:]
 
 
-def _fault_of(data: Path, was_opened: bool) -> str | None:
-    if data.is_symlink():
-        return "a symbolic link, which ONNX does not follow; copy the folder with `cp -rL`"
-    if not data.exists():
-        return "missing"
-    if was_opened and data.is_file():
-        with data.open("rb") as file:
-            return _LFS_ADVICE if file.read(len(_LFS)) == _LFS else "cut short, or belongs to another model"
-    return None
+def _stretch_of(data: Path, model: Path, offset: str, length: str | None) -> bytes:
+    """A model must not read other files. In Hugging Face's cache it is itself a link, beside its weights."""
+    folders = map(os.path.realpath, (model.parent, model.resolve().parent))
+    if not any(map(Path(os.path.realpath(data)).is_relative_to, folders)):
+        raise ValueError("outside the model's folder, or a link that leads out of it; copy it there")
+    if not data.is_file():
+        raise ValueError("not a file" if data.exists() else "missing")
+    if not all(number.isdecimal() for number in (offset, length or "0")):
+        raise ValueError(f"to be read at the offset {offset!r} and for the length {length!r}")
+    with data.open("rb") as file:
+        if file.read(len(_LFS)) == _LFS:
+            raise ValueError(_LFS_ADVICE)
+        if int(offset) + int(length or 0) > data.stat().st_size:
+            raise ValueError("cut short, or belongs to another model")
+        file.seek(int(offset))
+        return file.read(int(length) if length else -1)
 
 
 def _what_it_is(path: Path) -> str:

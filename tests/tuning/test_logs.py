@@ -143,6 +143,18 @@ def test_a_cut_off_last_line_costs_only_that_line(tmp_path):
         assert read_logs(written(log, record)) == [record] * 2
 
 
+def test_logs_of_killed_runs_can_be_joined(tmp_path):
+    log, first = tmp_path / "log", VERSION_1.index("\n") + 1
+    log.write_text(VERSION_1)
+    both = read_logs(log)
+    for length in range(first, len(VERSION_1)):
+        killed, kept = VERSION_1[:length], both[: 1 + (length == len(VERSION_1) - 1)]
+        log.write_text(killed + killed + "\ufeff" + VERSION_1 + VERSION_1[: length % 14] + killed, "utf-8")
+        assert read_logs(log) == kept + kept + both + kept
+        prepare_for_appending(log)
+        assert read_logs(written(log, *both)) == kept + kept + both + kept + both
+
+
 @pytest.mark.parametrize(
     ("line", "problem"),
     [
