@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
 # Run the tests. Arguments go to pytest.
 set -euo pipefail
-source "$(dirname "$0")/setup.sh"
+source "$(dirname "$0")/setup.sh" "[dev]"
 .venv/bin/python -m pytest -n auto "$@"
