@@ -120,7 +120,7 @@ def _openvino(job: Job) -> Built:
         request.start_async()
         request.wait()
 
-    calls = [partial(request.infer, share_outputs=True), start_and_wait]
+    calls: list[Callable[[], Any]] = [partial(request.infer, share_outputs=True), start_and_wait]
     fastest = min(calls, key=lambda call: statistics.median(timeit.repeat(call, number=1, repeat=15)))
     return Built(fastest, None, lambda _: [tensor.data for tensor in request.output_tensors])
 

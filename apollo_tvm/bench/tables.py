@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rich import box
 from rich.table import Table
@@ -13,6 +13,7 @@ from apollo_tvm.bench.engines import LIMIT, OURS, PEERS
 from apollo_tvm.bench.measure import Measurement
 
 Row = Mapping[str, Measurement]
+ABOUT_STOCK = "Untuned, stock TVM is unscheduled on a CPU and runs on one thread."
 
 
 def speedup(row: Row) -> float | None:
@@ -20,6 +21,16 @@ def speedup(row: Row) -> float | None:
     peers = [seconds for peer in PEERS if peer.name in row and (seconds := row[peer.name].seconds)]
     ours = row[OURS].seconds
     return min(peers) / ours if peers and ours else None
+
+
+def beside_stock(rows: Sequence[Row]) -> str:
+    """What a reader of a figure beside stock TVM must also know."""
+    if not (speedups := [ratio for row in rows if (ratio := speedup(row))]):
+        return f"{ABOUT_STOCK} No peer, such as onnxruntime, was measured beside it."
+    peers = ", ".join(peer.name for peer in PEERS if any(peer.name in row for row in rows))
+    return (
+        f"{ABOUT_STOCK} The fastest peer ({peers}) takes {statistics.geometric_mean(speedups):.2f}× our time."
+    )
 
 
 def model_table(row: Row) -> Table:

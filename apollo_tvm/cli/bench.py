@@ -16,7 +16,7 @@ from rich.text import Text
 from apollo_tvm.bench.engines import ENGINES, HUB_PEERS, LOWER_LAYERS, OURS, STOCK, Job, reference_outputs
 from apollo_tvm.bench.hub import HUB_MODELS
 from apollo_tvm.bench.measure import Measurement, measure
-from apollo_tvm.bench.tables import model_table, suite_table
+from apollo_tvm.bench.tables import beside_stock, model_table, suite_table
 from apollo_tvm.bench.workloads import SUBGRAPHS, WORKLOADS
 from apollo_tvm.cli import options
 from apollo_tvm.errors import InputError
@@ -58,11 +58,13 @@ def bench(
     for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
         # Stock TVM takes minutes on a whole model, so it runs only when asked for.
         chosen = [name for name in names if name != STOCK or against or not _is_published(model)]
-        rows[model] = _measure(model, inputs, shape, chosen, rounds, seconds)
+        rows[model] = measure_model(model, inputs, shape, chosen, rounds, seconds)
     table = suite_table(rows) if len(rows) > 1 else model_table(*rows.values())
     screen = options.console()
     screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
     screen.print(table)
+    if any(STOCK in row for row in rows.values()):
+        screen.print(beside_stock(list(rows.values())), soft_wrap=True)
     for model, row in rows.items():
         for name, result in row.items():
             if result.failure:
@@ -98,7 +100,7 @@ def _engines(against: str | None, ablation: bool) -> list[str]:
     return [*lower * ablation, OURS, *chosen]
 
 
-def _measure(
+def measure_model(
     model: str,
     inputs: Path | None,
     shapes: Sequence[str] | None,

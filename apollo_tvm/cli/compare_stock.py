@@ -20,10 +20,12 @@ from rich.text import Text
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
-from apollo_tvm.bench.engines import Job, reference_outputs
+from apollo_tvm.bench.engines import OURS, PEERS, Job, reference_outputs
 from apollo_tvm.bench.measure import Measurement, check_outputs
+from apollo_tvm.bench.tables import beside_stock
 from apollo_tvm.bench.workloads import WORKLOADS
 from apollo_tvm.cli import options
+from apollo_tvm.cli.bench import measure_model
 from apollo_tvm.cli.tune import tune
 from apollo_tvm.compiler import compile
 from apollo_tvm.errors import InputError, ModelError
@@ -33,6 +35,7 @@ from apollo_tvm.runtime.threads import use_all_cores
 from apollo_tvm.tuning.side_by_side import side_by_side
 
 SECONDS = 5
+ROUNDS, TURN = 3, 0.3  # of the peers, each in a process of its own
 Times = Mapping[str, Mapping[str, float]]
 
 
@@ -51,15 +54,18 @@ def compare(
         raise InputError(f"cannot plot to {plot}: name a .png, .svg or .pdf file")
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("plotting needs matplotlib: pip install 'apollo-tvm[plot]'")
-    times = {}
+    times, beside_peers = {}, []
+    peers = [OURS, *(peer.name for peer in PEERS if peer.installed and peer.reads_onnx)]
     with tempfile.TemporaryDirectory() as folder:
         log = tuning_log or (Path(folder, "log.jsonl") if budget else None)
         for model in models:
             if budget and log:
                 tune(model, log, budget, inputs, shape)
             times[model] = _times(model, inputs, shape, trials, log)
+            beside_peers += [measure_model(model, inputs, shape, peers, ROUNDS, TURN)] if peers[1:] else []
     options.console().print(_table(times))
-    _plot(times, plot)
+    typer.echo(note := beside_stock(beside_peers))
+    _plot(times, note, plot)
     typer.echo(f"wrote {plot}")
 
 
@@ -115,10 +121,10 @@ def _table(times: Times) -> Table:
     return table
 
 
-def _plot(times: Times, path: Path) -> None:
+def _plot(times: Times, note: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7.5, 0.6 + 1.45 * len(times)), layout="constrained")
+    figure = Figure(figsize=(7.5, 0.8 + 1.45 * len(times)), layout="constrained")
     for axes, (model, row) in zip(
         figure.subplots(len(times), squeeze=False)[:, 0], times.items(), strict=True
     ):
@@ -129,5 +135,5 @@ def _plot(times: Times, path: Path) -> None:
         axes.set(xticks=[], xlim=(0, milliseconds.max() * 1.15))
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.supxlabel("time for one call; shorter is better", fontsize="medium")
+    figure.supxlabel(f"Time for one call; shorter is better. {note}", fontsize="small", wrap=True)
     figure.savefig(path, dpi=110)
