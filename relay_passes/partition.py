@@ -109,7 +109,7 @@ class Partition:
         return is_copy(operation.primitive) and computed and self._is_free_to_store(operation)
 
     def _is_cheaper_to_repeat(self, operation: Operation) -> bool:
-        """`x - mean` is, when `x` is in memory anyway. Never a product: an FMA may round it."""
+        """`x - mean` is, when `x` is in memory anyway."""
         value = operation.primitive.value
         if not isinstance(value, Apply) or value.op not in ("add", "sub") or operation.primitive.work > 1:
             return False

@@ -134,6 +134,11 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Ex
     return tirx.call_intrin(vector_type(dtype, width), f"{family}.{op}", *operands)
 
 
+def rounded(product: Expr) -> Expr:
+    """Keeps LLVM from making it part of an FMA, which it would do in one kernel and not in another."""
+    return tirx.call_llvm_pure_intrin(dtype_of(product), "llvm.arithmetic.fence", product)
+
+
 def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
     dtype, width = split_type(vector)
     if op in ("max", "min") and is_float(dtype):
@@ -149,7 +154,10 @@ def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
 
 def table_entry(entries: Sequence[float], numbers: Expr) -> Expr:
     table = tirx.Shuffle([number(entry, "float32") for entry in entries], list(range(len(entries))))
-    return tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.permvar.sf.512", table, numbers)
+    width = split_type(numbers)[1]
+    full = spread(numbers, 16) if width in (1, 16) else lanes(numbers, [n % width for n in range(16)])
+    found = tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.permvar.sf.512", table, full)
+    return found if width == 16 else lanes(found, range(width))
 
 
 def floor_divide(term: Quotient, numerator: Expr, denominator: Expr) -> Expr:

@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from apollo_tvm.codegen.lanes import Table
+from apollo_tvm.codegen.lanes import Table, width_of
 from relay_passes.expr.scalar import Apply, Scalar, apply, cast, constant, fma, select
 from relay_passes.expr.term import Term
 
@@ -36,7 +36,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 
 
 def polynomials(avx512: bool) -> Callable[[Term], Term]:
-    """A rewrite that replaces calls by polynomials. `avx512` is for vectors of 16 on such a CPU."""
+    """A rewrite that replaces calls by polynomials. On one CPU, vectors of every width give the same bits."""
 
     def exp(x: Scalar) -> Scalar:
         return _exp(_at_most(x, 89), avx512)
@@ -88,7 +88,7 @@ def _exp(x: Scalar, avx512: bool) -> Scalar:
     n = rounded - _ROUNDER
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
     mantissa = _horner(r, (1, *_EXPM1))
-    if avx512:
+    if avx512 and width_of(x) == 16:
         return apply("scalef", mantissa, n)
     # Two factors, because 2^n alone may be subnormal or infinite when the product is not.
     biased = _as(rounded, "uint32") + (254 - 0x4B400000) % 2**32

@@ -122,7 +122,9 @@ class VectorWriter(Writer):
         if op in ("min", "max") and bounds and scalar.is_float(term.dtype):
             op = "clamp_low" if op == "max" else "clamp_high"
             operands = [operands[bounds[0]], operands[1 - bounds[0]]]
-        return ins.instruction(op, term.dtype, operands, name)
+        result = ins.instruction(op, term.dtype, operands, name)
+        negates = any(isinstance(x, Constant) and x.value == -1 for x in term.operands)
+        return ins.rounded(result) if op == "mul" and scalar.is_float(term.dtype) and not negates else result
 
     def _index(self, index: Index) -> Expr:
         width, result = width_of(index), None

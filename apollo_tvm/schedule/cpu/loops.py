@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from apollo_tvm.codegen.vector_math import polynomials
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.form import Store
+from relay_passes.classify import factors
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, least
 from relay_passes.expr.scalar import (
     TRUE,
@@ -18,6 +20,7 @@ from relay_passes.expr.scalar import (
     apply,
     combine,
     constant,
+    fma,
     guarded,
     is_float,
     not_negative,
@@ -92,10 +95,13 @@ def unroll_for(work: int, cpu: Cpu) -> int:
 
 
 def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) -> Scalar:
-    """Combine values as a tree, and then with a running total.
+    """Combine values as a tree, or products as a chain of FMAs, and then with a running total.
 
     Keeping NaN in every `max` would take four instructions, so NaN is looked for once.
     """
+    if op == "add" and is_float(values[0].dtype) and all(pairs := list(map(factors, values))):
+        chain = functools.reduce(lambda rest, pair: fma(*pair, rest), filter(None, pairs[1:]), values[0])  # type: ignore[call-arg]
+        return chain if total is None else total + chain
     if op not in ("max", "min") or not is_float(values[0].dtype):
         return combine(op, values) if total is None else apply(op, total, combine(op, values))
     quick = "clamp_low" if op == "max" else "clamp_high"
@@ -106,5 +112,4 @@ def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) 
 
 def emit(writer: Writer, stores: Sequence[Store], cpu: Cpu) -> None:
     """Assign, with transcendental functions as polynomials."""
-    wide, narrow, full = polynomials(cpu.avx512), polynomials(False), lane_axis(16)
-    writer.assign(rewrite(stores, lambda term: (wide if full in term.varies_with else narrow)(term)))
+    writer.assign(rewrite(stores, polynomials(cpu.avx512)))

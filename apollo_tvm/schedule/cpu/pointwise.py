@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,15 +23,12 @@ from apollo_tvm.schedule.cpu.loops import (
     width_for,
 )
 from apollo_tvm.schedule.tile_loop import nest
-from relay_passes.classify import factors
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index
 from relay_passes.expr.scalar import (
     Load,
     NotNegative,
     Scalar,
-    fma,
     guarded,
-    is_float,
     load,
     not_negative,
     work,
@@ -60,7 +56,7 @@ def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
 
     Where the windows of neighbouring rows overlap, several rows go together and share their loads.
     """
-    mdh = without_unit_axes(unrolled(mdh, _fold_window))
+    mdh = without_unit_axes(unrolled(mdh, fold_values))
     if len(mdh.kept) < 2 or transposed_loads(mdh):
         pointwise(writer, mdh, cpu)
         return
@@ -74,13 +70,6 @@ def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
                     substitute(mdh.stores, point | {down: top + row + n}) for n in range(height.value or 1)
                 ]
                 pointwise(writer, Mdh((along,), (), tuple(itertools.chain(*rows))), cpu)
-
-
-def _fold_window(op: str, values: Sequence[Scalar]) -> Scalar:
-    products = [factors(value) for value in values]
-    if op != "add" or not is_float(values[0].dtype) or None in products:
-        return fold_values(op, values)
-    return functools.reduce(lambda total, pair: fma(*pair, total), filter(None, products[1:]), values[0])  # type: ignore[call-arg]
 
 
 def without_unit_axes(mdh: Mdh) -> Mdh:

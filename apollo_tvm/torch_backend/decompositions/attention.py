@@ -37,6 +37,15 @@ def _by_head(matrices: Tensor, query: Tensor) -> Tensor:
     return matrices.unflatten(0, query.shape[:2])
 
 
+def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights, and the logarithm of what they were divided by."""
+    top = scores.amax(-1, keepdim=True)
+    top = torch.where(top == -math.inf, 0.0, top)
+    weights = (scores - top).exp()
+    total = weights.sum(-1, keepdim=True).clamp(min=1)  # less only in a row that is masked throughout
+    return weights * total.reciprocal(), top + total.log()
+
+
 def _forward(
     query: Tensor,
     key: Tensor,
@@ -50,13 +59,8 @@ def _forward(
     if dropout_p:
         return NotImplemented
     q, k, v = (_matrices(x, query) for x in (query, key, value))
-    scores = _masked(q.bmm(k.mT) * _scale(query, scale), query, is_causal, attn_mask)
-    top = scores.amax(-1, keepdim=True)
-    top = torch.where(top == -math.inf, 0.0, top)
-    weights = (scores - top).exp()
-    total = weights.sum(-1, keepdim=True).clamp(min=1)  # less only in a row that is masked throughout
-    result = _by_head((weights * total.reciprocal()).bmm(v), query)
-    log_total = _by_head((top + total.log()).squeeze(-1), query)
+    weights, log_total = _softmax(_masked(q.bmm(k.mT) * _scale(query, scale), query, is_causal, attn_mask))
+    result, log_total = _by_head(weights.bmm(v), query), _by_head(log_total.squeeze(-1), query)
     return stored_like(result, query), stored_in_order(log_total, (0, 2, 1))
 
 
@@ -80,7 +84,7 @@ def _backward(
     scale = _scale(query, scale)
     # Without the alias, AOTAutograd would reuse the forward scores, and so keep them in memory.
     scores = _masked(aten.alias(q).bmm(k.mT) * scale, query, is_causal, attn_mask)
-    weights = (scores - log_total.flatten(0, 1).unsqueeze(-1)).exp()
+    weights, _ = _softmax(scores)  # `log_total` cancels only against scores with the very same bits
     of_scores = weights * (grad.bmm(v.mT) - expected) * scale
 
     def finished(gradient: Tensor, x: Tensor) -> Tensor:
