@@ -4,6 +4,10 @@ import tvm_ffi
 
 FIX_SHAPES = "fixing the open dimensions, with shapes= or --shape, may help"
 
+# TVM would turn these into RuntimeErrors when they leave one of our passes.
+for passing_through in (KeyboardInterrupt, SystemExit):
+    tvm_ffi.register_error(passing_through)
+
 
 @tvm_ffi.register_error  # so that it keeps its class on the way out of a TVM pass
 class ModelError(ValueError):

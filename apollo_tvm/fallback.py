@@ -26,9 +26,15 @@ def _accept_any_alignment(function: tirx.PrimFunc, _module: Any, _context: Any) 
         return function
     relaxed = {buffer: _unaligned(buffer) for buffer in function.params if tirx.is_buffer_var(buffer)}
     body = tvm_ffi.structural_map(function.body, (tirx.Var, lambda old: relaxed.get(old, old)), order="pre")
+    body = tvm_ffi.structural_map(body, (tirx.AttrStmt, _without_unknown_pragma))
     return tirx.PrimFunc(
         [relaxed.get(p, p) for p in function.params], body, function.ret_type, function.attrs
     )
+
+
+def _without_unknown_pragma(marked: tirx.AttrStmt) -> tirx.Stmt:
+    """TVM's scatter writes one that its own code generator warns of."""
+    return marked.body if marked.attr_key == "pragma_scope" else marked
 
 
 def _unaligned(buffer: Any) -> Any:

@@ -21,11 +21,13 @@ from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.plan.stages import stages_of
 from apollo_tvm.plan.stitching import Group, Stitcher
 from apollo_tvm.plan.tiler import Tiler
+from apollo_tvm.runtime.requirements import CHECK_SIZES
 from apollo_tvm.scatter import ScatterTable, is_scatter
 from apollo_tvm.schedule.cpu.packing import Packing
 from apollo_tvm.schedule.function import Scheduled
 from relay_passes import Backend
-from relay_passes.bindings import op_name, rewrite_blocks
+from relay_passes.bindings import op_name, packed_name, rewrite_blocks
+from relay_passes.effects import IDENTITY
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.extract import fusible
@@ -34,7 +36,7 @@ from relay_passes.operations import Tensors
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
-_BOOKKEEPING = ("shape_of", "null_value")
+_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES)
 
 
 def FuseKernels(
@@ -47,6 +49,8 @@ def FuseKernels(
         fused = relax.transform.DeadCodeElimination()(
             rewrite_blocks(relax.BlockBuilder(module), driver.rewrite)
         )
+        if driver.shapeless:
+            raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
         fused.update(tvm.IRModule(driver.table.functions))
         return fused.with_attr(PLAN, Plan(tuple(driver.kernels)).to_json())
 
@@ -65,6 +69,7 @@ class _Driver:
     ) -> None:
         self.table = KernelTable(hardware)
         self.kernels: list[Kernel] = []
+        self.shapeless: list[str] = []
         self._scatters = ScatterTable(hardware, self.table.functions)
         self._module, self._hardware, self._cost, self._backend = module, hardware, cost, backend
         self._layers, self._chooser = layers, chooser
@@ -95,10 +100,13 @@ class _Driver:
         if is_scatter(binding.value):
             binding, kernel = self._scatters.call(binding, self._tensors)
             self.kernels.append(kernel)
-        elif isinstance(binding.value, relax.Call) and op_name(binding.value) not in _BOOKKEEPING:
+        elif (
+            isinstance(binding.value, relax.Call)
+            and (packed_name(binding.value) or op_name(binding.value)) not in _BOOKKEEPING
+        ):
             name = op_name(binding.value)
             if name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None:
-                raise ModelError(f"cannot infer the shape of {name} {binding.var.name!r}; {FIX_SHAPES}")
+                self.shapeless.append(f"{name} {binding.var.name!r}")
             why = fusible(self._module, binding, self._tensors, self._backend)
             why = why if isinstance(why, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
             self.kernels.append(describe_fallback(self._module, binding, why))

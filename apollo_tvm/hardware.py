@@ -127,6 +127,15 @@ def resolve_target(target: str | Target) -> Target:
     return target
 
 
+def with_default_cpu(target: Target) -> Target:
+    """An `llvm` target that says nothing about its machine is this one, as the bare name is."""
+    names_one = {"mcpu", "mattr"} & set(target.attrs.keys())
+    foreign = target.attrs.get("mtriple") not in (None, codegen.llvm_get_system_triple())
+    if target.kind.name != "llvm" or names_one or foreign:
+        return target
+    return Target({**target.export(), "mcpu": codegen.llvm_get_system_cpu()})
+
+
 def cuda_target(arch: str) -> Target:
     return Target({"kind": "cuda", "arch": _gpu(arch).arch})
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from apollo_tvm.errors import ModelError
-from relay_passes.bindings import known_shape
+from relay_passes.bindings import all_bindings, known_shape
 from relay_passes.limits import FOLDED_ELEMENTS, MAX_ELEMENTS, MAX_NODES, MAX_RANK
 
 
@@ -42,7 +42,7 @@ def count_nodes(module: tvm.IRModule) -> int:
         if name not in counts:
             counts[name] = 1  # for a recursive call, which stays a call
             if isinstance(module[name], relax.Function):
-                callees = (getattr(binding.value, "op", None) for binding in _bindings(module[name].body))
+                callees = (getattr(binding.value, "op", None) for binding in all_bindings(module[name].body))
                 counts[name] = sum(of_function(c) if isinstance(c, tvm.ir.GlobalVar) else 1 for c in callees)
         return counts[name]
 
@@ -52,14 +52,6 @@ def count_nodes(module: tvm.IRModule) -> int:
 def check_tensors(module: tvm.IRModule) -> None:
     for function in module.functions.values():
         if isinstance(function, relax.Function):
-            for tensor in (*function.params, *(binding.var for binding in _bindings(function.body))):
+            for tensor in (*function.params, *(binding.var for binding in all_bindings(function.body))):
                 shape = known_shape(tensor) or ()
                 check_shape(str(tensor.name), [n.value if isinstance(n, tirx.IntImm) else n for n in shape])
-
-
-def _bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
-    for binding in (binding for block in body.blocks for binding in block.bindings):
-        yield binding
-        if isinstance(branch := binding.value, relax.If):
-            yield from _bindings(branch.true_branch)
-            yield from _bindings(branch.false_branch)

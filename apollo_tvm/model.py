@@ -84,11 +84,14 @@ class Model:
         main, release = getattr(self._local, "functions", None) or self._start(self._machine())
         tensors = self._usual(arrays)
         as_torch = tensors is None and any(map(is_torch, arrays))
+        tensors = tensors or self._on_cpu(self._checked(arrays))
         try:
-            return from_tvm(main(*(tensors or self._on_cpu(self._checked(arrays)))), as_torch)
+            return from_tvm(main(*tensors), as_torch)
         except IndexError as error:
             arrays = self._with_good_indices(arrays)
             raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
+        except InputError as error:  # from a check of sizes that the graph computed
+            raise InputError(f"{error}{self._integer_ranges(self._checked(arrays))}") from None
         finally:
             release()
 

@@ -16,8 +16,10 @@ from apollo_tvm.codegen.empty_constants import AllocateEmptyConstants
 from apollo_tvm.cost.learned import default_cost_model
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
 from apollo_tvm.fallback import PrepareFallbacks
+from apollo_tvm.frontend.relax_sizes import resolve_open_sizes
+from apollo_tvm.frontend.size_checks import GuardSizeDivisions, LowerSizeChecks, check_sizes
 from apollo_tvm.fuse import FuseKernels
-from apollo_tvm.hardware import Cpu, Gpu, Hardware, describe, resolve_target
+from apollo_tvm.hardware import Cpu, Gpu, Hardware, describe, resolve_target, with_default_cpu
 from apollo_tvm.plan.choices import Chooser, Site
 from apollo_tvm.runtime.cuda_graphs import CaptureCudaGraphs
 from apollo_tvm.runtime.memory import RoundUpAllocations
@@ -29,7 +31,7 @@ from relay_passes.winograd import Winograd
 
 
 def pipeline(
-    target: str | Target = "cpu",
+    target: str | Target | None = None,
     layers: int = 3,
     *,
     atomics: bool = False,
@@ -37,17 +39,31 @@ def pipeline(
 ) -> tvm.transform.Pass:
     """A pass for `tvm.compile(module, target, relax_pipeline=...)`.
 
+    It compiles for the build's target. A name only says which kind that must be; a `Target` takes its place.
     `layers` is the highest of Apollo's layers that is on: 1 fuses loops, 2 also stitches
     through fast memory, and 3 also packs independent kernels into one launch. `atomics`
     lets CUDA blocks add into one result, in an order that differs from run to run. `tuning_log`
     names what `apollo-tvm tune` wrote.
     """
-    target = resolve_target(target)
-    passes = [
-        *fusion_passes(target, layers, atomics, None, read_tuning(tuning_log)),
-        *building_passes(target),
-    ]
-    return tvm.transform.module_pass(lambda module, _: run_passes(passes, module, target), 0, "Apollo")
+    given, tuning = resolve_target(target or "cpu"), read_tuning(tuning_log)
+    _check_layers(layers)
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        chosen = given
+        if (build := Target.current(allow_none=True)) is not None:
+            if target is not None and resolve_target(build).kind.name != given.kind.name:
+                raise ValueError(f"the pipeline was made for {given.kind.name}, but the build is for {build}")
+            if not isinstance(target, Target):
+                chosen = with_default_cpu(resolve_target(build))
+        passes = [*fusion_passes(chosen, layers, atomics, None, tuning), *building_passes(chosen)]
+        return run_passes(passes, check_sizes(resolve_open_sizes(module)), chosen)
+
+    return tvm.transform.module_pass(run, 0, "Apollo")
+
+
+def _check_layers(layers: int) -> None:
+    if layers not in (1, 2, 3):
+        raise ValueError(f"layers must be 1, 2 or 3, not {layers!r}")
 
 
 def run_passes(passes: list[tvm.transform.Pass], module: tvm.IRModule, target: Target) -> tvm.IRModule:
@@ -74,8 +90,7 @@ def fusion_passes(
     observe: Callable[[Site], None] | None = None,
     call_seconds: float = 0,
 ) -> list[tvm.transform.Pass]:
-    if layers not in (1, 2, 3):
-        raise ValueError(f"layers must be 1, 2 or 3, not {layers!r}")
+    _check_layers(layers)
     hardware = planned_hardware(target, atomics, threads)
     if isinstance(hardware, Cpu):
         hardware = replace(hardware, call_seconds=call_seconds)
@@ -108,6 +123,7 @@ def building_passes(target: Target, cuda_graphs: bool = False) -> list[tvm.trans
         *([PlainNames()] if target.kind.name == "cuda" else []),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
+        LowerSizeChecks(),
         relax.transform.CallTIRRewrite(),
         AllocateEmptyConstants(),
         relax.transform.StaticPlanBlockMemory(),
@@ -118,5 +134,6 @@ def building_passes(target: Target, cuda_graphs: bool = False) -> list[tvm.trans
         relax.transform.LowerRuntimeBuiltin(),
         relax.transform.ComputePrimValue(),
         relax.transform.VMShapeLower(),
+        GuardSizeDivisions(),
         relax.transform.AttachGlobalSymbol(),
     ]

@@ -11,11 +11,12 @@ import onnx
 import tvm
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.frontend.branch_guards import guard_branches
 from apollo_tvm.frontend.onnx_checks import check_model
 from apollo_tvm.frontend.onnx_file import load_onnx, onnx_content, onnx_signature
 from apollo_tvm.frontend.onnx_import import import_onnx
 from apollo_tvm.frontend.relax_module import relax_signature, specialize
+from apollo_tvm.frontend.relax_sizes import resolve_open_sizes
+from apollo_tvm.frontend.size_checks import check_sizes
 from apollo_tvm.frontend.torch_module import import_torch, is_torch_source, torch_fingerprint
 from apollo_tvm.limits import check_nodes, check_shape, check_tensors, count_nodes
 from apollo_tvm.runtime.signature import Signature
@@ -56,7 +57,10 @@ def _open_relax(source: tvm.IRModule, examples: Examples, shapes: Shapes) -> Ope
     signature = relax_signature(source).fixed(examples, shapes)
     check_nodes(count_nodes(source))
     module = specialize(source, signature)
-    return OpenSource(lambda: _relax_fingerprint(module), lambda: (_checked(module), relax_signature(module)))
+    return OpenSource(
+        lambda: _relax_fingerprint(module),
+        lambda: (_checked(resolve_open_sizes(module)), relax_signature(module)),
+    )
 
 
 def _open_torch(source: Any, examples: Examples, shapes: Shapes) -> OpenSource:
@@ -81,7 +85,7 @@ def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> Op
 
 def _checked(module: tvm.IRModule) -> tvm.IRModule:
     check_tensors(module)
-    return guard_branches(module)
+    return check_sizes(module, checked_by_caller="main")
 
 
 def _onnx_fingerprint(model: onnx.ModelProto, signature: Signature) -> bytes:

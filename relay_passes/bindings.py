@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -18,6 +18,14 @@ def op_name(expr: relax.Expr) -> str | None:
     return None
 
 
+def packed_name(expr: relax.Expr) -> str | None:
+    """Of the function that `call_packed` or `call_pure_packed` calls."""
+    if not isinstance(expr, relax.Call):
+        return None
+    callee = expr.args[0] if op_name(expr) == "call_pure_packed" else expr.op
+    return str(callee.global_symbol) if isinstance(callee, relax.ExternFunc) else None
+
+
 def called_function(module: tvm.IRModule, expr: relax.Expr) -> tvm.tirx.PrimFunc | None:
     return module[expr.args[0]] if op_name(expr) == "call_tir" else None
 
@@ -30,6 +38,15 @@ def known_shape(tensor: relax.Expr) -> list[Any] | None:
     if isinstance(tensor.ty, relax.TensorType) and isinstance(tensor.ty.shape, relax.ShapeExpr):
         return list(tensor.ty.shape.values)
     return None
+
+
+def all_bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
+    """Those of an `If`'s branches come before its own."""
+    for binding in (binding for block in body.blocks for binding in block.bindings):
+        if isinstance(branch := binding.value, relax.If):
+            yield from all_bindings(branch.true_branch)
+            yield from all_bindings(branch.false_branch)
+        yield binding
 
 
 def entry_functions(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.Function]]:

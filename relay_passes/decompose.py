@@ -198,6 +198,7 @@ def _position_of(extreme: Callable[..., Expr]) -> Callable[[_Compound], Expr | N
         if c.attrs.axis is None:
             return None
         x, (axis,) = c.call.args[0], c.axes([c.attrs.axis])  # not widened, so that both sides are rounded
+        x = R.astype(x, "uint8") if dtype_of(x) == "bool" else x
         found = R.equal(x, extreme(x, [axis], keepdims=True))
         if is_float(dtype_of(c.call.args[0])):
             found = R.logical_or(found, R.isnan(c.operand()))
@@ -237,7 +238,10 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
         return _take_backward(editor, value)
     if name in ("max", "min") and dtype_of(variable) == "bool":  # TVM knows no lowest bool
         return R.astype(relax.Call(value.op, [R.astype(value.args[0], "uint8")], value.attrs), "bool")
-    if name in _FLOAT_FUNCTIONS and _is_bfloat16(value.args[0]):
+    if name in ("negative", "sign") and _element_type(value.args[0]).startswith("u"):  # TVM would write a -1
+        x, zero, one = value.args[0], *(relax.const(n, dtype_of(variable)) for n in (0, 1))
+        return R.subtract(zero, x) if name == "negative" else R.minimum(x, one)
+    if name in _FLOAT_FUNCTIONS and _element_type(value.args[0]) == "bfloat16":
         wide = relax.Call(value.op, [R.astype(operand, "float32") for operand in value.args], value.attrs)
         return _narrowed(wide, dtype_of(variable))
     if name not in _COMPOUNDS or any(known_shape(operand) is None for operand in value.args):
@@ -281,9 +285,9 @@ def _taken_rows(editor: Editor, x: Expr, indices: Expr, length: Any) -> Expr:
     return R.floor_mod(rows, R.reshape(R.arange(length, length + 1, dtype="int64"), []))
 
 
-def _is_bfloat16(operand: Expr) -> bool:
+def _element_type(operand: Expr) -> str:
     typed = isinstance(operand.ty, relax.TensorType) and operand.ty.dtype is not None
-    return typed and dtype_of(operand) == "bfloat16"
+    return dtype_of(operand) if typed else ""
 
 
 def _narrowed(wide: Expr, dtype: str) -> Expr:

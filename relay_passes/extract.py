@@ -9,6 +9,7 @@ from tvm import relax
 
 from relay_passes.backend import Backend
 from relay_passes.bindings import rewrite_blocks
+from relay_passes.effects import has_effect
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.refusal import Refusal
 
@@ -49,7 +50,7 @@ def _split(module: tvm.IRModule, block: relax.BindingBlock, backend: Backend) ->
         operation = fusible(module, binding, tensors, backend)
         phase = max([floor, *(phase_of.get(source, 0) for source in sources[binding.var])])
         # A match_cast defines sizes that later bindings use without naming its variable.
-        barrier = isinstance(binding, relax.MatchCast) or relax.analysis.contains_impure_call(binding.value)
+        barrier = isinstance(binding, relax.MatchCast) or has_effect(module, binding.value)
         if barrier:
             phase = max(phase, last)
             floating.clear()

@@ -10,7 +10,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, entry_functions, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.effects import KeepEffects, exposed_variables, may_merge_calls
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.evaluate import evaluate
 from relay_passes.expr.index import Size
@@ -28,22 +29,33 @@ def Simplify() -> tvm.transform.Pass:
     After:  `a = exp(x); y = (a + a) @ c_transposed`
 
     Constants are folded with NumPy: TVM's FoldConstant runs LLVM once per operator, expands
-    broadcasts, and loses NaN.
+    broadcasts, and loses NaN. What a call may update in place is neither folded nor merged.
     """
 
     def fold(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        return rewrite_bindings(module, partial(_simplify, _Folder()))
+        exposed = {v for _, function in entry_functions(module) for v in exposed_variables(module, function)}
+        return rewrite_bindings(module, partial(_simplify, _Folder(), exposed))
 
     return tvm.transform.Sequential(
         [
+            KeepEffects(),
             tvm.transform.module_pass(fold, 0, "Fold"),
             relax.transform.CanonicalizeBindings(),
-            relax.transform.EliminateCommonSubexpr(),
+            tvm.transform.module_pass(_merge_equal_calls, 0, "MergeEqualCalls"),
             relax.transform.CanonicalizeBindings(),
             relax.transform.DeadCodeElimination(),
         ],
         name="Simplify",
     )
+
+
+def _merge_equal_calls(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+    kept = {
+        name: function for name, function in entry_functions(module) if not may_merge_calls(module, function)
+    }
+    merged = relax.transform.EliminateCommonSubexpr()(module).clone()
+    merged.update(tvm.IRModule(kept))
+    return merged
 
 
 class _Folder:
@@ -73,7 +85,11 @@ class _Folder:
         return folded
 
 
-def _simplify(folder: _Folder, editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+def _simplify(
+    folder: _Folder, exposed: set[relax.Var], editor: Editor, variable: relax.Var, value: relax.Expr
+) -> relax.Expr | None:
+    if exposed and (variable in exposed or not exposed.isdisjoint(relax.analysis.free_vars(value))):
+        return None
     if isinstance(value, relax.Var):
         return editor.resolve(value)
     if isinstance(value, relax.TupleGetItem):

@@ -1,14 +1,18 @@
-"""Compile random ONNX graphs, compare them with float64, and shrink each failure to a small file."""
+"""Compile random graphs and programs, compare them with a reference, and shrink each failure."""
 
 import argparse
+import re
 import sys
 from contextlib import closing
 from pathlib import Path
 
 from apollo_tvm.emulator import has_compiler
+from apollo_tvm.fuzz import seeded, trial
 from apollo_tvm.fuzz.campaign import fuzz, random_cases, replay
 from apollo_tvm.fuzz.case import BACK_ENDS
 from apollo_tvm.fuzz.worker import Worker
+
+SEEDED = re.compile(rf"({'|'.join(seeded.KINDS)}):(\d+)")
 
 
 def main() -> int:
@@ -16,29 +20,48 @@ def main() -> int:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
-        "--back-ends", nargs="+", choices=BACK_ENDS, default=BACK_ENDS, help="cuda is emulated"
+        "--back-ends",
+        nargs="+",
+        choices=(*BACK_ENDS, *seeded.KINDS),
+        default=BACK_ENDS,
+        help="ONNX graphs on the cpu or on emulated cuda; programs for torch.compile; programs with open "
+        "sizes for pipeline and compile; single ONNX operators",
     )
     parser.add_argument(
-        "--out", type=Path, default=Path("fuzz-failures"), help="gets a folder for each failure"
+        "--out", type=Path, default=Path("fuzz-failures"), help="gets a folder for each failed graph"
     )
-    parser.add_argument("--patience", type=float, default=120, help="seconds after which a graph hangs")
-    parser.add_argument("--replay", nargs="+", type=Path, metavar="FOLDER", help="try saved failures again")
+    parser.add_argument("--patience", type=float, default=120, help="seconds after which a case hangs")
+    parser.add_argument("--replay", nargs="+", metavar="CASE", help="a failure's folder, or such as torch:17")
     options = parser.parse_args()
-    for folder in options.replay or ():
+    named = [(match[1], int(match[2])) for each in options.replay or () if (match := SEEDED.fullmatch(each))]
+    folders = [Path(each) for each in options.replay or () if not SEEDED.fullmatch(each)]
+    for folder in folders:
         if not (folder / "setup.json").is_file():
             parser.error(f"{folder} is not the folder of a saved failure")
     if options.seed < 0:
         parser.error("the seed must not be negative")
-    if not options.replay and "cuda" in options.back_ends and not has_compiler():
+    chosen = [] if options.replay else list(dict.fromkeys(options.back_ends))
+    if "cuda" in chosen and not has_compiler():
         parser.error("the CUDA emulator needs g++: install it, or give --back-ends cpu")
+    graphs, kinds = ([each for each in chosen if each in names] for names in (BACK_ENDS, seeded.KINDS))
+    share, failed = options.minutes / max(len(chosen), 1), False
 
-    with closing(Worker(options.patience)) as worker:
-        if options.replay:
-            tally = replay(options.replay, worker)
-        else:
-            tally = fuzz(random_cases(options.seed, options.back_ends, options.minutes), worker, options.out)
-    print(tally)
-    return bool(tally.failures)
+    if folders or graphs:
+        with closing(Worker(trial.attempt, options.patience)) as worker:
+            cases = random_cases(options.seed, graphs, share * len(graphs))
+            tally = replay(folders, worker) if folders else fuzz(cases, worker, options.out)
+        print(tally)
+        failed = bool(tally.failures)
+    if named or kinds:
+        with closing(Worker(seeded.attempt, options.patience)) as worker:
+            verdicts, any_failed = seeded.fuzz(
+                named or seeded.seeds(kinds, options.seed, share * len(kinds)), worker
+            )
+        print(
+            *(f"{kind}: {count} {verdict}" for (kind, verdict), count in sorted(verdicts.items())), sep="\n"
+        )
+        failed |= any_failed
+    return failed
 
 
 if __name__ == "__main__":

@@ -67,6 +67,10 @@ def run_relax(function, *arrays, **options):
     return model(*arrays), model.plan
 
 
+def through_pipeline(module):
+    return relax.VirtualMachine(tvm.compile(module, "llvm", relax_pipeline=apollo_tvm.pipeline()), tvm.cpu())
+
+
 def run_stock(module, *arrays):
     main = relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())["main"]
     return main(*map(tvm.runtime.tensor, arrays)).numpy()

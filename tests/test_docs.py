@@ -43,8 +43,6 @@ def test_the_examples_of_a_page_run_in_order(page, users_folder):
     names = {}
     for language, code in BLOCK.findall(page.read_text()):
         if language == "python":
-            if "import torch" in code:
-                pytest.importorskip("torch")
             lines = (line for line in code.splitlines() if tvm.cuda().exist or ".cuda()" not in line)
             exec("\n".join(lines), names)
         for command in COMMAND.findall(code):

@@ -2,6 +2,7 @@ import copy
 import os
 import time
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import onnx
@@ -10,9 +11,10 @@ from onnx.reference import ReferenceEvaluator
 
 from apollo_tvm.fuzz.campaign import fuzz, replay
 from apollo_tvm.fuzz.case import Case, Setup
+from apollo_tvm.fuzz.findings import WRONG
 from apollo_tvm.fuzz.generate import RandomGraph
 from apollo_tvm.fuzz.reference import evaluate
-from apollo_tvm.fuzz.trial import WRONG
+from apollo_tvm.fuzz.trial import attempt
 from apollo_tvm.fuzz.worker import Worker
 from tests.helpers import normal, onnx_text
 
@@ -41,7 +43,7 @@ def test_planted_faults_are_found_shrunk_and_replayed(tmp_path, capsys):
     body = "a = Tanh(x) b = Add(a, x) c = ReduceMax<keepdims = 1>(b, axes) d = Sub(x, c) y = Abs(d)"
     wrong = case_of(body, layers=2, tiny=True)
     cases = {"wrong": wrong, "right": case_of("y = Tanh(x)"), "raises": case_of("a = Abs(x) y = Log(a)")}
-    with closing(Worker(build=faulty_build)) as worker:
+    with closing(Worker(partial(attempt, build=faulty_build))) as worker:
         found = fuzz(cases.items(), worker, tmp_path)
         replayed = replay(sorted(tmp_path.iterdir()), worker)
     assert found.graphs == {"cpu": 3}
@@ -56,7 +58,7 @@ def test_planted_faults_are_found_shrunk_and_replayed(tmp_path, capsys):
 
 
 def test_the_worker_outlives_a_crash_and_a_hang():
-    with closing(Worker(build=faulty_build)) as worker:
+    with closing(Worker(partial(attempt, build=faulty_build))) as worker:
         crash = worker.attempt(case_of("y = Exp(x)"))
         assert (crash.kind, crash.detail) == ("crash", "the process ended with status 3")
         worker.patience = 0.1

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import onnx
 from tvm import relax, te, tirx
 from tvm.relax import Expr
@@ -188,58 +187,9 @@ def _bit_cast(node: Node) -> Expr:
     return node.builder.call_te(bit_cast, x)
 
 
-def _max_pool_with_indices(node: Node) -> Expr | None:
-    """Each index is the first in its window, counted through the whole input, that holds the maximum."""
-    if node.output_count < 2:
-        return None
-    x, kernel = node.inputs[0], node.attrs["kernel_shape"]
-    strides, dilations = (node.attrs.get(name, [1] * len(kernel)) for name in ("strides", "dilations"))
-    pads = node.attrs.get("pads", [0] * len(kernel))
-    largest = node.builder.emit(node.importer.convert("MaxPool", x, **node.attrs))
-
-    def indices(data: te.Tensor, maxima: te.Tensor) -> te.Tensor:
-        taps, image = [te.reduce_axis((0, n), "tap") for n in kernel], list(data.shape[2:])
-
-        def first(n: Any, c: Any, *i: Any) -> Any:
-            at = [i[a] * strides[a] - pads[a] + taps[a] * dilations[a] for a in range(len(kernel))]
-            inside = tirx.all(*(tirx.all(p >= 0, p < length) for p, length in zip(at, image, strict=True)))
-            value, never = data(n, c, *at), tirx.const(2**63 - 1, "int64")
-            hit = value == maxima(n, c, *i)
-            hit = tirx.any(hit, tirx.isnan(value.astype("float32"))) if is_float(dtype_of(x)) else hit
-            offset = n * data.shape[1] + c
-            for position, length in zip(at, image, strict=True):
-                offset = offset * length + position
-            return te.min(tirx.if_then_else(inside, tirx.Select(hit, offset, never), never), axis=taps)
-
-        rows_first = te.compute(maxima.shape, first, "indices")
-
-        def columns_first(*i: Any) -> Any:
-            rest, offset = rows_first(*i), i[0] * data.shape[1] + i[1]
-            for length in reversed(image):
-                rest, offset = rest // length, offset * length + rest % length
-            return offset
-
-        return (
-            te.compute(maxima.shape, columns_first, "reordered")
-            if node.attrs.get("storage_order")
-            else rows_first
-        )
-
-    return relax.Tuple([largest, node.builder.emit_te(indices, x, largest)])
-
-
 def _rounding(node: Node) -> Expr | None:
     """TVM cannot build it for integers."""
     return None if is_float(dtype_of(node.inputs[0])) else node.inputs[0]
-
-
-def _upsample(node: Node) -> Expr:
-    """The forerunner of opset 10's Resize."""
-    scales = relax.const(np.array(node.attrs["scales"], np.float32)) if node.opset < 9 else node.inputs[1]
-    mode, empty = node.attrs.get("mode", b"nearest"), relax.const(np.zeros(0, np.float32))
-    inputs = (scales,) if node.opset < 11 else (empty, scales)
-    rules = {"coordinate_transformation_mode": b"asymmetric", "nearest_mode": b"floor"}
-    return node.importer.convert("Resize", node.inputs[0], *inputs, mode=mode, **rules)
 
 
 ADDITIONS: dict[str, Converter] = {
@@ -255,9 +205,7 @@ ADDITIONS: dict[str, Converter] = {
     "EyeLike": _eye_like,
     "Trilu": _trilu,
     "ReverseSequence": _reverse_sequence,
-    "MaxPool": _max_pool_with_indices,
     "BitCast": _bit_cast,
     "Ceil": _rounding,
     "Floor": _rounding,
-    "Upsample": _upsample,
 }

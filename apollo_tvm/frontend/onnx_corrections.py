@@ -1,76 +1,106 @@
-"""Operators whose edge cases TVM's importer gets silently wrong: mended, or else refused."""
+"""Operators whose edge cases TVM's importer gets silently wrong."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.onnx_folding import broadcast_shape
+from apollo_tvm.frontend import views
+from apollo_tvm.frontend.broadcasting import stretched
 from apollo_tvm.frontend.onnx_node import Converter, Node
-from apollo_tvm.frontend.onnx_shaping import expand_by_sizes
+from apollo_tvm.frontend.sizes import require, shape_of
 from relay_passes.bindings import is_constant
+from relay_passes.expr.index import ZERO, as_index, product
 from relay_passes.expr.parse import dtype_of
-from relay_passes.expr.scalar import is_float
-
-
-def _pool(node: Node) -> None:
-    attrs, kernel = node.attrs, node.attrs["kernel_shape"]
-    strides, dilations = (attrs.get(name, [1] * len(kernel)) for name in ("strides", "dilations"))
-    if attrs.get("ceil_mode") and attrs.get("count_include_pad") and max(dilations) > 1:
-        raise NotImplementedError("ceil_mode with count_include_pad and dilations is not supported")
-    if attrs.get("auto_pad", b"").startswith(b"SAME"):
-        lengths = node.static_shape(2)
-        if lengths is None:
-            raise NotImplementedError("auto_pad needs the image's size")
-        spans = zip(lengths, kernel, strides, dilations, strict=True)
-        totals = [max((-(-n // s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in spans]
-        less, more = [total // 2 for total in totals], [total - total // 2 for total in totals]
-        attrs["pads"] = (*more, *less) if attrs.pop("auto_pad") == b"SAME_LOWER" else (*less, *more)
+from relay_passes.expr.scalar import is_float, value_type
 
 
 def _batch_norm(node: Node) -> None:
     """ONNX's momentum weighs the old statistics, and Relax's the new."""
     node.attrs["momentum"] = 1 - node.attrs.get("momentum", 0.9)
+    _with_channel_vectors(node)
 
 
-def _expand(node: Node) -> Expr | None:
-    """A 1 in the wanted shape keeps the input's own length."""
-    (x, wanted), shape, builder = node.inputs, node.static_shape(), node.builder
-    if shape is not None and is_constant(wanted):
-        return R.broadcast_to(x, broadcast_shape(shape, wanted.value.numpy().tolist()))
-    if (expanded := expand_by_sizes(node)) is not None:
-        return expanded
-    if is_constant(wanted) or not node.shapes_known:
-        return None
-    count = int(wanted.ty.shape[0])
-    rank = max(count, x.ty.ndim)
+def _with_channel_vectors(node: Node) -> None:
+    if node.shapes_known and node.inputs[0].ty.ndim > 1:
+        batch, _, *image = shape_of(node.inputs[0])
+        channels = shape_of(node.inputs[1])
+        node.inputs[:] = [
+            node.shaped(n, channels if n else [batch, *channels, *image]) for n in range(len(node.inputs))
+        ]
 
-    def lengths(data: te.Tensor, given: te.Tensor) -> te.Tensor:
-        def length(axis: Any) -> Any:
-            result = tirx.if_then_else(axis >= rank - count, given[axis - (rank - count)], 1)
-            for number, own in enumerate(data.shape, rank - len(data.shape)):
-                result = tirx.Select(tirx.all(axis == number, result == 1), own.astype("int64"), result)
-            return result
 
-        return te.compute([rank], length, "lengths")
+def _group_norm(node: Node) -> None:
+    if node.opset >= 21:
+        _with_channel_vectors(node)
 
-    def expand(data: te.Tensor, full: Any) -> te.Tensor:
-        def element(*i: Any) -> Any:
-            pairs = zip(i[rank - len(data.shape) :], data.shape, strict=True)
-            return data(*(tirx.Select(extent == 1, at * 0, at) for at, extent in pairs))
 
-        return te.compute(full, element, "expand")
+def _rms_norm(node: Node) -> Expr:
+    x, dtype = node.inputs[0], dtype_of(node.inputs[1])
+    wide, axes = value_type(dtype_of(x)), list(range(x.ty.ndim))[node.attrs.get("axis", -1) :]
+    scale, x = stretched(node.builder, node.inputs[1], shape_of(x)), node.builder.normalize(R.astype(x, wide))
+    square = R.add(R.mean(R.multiply(x, x), axes, True), relax.const(node.attrs.get("epsilon", 1e-5), wide))
+    return R.astype(R.multiply(R.multiply(x, R.rsqrt(square)), R.astype(scale, wide)), dtype)
 
-    sizes = [tirx.Var(f"expanded{n}", "int64") for n in range(rank)]
-    builder.match_cast(
-        builder.emit(R.tensor_to_shape(builder.emit_te(lengths, x, wanted))), relax.ShapeType(sizes)
+
+def _prelu(node: Node) -> Expr:
+    x, slope = node.inputs
+    return R.where(R.less(x, node.number(0)), R.multiply(x, slope), x)
+
+
+def _shrink(node: Node) -> Expr:
+    dtype = dtype_of(node.inputs[0])
+    wide = value_type(dtype) if is_float(dtype) else "float64"
+    x = node.builder.normalize(R.astype(node.inputs[0], wide))
+    edge, bias, zero = (
+        relax.const(n, wide) for n in (node.attrs.get("lambd", 0.5), node.attrs.get("bias", 0), 0)
     )
-    return builder.call_te(expand, x, relax.ShapeExpr(sizes))
+    below = R.where(R.less(x, R.negative(edge)), R.add(x, bias), zero)
+    return R.astype(R.where(R.greater(x, edge), R.subtract(x, bias), below), dtype)
+
+
+def _clip(node: Node) -> Expr | None:
+    """Before opset 11 the bounds are attributes."""
+    if node.opset >= 11:
+        return None
+    low, high = (
+        node.number(node.attrs.get(name, sign * math.inf)) for name, sign in (("min", -1), ("max", 1))
+    )
+    return R.minimum(R.maximum(node.inputs[0], low), high)
+
+
+def _hardmax(node: Node) -> Expr:
+    x, shape = node.inputs[0], shape_of(node.inputs[0])
+    axis = range(len(shape))[node.attrs.get("axis", -1 if node.opset >= 13 else 1)]
+    if node.opset < 13:
+        x = views.reshape(node.builder, x, [*shape[:axis], product(shape[axis:])])
+    positions = views.arange(node.builder, 0, 1, shape_of(x)[axis])
+    positions = R.expand_dims(positions, [n for n in range(x.ty.ndim) if n != axis])
+    hot = R.astype(R.equal(positions, R.argmax(x, axis, keepdims=True)), dtype_of(x))
+    return views.reshape(node.builder, hot, shape)
+
+
+def _of_no_axes(function: Callable[[Expr], Expr]) -> Converter:
+    """A reduction that reduces nothing still does the rest of its work."""
+
+    def convert(node: Node) -> Expr | None:
+        listed = node.attrs.get("axes") or (node.optional(1) is not None and node.lengths(1) != [])
+        return function(node.inputs[0]) if node.attrs.get("noop_with_empty_axes") and not listed else None
+
+    return convert
+
+
+def _mean(node: Node) -> Expr | None:
+    """Over an open axis, TVM's mean of integers has the type of their count."""
+    dtype = dtype_of(node.inputs[0])
+    if is_float(dtype) or dtype == "int64":
+        return None
+    wide = R.astype(node.inputs[0], "int64")
+    return R.astype(node.importer.convert("ReduceMean", wide, *node.inputs[1:], **node.attrs), dtype)
 
 
 def _dropout(node: Node) -> Expr:
@@ -127,63 +157,52 @@ def _mean_variance_norm(node: Node) -> Expr:
     return R.divide(R.subtract(x, R.mean(x, axes, keepdims=True)), spread)
 
 
-def _dynamic_quantize(node: Node) -> Expr:
-    """An input of zeros has scale 1."""
-    x, zero, emit = node.inputs[0], node.number(0), node.builder.normalize
-    low = emit(R.minimum(R.min(x), zero))
-    span = emit(R.subtract(R.maximum(R.max(x), zero), low))
-    scale = emit(R.where(R.equal(span, zero), node.number(1), R.divide(span, node.number(255))))
-    origin = emit(R.round(R.clip(R.negative(R.divide(low, scale)), 0, 255)))
-    levels = R.clip(R.add(R.round(R.divide(x, scale)), origin), 0, 255)
-    return relax.Tuple([R.astype(levels, "uint8"), scale, R.astype(origin, "uint8")])
-
-
 def _top_k(node: Node) -> Expr | None:
     """TVM's sort lacks most types, and says so only when it runs."""
     dtype = dtype_of(node.inputs[0])
     if dtype == "uint64":
         raise NotImplementedError("uint64 is not supported")
-    if dtype in ("float32", "float64", "int32", "int64"):
-        return None
-    wide = R.astype(node.inputs[0], "float32" if is_float(dtype) else "int64")
-    found = node.builder.emit(node.importer.convert("TopK", wide, *node.inputs[1:], **node.attrs))
-    return relax.Tuple([R.astype(found[0], dtype), node.builder.emit(found[1])])
+    x, axis = node.inputs[0], node.attrs.get("axis", -1)
+    (k,) = [as_index(node.attrs["k"])] if node.opset < 10 else node.lengths(1) or []
+    require(node.builder, k, shape_of(x)[axis], node.title)
+    if dtype not in ("float32", "float64", "int32", "int64"):
+        x = R.astype(x, "float32" if is_float(dtype) else "int64")
+    # To TVM a k of 0 means all.
+    found = node.builder.emit(
+        R.topk(x, k.value or 0, axis, "both", bool(node.attrs.get("largest", 1)), "int64")
+    )
+    values, positions = (node.builder.emit(found[n]) for n in range(2))
+    if not k.value:
+        values, positions = (views.take_range(each, axis, ZERO, k) for each in (values, positions))
+    return relax.Tuple([R.astype(values, dtype), positions])
 
 
-def _refuse(what: str, applies: Callable[[Node], bool]) -> Callable[[Node], None]:
-    def check(node: Node) -> None:
-        if applies(node):
-            raise NotImplementedError(f"{what} is not supported")
-
-    return check
+def _unique(node: Node) -> None:
+    if node.output_count > 2 and "axis" not in node.attrs and node.inputs[0].ty.ndim != 1:
+        raise NotImplementedError("a third output without an axis is not supported")
 
 
 CORRECTIONS: dict[str, Converter] = {
-    "AveragePool": _pool,
-    "MaxPool": _pool,
-    "LpPool": _pool,
+    "InstanceNormalization": _with_channel_vectors,
+    "GroupNormalization": _group_norm,
+    "RMSNormalization": _rms_norm,
+    "PRelu": _prelu,
+    "Shrink": _shrink,
+    "Clip": _clip,
+    "Hardmax": _hardmax,
+    "ReduceL1": _of_no_axes(R.abs),
+    "ReduceL2": _of_no_axes(R.abs),
+    "ReduceLogSum": _of_no_axes(R.log),
+    "ReduceSumSquare": _of_no_axes(R.square),
+    "ReduceMean": _mean,
     "BatchNormalization": _batch_norm,
-    "Expand": _expand,
     "Dropout": _dropout,
     "IsInf": _is_inf,
     "Sign": _sign,
     "ThresholdedRelu": _thresholded_relu,
     "Mod": _mod,
     "TopK": _top_k,
+    "Unique": _unique,
     "ReduceLogSumExp": _log_sum_exp,
     "MeanVarianceNormalization": _mean_variance_norm,
-    "DynamicQuantizeLinear": _dynamic_quantize,
-    "ConvTranspose": _refuse("output_shape", lambda node: "output_shape" in node.attrs),
-    "SpaceToDepth": _refuse("mode CRD", lambda node: node.attrs.get("mode") == b"CRD"),
-    "AffineGrid": _refuse("a size that is no constant", lambda node: not is_constant(node.inputs[1])),
-    "RoiAlign": _refuse("mode max", lambda node: node.attrs.get("mode") == b"max"),
-    "Unique": _refuse(
-        "a third output without an axis",
-        lambda node: node.output_count > 2 and "axis" not in node.attrs and node.inputs[0].ty.ndim != 1,
-    ),
-    **dict.fromkeys(
-        "Add And Div Equal Greater Less Mul Or Sub Xor".split(),
-        _refuse("broadcasting along an axis, from before opset 7,", lambda node: "axis" in node.attrs),
-    ),
-    "NonMaxSuppression": _refuse("the operator", lambda node: True),
 }

@@ -18,17 +18,18 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend import onnx_functions as functions
-from apollo_tvm.frontend.computed_sizes import guard_computed_sizes
+from apollo_tvm.frontend.broadcasting import aligned
+from apollo_tvm.frontend.derived_sizes import DerivedSizes
 from apollo_tvm.frontend.onnx_folding import BROADCASTING, SMALL, broadcast_shape, evaluate
 from apollo_tvm.frontend.onnx_node import Node, results
 from apollo_tvm.frontend.onnx_operators import CONVERTERS
-from apollo_tvm.frontend.onnx_shaping import aligned
+from apollo_tvm.frontend.onnx_refusals import refusal_of
 from apollo_tvm.frontend.onnx_sizes import is_symbolic
 from apollo_tvm.frontend.open_dimensions import Meeting, meetings, unified
-from apollo_tvm.frontend.sizes import emit_named, size_tensor
+from apollo_tvm.frontend.sizes import emit_named, size_tensor, with_named_lengths
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import is_constant, known_shape, op_name
-from relay_passes.expr.index import Size
+from relay_passes.expr.index import Index
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.limits import MAX_NODES
 
@@ -51,14 +52,15 @@ def import_onnx(model: onnx.ModelProto, signature: Signature) -> tvm.IRModule:
     # TVM's importer prints and warns about things that we report, or have already handled.
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        while True:
-            importer = _Importer(model, signature)
+        sizes, derived = {}, DerivedSizes()  # type: ignore[var-annotated]
+        while True:  # again, as long as later nodes tell something about the sizes of earlier ones
+            importer, settled = _Importer(model, signature, sizes, derived), len(derived.settled)
             try:
                 module = importer.module()
-                if not importer.meetings:
-                    return module
+                if not importer.meetings and len(derived.settled) == settled:
+                    return derived.defined_in(module)
             except ModelError:
-                if not importer.meetings:
+                if not importer.meetings and len(derived.settled) == settled:
                     raise
             signature = unified(signature, importer.meetings)
 
@@ -67,14 +69,17 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     _nodes: dict[str, Any]
     """What each name in scope stands for. An initializer that we cannot hold stands for the reason."""
 
-    def __init__(self, model: onnx.ModelProto, signature: Signature) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, signature: Signature, sizes: dict[str, tirx.Var], derived: DerivedSizes
+    ) -> None:
         super().__init__({}, "float32", sanitize=False)
         self._model, self._signature = model, signature
         self._opsets = {"": 1} | functions.opsets_of(model)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._sizes: dict[Any, np.ndarray] = {}
         self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
-        self._open_sizes: dict[str, tirx.Var] = {}
+        self._open_sizes, self.derived = sizes, derived
+        self._branches = 0  # how many lie around the node, of those that may not be taken
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
         self._hint = ""
@@ -111,7 +116,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 raise ModelError(f"nothing computes the output {value.name!r}")
             if not isinstance(output, relax.Expr):
                 raise ModelError(f"output {value.name!r} is not a tensor of a supported type")
-        return guard_computed_sizes(self.bb.get())
+        return self.bb.get()
 
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         return self._run(graph, inputs, self._nodes)
@@ -120,6 +125,10 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         attrs["tvm_custom"] = {"name": operator, "num_outputs": 1}
         operands = onnx_frontend.onnx_input(x if x is None else self.bb.normalize(x) for x in inputs)
         return self._convert_operator(operator, operands, attrs, self.opset)
+
+    def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
+        if not self._branches:
+            self.derived.settle(first, second)
 
     def count_opened(self, nodes: int) -> None:
         self._opened_nodes += nodes
@@ -163,7 +172,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self._path.pop()
 
     def _import_or_refuse(self, node: onnx.NodeProto) -> bool:
-        if not self._knows(node) or any(self._nodes.get(name) is _UNKNOWN for name in node.input):
+        if self._refusal_of(node) or any(self._nodes.get(name) is _UNKNOWN for name in node.input):
             self._list_unknown_operators(node, set())
             return False
         try:
@@ -182,8 +191,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def _list_unknown_operators(self, node: onnx.NodeProto, seen: set[Any]) -> None:
         """All that can be told about a node whose inputs are not known."""
-        if not self._knows(node):
-            self._refuse(node, "the operator is not supported")
+        if reason := self._refusal_of(node):
+            self._refuse(node, reason)
         for graph in functions.subgraphs(node):
             self._list_unknown_in(graph.node, seen)
         if (key := _key(node)) in self._functions and key not in seen and len(self._path) < DEEPEST_NESTING:
@@ -201,16 +210,20 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         opset = f"opset {self._opsets.get(domain, 1)}" + f" of {domain}" * bool(domain)
         self._refusals[f"{place} ({opset}): {reason}"] = None
 
-    def _knows(self, node: onnx.NodeProto) -> bool:
-        defined = _key(node) in self._functions or functions.defining_schema(node, self._opsets) is not None
-        return defined or _has_converter(node)
+    def _refusal_of(self, node: onnx.NodeProto) -> str | None:
+        if _key(node) in self._functions:
+            return None
+        if functions.defining_schema(node, self._opsets) is None and not _has_converter(node):
+            return "the operator is not supported"
+        return refusal_of(node, self.opset)
 
     def _import(self, node: onnx.NodeProto) -> None:
         if missing := [name for name in node.input if name and name not in self._nodes]:
             raise ValueError(f"it reads {missing[0]!r}, which nothing before it defines")
         for name in filter(None, node.input):
             _check_type(self._nodes[name])
-        self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
+        if not self._branches:
+            self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
         if _key(node) in self._functions:
             self._call(node, self._functions[_key(node)])
         elif not _has_converter(node):
@@ -221,6 +234,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self._convert_or_open(node)
         for name in filter(None, node.output):
             _check_type(self._nodes[name])
+            self._nodes[name] = with_named_lengths(self.bb, self._nodes[name], name)
 
     def _convert_or_open(self, node: onnx.NodeProto) -> None:
         """Where a converter lacks an attribute or a type, the operator's definition may serve."""
@@ -275,11 +289,13 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def _scope(self, branch: onnx.GraphProto) -> relax.SeqExpr | None:
         self.bb._begin_binding_block()
+        self._branches += 1
         try:
             result = self.bb.emit(results(*self.run(branch, [])))
         except _AlreadyRefused:
             return None
         finally:
+            self._branches -= 1
             block = self.bb._end_block()
         return relax.SeqExpr([block], result)
 
@@ -316,14 +332,13 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         inputs = onnx_frontend.onnx_input(map(_constant_if_empty, inputs))
         if _grows(op_name, inputs):  # TVM's converters would fold it, whatever its size
             inputs = onnx_frontend.onnx_input(map(self.bb.emit, inputs))
-        if op_name in BROADCASTING and self._open_sizes:
-            given = set(map(Size, self._open_sizes.values()))
-            inputs = onnx_frontend.onnx_input(aligned(self.bb, list(inputs), given))
-        node = Node(self.bb, list(inputs), attrs, opset, self._sizes, self)
+        if op_name in (*BROADCASTING, "Sum", "Mean", "PRelu"):
+            inputs = aligned(self.bb, self.derived, inputs)
+        node = Node(self.bb, list(inputs), attrs, opset, self._sizes, self, _describe(self._path[-1]))
         for converter in CONVERTERS.get(op_name, ()):
             if (result := converter(node)) is not None:
                 return self.bb.normalize(result)
-        return super()._convert_operator(op_name, inputs, attrs, opset)
+        return super()._convert_operator(op_name, onnx_frontend.onnx_input(node.inputs), attrs, opset)
 
 
 def _key(node: onnx.NodeProto) -> tuple[str, str, str]:

@@ -38,8 +38,6 @@ def stacked(steps: Sequence[Expr], axis: int) -> Expr:
 
 
 def _scan(node: Node) -> Expr:
-    if node.opset < 9:
-        raise NotImplementedError("its batch axis, from before opset 9, is not supported")
     body, carried = node.attrs["body"], len(node.inputs) - node.attrs["num_scan_inputs"]
     states, sequences = node.inputs[:carried], node.inputs[carried:]
 

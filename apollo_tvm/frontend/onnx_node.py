@@ -9,13 +9,22 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 from tvm import relax, tirx
+from tvm.relax import op as R
 
+from apollo_tvm.frontend.broadcasting import equalized
+from apollo_tvm.frontend.derived_sizes import DerivedSizes
+from apollo_tvm.frontend.sizes import Computed, Length, lengths_at_run_time, require, shape_of, size_tensor
 from relay_passes.bindings import is_constant, known_shape
-from relay_passes.expr.index import Index, as_index
+from relay_passes.expr.index import ZERO, Index, as_index, least
 from relay_passes.expr.parse import dtype_of
 
 
 class Importer(Protocol):
+    derived: DerivedSizes
+
+    def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
+        """The node needs the two shapes to hold equally many elements."""
+
     def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
         """Another ONNX operator, of the node's own opset."""
 
@@ -28,7 +37,7 @@ class Importer(Protocol):
 
 @dataclass(frozen=True)
 class Node:
-    """A converter that returns None leaves the node to TVM, with any attributes that it changed."""
+    """A converter that returns None leaves the node to TVM, as it has changed it."""
 
     builder: relax.BlockBuilder
     inputs: list[Any]
@@ -37,10 +46,41 @@ class Node:
     sizes: Mapping[Any, np.ndarray]
     """The elements of those integer tensors that hold symbolic sizes."""
     importer: Importer
+    title: str
+    """The operator and the node's name, for messages."""
+
+    @property
+    def derived(self) -> DerivedSizes:
+        return self.importer.derived
+
+    def computed_lengths(
+        self, rule: Callable[..., Computed], needs: str, *tensors: relax.Expr
+    ) -> list[Index]:
+        """Those of `rule(first input's shape, *elements of each tensor)`, at run time."""
+        return lengths_at_run_time(self.builder, rule, shape_of(self.inputs[0]), tensors, self.title, needs)
 
     @property
     def output_count(self) -> int:
         return int(self.attrs["tvm_custom"]["num_outputs"])
+
+    def shaped(self, number: int, shape: Sequence[Length]) -> relax.Expr:
+        """An input that must have this shape. A call is refused if open dimensions give it another."""
+        return equalized(self.builder, self.inputs[number], list(map(as_index, shape)), self.title)
+
+    def require_positions(self, indices: relax.Expr, length: Index, wraps: bool, what: str) -> None:
+        """For TVM's own kernels, which check no index."""
+        low, needs = -length if wraps else ZERO, f"{what} to lie on an axis of length {length}"
+        if is_constant(indices):
+            values = indices.value.numpy()
+            for extreme in map(int, (values.min(), values.max()) if values.size else ()):
+                require(self.builder, 0, least(extreme - low, length - 1 - extreme), self.title, needs)
+            return
+        wide = R.astype(indices, "int64")
+        bounds = (size_tensor(self.builder, np.array(each, object)) for each in (low, length))
+        inside = R.logical_and(
+            *(test(wide, bound) for test, bound in zip((R.greater_equal, R.less), bounds, strict=True))
+        )
+        self.computed_lengths(lambda _, fine: ([], [fine[0] > 0]), needs, R.min(R.astype(inside, "int32")))
 
     def optional(self, number: int) -> Any:
         return self.inputs[number] if number < len(self.inputs) else None

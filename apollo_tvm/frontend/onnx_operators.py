@@ -9,15 +9,23 @@ from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.broadcasting import stretched
 from apollo_tvm.frontend.onnx_additions import ADDITIONS
+from apollo_tvm.frontend.onnx_contrib import CONTRIB
 from apollo_tvm.frontend.onnx_corrections import CORRECTIONS
 from apollo_tvm.frontend.onnx_loops import LOOPS
 from apollo_tvm.frontend.onnx_node import Converter, Node
+from apollo_tvm.frontend.onnx_pooling import POOLING
+from apollo_tvm.frontend.onnx_products import PRODUCTS
+from apollo_tvm.frontend.onnx_quantized import QUANTIZED
 from apollo_tvm.frontend.onnx_recurrent import RECURRENT
-from apollo_tvm.frontend.onnx_resize import convert_resize
+from apollo_tvm.frontend.onnx_resize import convert_resize, convert_upsample
 from apollo_tvm.frontend.onnx_run_time import AT_RUN_TIME
-from apollo_tvm.frontend.onnx_shaping import SHAPING, slice_by_sizes
+from apollo_tvm.frontend.onnx_scatters import SCATTERS
+from apollo_tvm.frontend.onnx_shaping import SHAPING
 from apollo_tvm.frontend.onnx_slice import convert_slice
+from apollo_tvm.frontend.onnx_vision import VISION
+from apollo_tvm.frontend.sizes import shape_of
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
@@ -34,8 +42,8 @@ def _layer_norm(node: Node) -> Expr:
     centred = emit(R.subtract(x, mean))
     variance = R.mean(R.multiply(centred, centred), axes, keepdims=True)
     inverse = emit(R.rsqrt(R.add(variance, relax.const(node.attrs.get("epsilon", 1e-5), wide))))
-    y = R.multiply(R.multiply(centred, inverse), R.astype(scale, wide))
-    y = y if bias is None else R.add(y, R.astype(bias, wide))
+    y = R.multiply(R.multiply(centred, inverse), R.astype(stretched(node.builder, scale, shape_of(x)), wide))
+    y = y if bias is None else R.add(y, R.astype(stretched(node.builder, bias, shape_of(x)), wide))
     return relax.Tuple([R.astype(y, dtype), R.astype(mean, "float32"), R.astype(inverse, "float32")])
 
 
@@ -76,23 +84,10 @@ def _pow(node: Node) -> Expr | None:
     return R.astype(R.power(R.astype(base, "float64"), R.astype(exponent, "float64")), dtype)
 
 
-def _slice(node: Node) -> Expr | None:
-    if not node.shapes_known:
-        return None
-    if node.opset >= 10:
-        if (sliced := slice_by_sizes(node)) is not None:
-            return sliced
-        return convert_slice(node.builder, *(node.optional(n) for n in range(5)))
-    bounds = [
-        relax.const(list(node.attrs[k]), "int64") if k in node.attrs else None
-        for k in ("starts", "ends", "axes")
-    ]
-    return convert_slice(node.builder, node.inputs[0], *bounds, None)
-
-
 _FUSING: dict[str, Converter] = {
     "InstanceNormalization": _instance_norm,
     "Resize": convert_resize,
+    "Upsample": convert_upsample,
     "LayerNormalization": _layer_norm,
     "GroupNormalization": _group_norm,
     "Max": _chain(R.maximum),
@@ -100,8 +95,22 @@ _FUSING: dict[str, Converter] = {
     "Sum": _chain(R.add),
     "Mean": _mean,
     "Pow": _pow,
-    "Slice": _slice,
+    "Slice": convert_slice,
 }
-_TABLES = (AT_RUN_TIME, CORRECTIONS, SHAPING, ADDITIONS, LOOPS, RECURRENT, _FUSING)
+_TABLES = (
+    AT_RUN_TIME,
+    CORRECTIONS,
+    SHAPING,
+    ADDITIONS,
+    LOOPS,
+    RECURRENT,
+    _FUSING,
+    CONTRIB,
+    POOLING,
+    PRODUCTS,
+    QUANTIZED,
+    SCATTERS,
+    VISION,
+)
 CONVERTERS = {name: [t[name] for t in _TABLES if name in t] for table in _TABLES for name in table}
 """Each operator's converters, in the order in which they are tried. TVM's comes last."""

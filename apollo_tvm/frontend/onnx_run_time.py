@@ -12,19 +12,21 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
 from apollo_tvm.frontend.onnx_node import Converter, Node, results
-from apollo_tvm.frontend.sizes import Computed, lengths_at_run_time, shape_expr, shape_of
+from apollo_tvm.frontend.sizes import Computed, shape_expr, shape_of, size_tensor
 from relay_passes.bindings import is_constant
 from relay_passes.expr.index import ZERO, as_index
 from relay_passes.expr.parse import dtype_of
 from relay_passes.limits import MAX_ELEMENTS
 
 _ZERO, _ONE = tirx.const(0, "int64"), tirx.const(1, "int64")
+_POSSIBLE = f"lengths of at least 0, and at most {MAX_ELEMENTS:,} elements"
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare".split()
 
 
@@ -32,10 +34,6 @@ def _is_late(node: Node, *numbers: int) -> bool:
     """Whether one of these inputs is neither a constant nor follows from the shapes."""
     given = [value for value in map(node.optional, numbers) if value is not None]
     return node.shapes_known and not all(is_constant(value) or value in node.sizes for value in given)
-
-
-def _lengths(node: Node, rule: Any, *tensors: Expr) -> Any:
-    return lengths_at_run_time(node.builder, rule, shape_of(node.inputs[0]), tensors)
 
 
 def _count(lengths: Sequence[Any]) -> Any:
@@ -68,13 +66,17 @@ def _reshape(node: Node) -> Expr | None:
 
     if not _is_late(node, 1):
         return None
-    return views.reshape(node.builder, node.inputs[0], _lengths(node, rule, node.inputs[1]))
+    return views.reshape(
+        node.builder,
+        node.inputs[0],
+        node.computed_lengths(rule, "a shape with as many elements as its input", node.inputs[1]),
+    )
 
 
 def _constant_of_shape(node: Node) -> Expr | None:
     if not _is_late(node, 0):
         return None
-    shape = _lengths(node, lambda _, wanted: (wanted, [_fits(wanted)]), node.inputs[0])
+    shape = node.computed_lengths(lambda _, wanted: (wanted, [_fits(wanted)]), _POSSIBLE, node.inputs[0])
     value = node.importer.convert("ConstantOfShape", relax.const([1], "int64"), **node.attrs)
     return R.broadcast_to(R.reshape(value, []), shape_expr(shape))
 
@@ -83,7 +85,8 @@ def _tile(node: Node) -> Expr | None:
     if not _is_late(node, 1):
         return None
     return views.tile(
-        node.inputs[0], _lengths(node, lambda own, times: (times, [_fits([*own, *times])]), node.inputs[1])
+        node.inputs[0],
+        node.computed_lengths(lambda own, times: (times, [_fits([*own, *times])]), _POSSIBLE, node.inputs[1]),
     )
 
 
@@ -95,7 +98,9 @@ def _split(node: Node) -> Expr | None:
     def rule(own: list[Any], sizes: list[Any]) -> Computed:
         return sizes, [sum(sizes, _ZERO) == own[axis], *(size <= own[axis] for size in sizes)]
 
-    bounds = itertools.accumulate(_lengths(node, rule, node.inputs[1]), initial=ZERO)
+    bounds = itertools.accumulate(
+        node.computed_lengths(rule, "parts that add up to its axis", node.inputs[1]), initial=ZERO
+    )
     return results(
         *(node.builder.emit(views.take_range(x, axis, *pair)) for pair in itertools.pairwise(bounds))
     )
@@ -125,7 +130,9 @@ def _pad(node: Node) -> Expr | None:
                 valid.append(tirx.any(kept > 0, length + before + after == 0))
         return lengths, [*valid, _fits(lengths[3::4])]
 
-    lengths = _lengths(node, rule, node.inputs[1], named)
+    lengths = node.computed_lengths(
+        rule, "distinct axes, and pads that cut no more than there is", node.inputs[1], named
+    )
 
     def pad(data: te.Tensor, fill: te.Tensor, cuts: Any, kept: Any, added: Any, shape: Any) -> te.Tensor:
         def element(*i: Any) -> Any:
@@ -164,7 +171,7 @@ def _reduction(name: str) -> Converter:
             ]
             return [*itertools.chain(*zip(kept, parts, strict=True)), *left], valid
 
-        lengths = _lengths(node, rule, node.inputs[1])
+        lengths = node.computed_lengths(rule, "distinct axes of its input", node.inputs[1])
         split = views.reshape(node.builder, x, lengths[: 2 * rank])
         odd = relax.const(list(range(1, 2 * rank, 2)), "int64")
         result = node.importer.convert(name, split, odd, keepdims=0)
@@ -180,7 +187,9 @@ def _top_k(node: Node) -> Expr | None:
     x, axis = node.inputs[0], node.attrs.get("axis", -1) % node.inputs[0].ty.ndim
     if (length := shape_of(x)[axis].value) is None:
         raise NotImplementedError("it needs a constant k, or an axis of fixed length")
-    (k,) = _lengths(node, lambda _, k: (k, [k[0] <= length]), node.inputs[1])
+    (k,) = node.computed_lengths(
+        lambda _, k: (k, [k[0] <= length]), f"a k from 0 to {length}", node.inputs[1]
+    )
     ordered = node.builder.emit(
         node.importer.convert("TopK", x, relax.const([length], "int64"), **node.attrs)
     )
@@ -203,7 +212,7 @@ def _range(node: Node) -> Expr | None:
         first, last, by = (value.value.numpy().astype(wide).reshape(()) for value in node.inputs)
         count = as_index(max(math.ceil(float(last - first) / float(by)), 0))
     else:
-        (count,) = lengths_at_run_time(node.builder, rule, [], [start, stop, step])
+        (count,) = node.computed_lengths(rule, "a step other than 0, and a finite length", start, stop, step)
     return R.astype(
         R.add(R.multiply(R.astype(views.arange(node.builder, 0, 1, count), wide), step), start), dtype
     )
@@ -212,13 +221,21 @@ def _range(node: Node) -> Expr | None:
 def one_hot_depth(node: Node) -> Any:
     if is_constant(node.inputs[1]):
         return int(node.inputs[1].value.numpy().item())
-    return (node.lengths(1) or _lengths(node, lambda _, n: (n, []), R.astype(node.inputs[1], "int64")))[0]
+    return (
+        node.lengths(1)
+        or node.computed_lengths(
+            lambda _, n: (n, []), "a depth of at least 0", R.astype(node.inputs[1], "int64")
+        )
+    )[0]
 
 
 def checked_axis(node: Node, number: int) -> Expr:
-    """An axis of the first input, counted from the front. One that does not exist fails the gather."""
-    axes = relax.const(list(range(node.inputs[0].ty.ndim)), "int64")
-    return node.importer.convert("Gather", axes, R.reshape(node.inputs[number], []))
+    """An axis of the first input, counted from the front."""
+    rank = node.inputs[0].ty.ndim
+    (axis,) = node.computed_lengths(
+        lambda _, axes: _chosen(rank, axes), "an axis of its input", node.inputs[number]
+    )
+    return size_tensor(node.builder, np.array(axis, object))
 
 
 AT_RUN_TIME: dict[str, Converter] = {

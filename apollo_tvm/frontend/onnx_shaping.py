@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,13 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
+from apollo_tvm.frontend.broadcasting import expanded, joinable
 from apollo_tvm.frontend.onnx_node import Converter, Node
-from apollo_tvm.frontend.sizes import Length, emit_named, require, shape_expr, shape_of
-from relay_passes.bindings import is_constant, known_shape
-from relay_passes.expr.index import ONE, ZERO, Index, Size, as_index, greatest, product
+from apollo_tvm.frontend.sizes import Length, require, require_equal, shape_expr, shape_of
+from relay_passes.bindings import is_constant
+from relay_passes.expr.index import ZERO, Size, as_index, greatest, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.term import find
-
-_NO_BOUND = 2**31 - 1  # and anything beyond: how exporters write an open end
 
 
 def _reshape(node: Node) -> Expr | None:
@@ -32,47 +30,59 @@ def _reshape(node: Node) -> Expr | None:
     own = shape_of(node.inputs[0])
     if not node.attrs.get("allowzero"):
         wanted = [own[axis] if length is ZERO else length for axis, length in enumerate(wanted)]
+    node.importer.same_size(own, wanted)
     known = product(length for length in wanted if length.value != -1)
     rest = product(own).exact_quotient(known) or product(own) // known
-    shape = [rest if length.value == -1 else length for length in wanted]
+    shape = [node.derived.named(rest if length.value == -1 else length) for length in wanted]
     if ZERO not in shape:
         return R.reshape(node.inputs[0], shape_expr(shape))
     require(node.builder, product(own), 0, "an empty reshape")
     return R.zeros(shape_expr(shape), dtype_of(node.inputs[0]))  # Relax reads a 0 as "keep"
 
 
-def expand_by_sizes(node: Node) -> Expr | None:
-    """None where it depends on the sizes which side is broadcast."""
+def _expand(node: Node) -> Expr | None:
+    """A 1 in the wanted shape keeps the input's own length."""
+    if not node.shapes_known:
+        return None
     wanted = node.lengths(1)
-    if wanted is None or not node.is_symbolic:
+    if wanted is None:
+        wanted = node.computed_lengths(lambda _, n: (n, []), "a shape of natural numbers", node.inputs[1])
+    return expanded(node.builder, node.derived, node.inputs[0], list(map(node.derived.named, wanted)))
+
+
+def _flatten(node: Node) -> Expr | None:
+    """TVM's divides by the first length, which may be 0."""
+    if not node.is_symbolic:
         return None
-    pairs = list(itertools.zip_longest(shape_of(node.inputs[0])[::-1], wanted[::-1], fillvalue=ONE))[::-1]
-    if not all(own is new or ONE in (own, new) for own, new in pairs):
+    shape, axis = shape_of(node.inputs[0]), node.attrs.get("axis", 1)
+    return views.reshape(node.builder, node.inputs[0], [product(shape[:axis]), product(shape[axis:])])
+
+
+def _squeeze(node: Node) -> Expr | None:
+    given = (
+        node.lengths(1) if node.optional(1) is not None else list(map(as_index, node.attrs.get("axes", ())))
+    )
+    if given is None or not node.is_symbolic:
         return None
-    return R.broadcast_to(node.inputs[0], shape_expr([new if own is ONE else own for own, new in pairs]))
+    shape = shape_of(node.inputs[0])
+    if not given:
+        raise NotImplementedError("without axes, its result's rank depends on the open dimensions")
+    axes = {range(len(shape))[axis.hint] for axis in given}
+    for axis in axes:
+        require_equal(node.builder, shape[axis], 1, node.title)
+    return views.reshape(
+        node.builder, node.inputs[0], [n for axis, n in enumerate(shape) if axis not in axes]
+    )
 
 
-def aligned(builder: relax.BlockBuilder, operands: Sequence[Expr], given: Set[Size]) -> list[Expr]:
-    """Operands to broadcast, of which each axis has one length or 1.
-
-    A mask of length `total` may meet scores of length `past + new`. Each call then checks that they agree.
-    """
-    result = list(operands)
-    if any(known_shape(x) is None for x in operands):
-        return result
-    shapes = list(map(shape_of, operands))
-    for back in range(1, max(map(len, shapes)) + 1):
-        lengths = {n: s[-back] for n, s in enumerate(shapes) if len(s) >= back and s[-back] is not ONE}
-        sizes = set(find(list(lengths.values()), Size))
-        if not sizes or not sizes <= given:
-            continue
-        common = min(lengths.values(), key=lambda length: length.value is None)
-        for n, length in lengths.items():
-            if length is not common:
-                require(builder, length, common, "broadcasting")
-                cut = views.take_range(result[n], len(shapes[n]) - back, ZERO, common)
-                result[n] = emit_named(builder, builder.normalize(cut), "broadcasting")
-    return result
+def _concat(node: Node) -> Expr | None:
+    if not node.shapes_known or not any(find(shape_of(x), Size) for x in node.inputs):
+        return None
+    axis = range(node.inputs[0].ty.ndim)[node.attrs.get("axis", 0)]
+    first, *others = ([n for at, n in enumerate(shape_of(x)) if at != axis] for x in node.inputs)
+    for other in others:
+        node.importer.same_size(first, other)
+    return R.concat(joinable(node.builder, node.inputs, axis, node.title), axis)
 
 
 def _constant_of_shape(node: Node) -> Expr | None:
@@ -81,7 +91,9 @@ def _constant_of_shape(node: Node) -> Expr | None:
         return None
     given = node.attrs.get("value")
     value = np.zeros((), np.float32) if given is None else onnx.numpy_helper.to_array(given).reshape(())
-    return R.broadcast_to(relax.const(tvm.runtime.tensor(value)), shape_expr(shape))
+    return R.broadcast_to(
+        relax.const(tvm.runtime.tensor(value)), shape_expr(list(map(node.derived.named, shape)))
+    )
 
 
 def _float_range(node: Node) -> Expr:
@@ -99,7 +111,8 @@ def _range(node: Node) -> Expr | None:
     if start is None or stop is None or delta is None or not (step := delta[0].value):
         return None
     distance = stop[0] - start[0] if step > 0 else start[0] - stop[0]
-    counted = views.arange(node.builder, start[0], step, greatest(distance, 0).ceildiv(abs(step)))
+    count = node.derived.named(greatest(distance, 0).ceildiv(abs(step)))
+    counted = views.arange(node.builder, start[0], step, count)
     return R.astype(counted, dtype_of(node.inputs[0]))
 
 
@@ -121,6 +134,10 @@ def _split(node: Node) -> Expr | None:
     x, count = node.inputs[0], node.output_count
     axis = node.attrs.get("axis", 0) % x.ty.ndim
     length = shape_of(x)[axis]
+    if sizes is not None:
+        require_equal(node.builder, sum(sizes, ZERO), length, node.title)
+    elif node.opset < 18:
+        require_equal(node.builder, length // count * count, length, node.title)
     sizes = [length.ceildiv(count)] * count if sizes is None else sizes
     starts = list(itertools.accumulate(sizes[:-1], lambda a, b: a + b, initial=ZERO))
     for size in sizes[:-1]:
@@ -128,43 +145,6 @@ def _split(node: Node) -> Expr | None:
     require(node.builder, starts[-1], length, "a split")
     parts = [views.take_range(x, axis, *bounds) for bounds in itertools.pairwise([*starts, length])]
     return relax.Tuple([node.builder.emit(part) for part in parts]) if count > 1 else x
-
-
-def slice_by_sizes(node: Node) -> Expr | None:
-    """Flips and forward slices with symbolic bounds or lengths, which are taken to need no clamping."""
-    starts, ends = node.lengths(1), node.lengths(2)
-    if starts is None or ends is None or not node.is_symbolic:
-        return None
-    axes = node.lengths(3) if node.optional(3) is not None else list(map(as_index, range(len(starts))))
-    steps = node.lengths(4) if node.optional(4) is not None else [ONE] * len(starts)
-    if axes is None or steps is None or not all(map(_is_forward_or_flip, starts, ends, steps)):
-        return None
-    x = node.inputs[0]
-    for start, end, named, step in zip(starts, ends, axes, steps, strict=True):
-        axis = named.hint % x.ty.ndim
-        length = shape_of(x)[axis]
-        if step.hint < 0:
-            x, start, end, step = node.builder.normalize(R.flip(x, axis)), ZERO, length, -step
-        first, last = _bound(start, length), _bound(end, length)
-        if first.value is not None and last.value is not None:
-            last = greatest(first, last)
-        if first is not ZERO or last is not length or step is not ONE:
-            x = views.take_range(node.builder.normalize(x), axis, first, last, step.hint)
-            x = node.builder.normalize(x)
-    return x
-
-
-def _is_forward_or_flip(start: Index, end: Index, step: Index) -> bool:
-    whole = start.value == -1 and end.value is not None and end.value <= -_NO_BOUND
-    return step.value is not None and (step.value > 0 or (step.value < 0 and whole))
-
-
-def _bound(bound: Index, length: Index) -> Index:
-    if bound.value is not None and length.value is not None:
-        return as_index(slice(bound.value, None).indices(length.value)[0])
-    if bound.value is not None and abs(bound.value) >= _NO_BOUND:
-        return length if bound.value > 0 else ZERO
-    return bound + length if bound is not ZERO and (-bound).never_negative else bound
 
 
 def _pad(node: Node) -> Expr | None:
@@ -230,6 +210,10 @@ def _gather_nd_in_batches(node: Node) -> Expr:
 
 SHAPING: dict[str, Converter] = {
     "Reshape": _reshape,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
     "Tile": _tile,

@@ -2,53 +2,44 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.sizes import shape_expr, shape_of
-from relay_passes.bindings import is_constant
-from relay_passes.expr.index import ZERO, Index, as_index, greatest, least
-from relay_passes.limits import MAX_ELEMENTS
+from apollo_tvm.frontend import views
+from apollo_tvm.frontend.onnx_node import Node
+from apollo_tvm.frontend.sizes import shape_of
+from relay_passes.expr.index import ZERO, Size
+from relay_passes.expr.term import find
 
 
-def convert_slice(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax.Expr:
-    """`bounds` are the starts, ends, axes and steps; the last two may be None."""
-    starts, ends, axes, steps = bounds
-    count = int(starts.ty.shape[0])
-    axes = relax.const(np.arange(count), "int64") if axes is None else axes
-    steps = relax.const(np.ones(count), "int64") if steps is None else steps
-    if not all(map(is_constant, (starts, ends, axes, steps))):
-        return _at_run_time(builder, data, starts, ends, axes, steps)
-    shape = shape_of(data)
-    first, stride = [ZERO] * len(shape), [1] * len(shape)
-    for start, end, axis, step in zip(
-        *(b.value.numpy().tolist() for b in (starts, ends, axes, steps)), strict=True
-    ):
-        first[axis], stride[axis], shape[axis] = _taken(start, end, step, shape[axis])
-
-    def strided_slice(x: te.Tensor, shape: Any, first: Any) -> te.Tensor:
-        return te.compute(shape, lambda *i: x(*(first[n] + i[n] * s for n, s in enumerate(stride))), "slice")
-
-    return builder.call_te(strided_slice, data, shape_expr(shape), shape_expr(first))
-
-
-def _taken(start: int, end: int, step: int, length: Index) -> tuple[Index, int, Index]:
-    """First index, stride and length, for constant bounds."""
-    if length.value is not None:
-        taken = range(*slice(max(start, -length.value), end, step).indices(length.value))
-        return as_index(max(taken.start, 0)), step if len(taken) > 1 else 1, as_index(len(taken))
-    backward, step = int(step < 0), max(-MAX_ELEMENTS, min(step, MAX_ELEMENTS))
-
-    def clamped(bound: int, low: int) -> Index:
-        if abs(bound) >= MAX_ELEMENTS:  # beyond any axis, and a sum with it might overflow
-            return length - backward if bound > 0 else least(low, length - backward)
-        return least(greatest(length + bound if bound < 0 else bound, low), length - backward)
-
-    first, stop = clamped(start, 0), clamped(end, -backward)
-    return first, step, greatest(first - stop if backward else stop - first, 0).ceildiv(abs(step))
+def convert_slice(node: Node) -> relax.Expr | None:
+    if not node.shapes_known:
+        return None
+    if node.opset < 10:
+        named = (node.attrs.get(name) for name in ("starts", "ends", "axes"))
+        node = replace(
+            node, inputs=[node.inputs[0], *(each and relax.const(list(each), "int64") for each in named)]
+        )
+    x, count = node.inputs[0], int(node.inputs[1].ty.shape[0])
+    defaults = {3: np.arange(count), 4: np.ones(count)}
+    bounds = [
+        relax.const(defaults[n], "int64") if node.optional(n) is None else node.inputs[n] for n in range(1, 5)
+    ]
+    starts, ends, axes, steps = map(replace(node, inputs=bounds).lengths, range(4))
+    if starts is None or ends is None or axes is None or steps is None or find([*axes, *steps], Size):
+        return _at_run_time(node.builder, x, *bounds)
+    shape = shape_of(x)
+    firsts, strides = [ZERO] * len(shape), [1] * len(shape)
+    for start, end, axis, step in zip(starts, ends, (a.hint for a in axes), steps, strict=True):
+        firsts[axis], strides[axis], taken = views.clamped_range(start, end, step.hint, shape[axis])
+        shape[axis] = node.derived.named(taken)
+    if node.is_symbolic and shape == shape_of(x) and set(firsts) == {ZERO} and set(strides) == {1}:
+        return x
+    return views.window(node.builder, x, firsts, strides, shape)
 
 
 def _at_run_time(builder: relax.BlockBuilder, data: Any, *bounds: Any) -> relax.Expr:

@@ -1,7 +1,6 @@
-"""Open dimensions that meet in one operator are taken to be equal, whatever their names.
+"""Open dimensions that a `Concat` needs to be equal are one size, whatever their names.
 
-The model's signature keeps both names, and each call checks that their lengths agree. So a length of 1
-is not broadcast along an open dimension.
+The model's signature keeps both names, and each call checks that their lengths agree.
 """
 
 from __future__ import annotations
@@ -13,7 +12,6 @@ from typing import Any
 import onnx
 from tvm import relax, tirx
 
-from apollo_tvm.frontend.onnx_folding import BROADCASTING
 from apollo_tvm.runtime.signature import Dimension, Signature
 from relay_passes.bindings import known_shape
 
@@ -23,14 +21,14 @@ Meeting = tuple[Dimension, Dimension]
 def meetings(node: onnx.NodeProto, operands: Sequence[Any], signature: Signature) -> Iterator[Meeting]:
     """Pairs of different dimensions, one of them open, that lie along one axis of `node`."""
     names = {d for each in signature.inputs for d in each.shape or () if isinstance(d, str)}
-    if not names or node.op_type not in (*BROADCASTING, "Sum", "Mean", "PRelu", "MatMul", "Concat"):
+    if not names or node.op_type != "Concat":
         return
     shapes = [(known_shape(each) or [])[::-1] for each in operands if isinstance(each, relax.Expr)]
     rank = max(map(len, shapes), default=0)
-    joined = [rank - 1 - each.i % rank for each in node.attribute if node.op_type == "Concat" and rank]
-    for axis in range(2 if node.op_type == "MatMul" else 0, rank):
+    joined = [rank - 1 - each.i % rank for each in node.attribute if rank]
+    for axis in range(rank):
         found = dict.fromkeys(_dimension(shape[axis]) for shape in shapes if axis < len(shape))
-        lengths = [d for d in found if d in names or (isinstance(d, int) and d != 1)]
+        lengths = [d for d in found if d in names or isinstance(d, int)]
         if axis not in joined:
             yield from ((lengths[0], d) for d in lengths[1:] if names & {lengths[0], d})
 

@@ -1,17 +1,20 @@
-"""Resizing, one axis at a time, as gathers by constant tables. The importers supply the coordinates."""
+"""Resizing, one axis at a time, as gathers by tables. The importers supply the coordinates."""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.late_array import as_tensor, number
 from apollo_tvm.frontend.sizes import shape_of
 from apollo_tvm.frontend.views import gather
 from relay_passes.expr.parse import dtype_of
@@ -33,38 +36,45 @@ def cubic(a: float) -> Filter:
     )
 
 
-def pick(builder: relax.BlockBuilder, x: Expr, axis: int, positions: np.ndarray) -> Expr:
+def pick(builder: relax.BlockBuilder, x: Expr, axis: int, positions: Any) -> Expr:
     """`x` at whole positions, which are clamped to the axis."""
-    length = shape_of(x)[axis].hint
-    positions = np.clip(positions, 0, length - 1).astype(np.int64)
-    times = len(positions) // length
-    if np.array_equal(positions, np.arange(length).repeat(times)):  # needs no table
-        return x if times == 1 else builder.emit(R.repeat(x, times, axis))
-    return builder.emit(gather(builder, x, [relax.const(positions, "int64")], axis, wraps=False))
+    length = shape_of(x)[axis]
+    positions = np.minimum(np.maximum(positions, 0), number(builder, length - 1))
+    if isinstance(positions, np.ndarray) and length.value:
+        times = len(positions) // length.value
+        if times and np.array_equal(positions, np.arange(length.value).repeat(times)):  # needs no table
+            return x if times == 1 else builder.emit(R.repeat(x, times, axis))
+    return builder.emit(gather(builder, x, [as_tensor(builder, positions, "int64")], axis, wraps=False))
+
+
+def along(builder: relax.BlockBuilder, values: Any, x: Expr, axis: int, dtype: str) -> Expr:
+    """A table, ready to be broadcast against `x`."""
+    return R.expand_dims(as_tensor(builder, values, dtype), list(range(1, x.ty.ndim - axis)))
 
 
 def interpolate(
     builder: relax.BlockBuilder,
     x: Expr,
     axis: int,
-    positions: np.ndarray,
+    positions: Any,
     kernel: Filter,
     *,
     stretch: float = 1,
     exclude_outside: bool = False,
 ) -> Expr:
     """`x` between its samples. A `stretch` above 1 widens the filter, against aliasing."""
-    shape, reach = shape_of(x), math.ceil(kernel.reach * stretch)
-    taps = np.floor(positions) + np.arange(1 - reach, reach + 1)[:, None]
-    distances = np.abs(taps - positions) / stretch
-    weights = np.where(distances < kernel.reach, kernel.weight(distances), 0)
-    if exclude_outside:
-        weights *= (taps >= 0) & (taps < shape[axis].hint)
-    weights /= weights.sum(0)
-    along = [-1] + [1] * (len(shape) - 1 - axis)
+    reach = math.ceil(kernel.reach * stretch)
+    taps, weights = [np.floor(positions) + step for step in range(1 - reach, reach + 1)], []
+    for tap in taps:
+        distance = np.abs(tap - positions) / stretch
+        counts = distance < kernel.reach
+        if exclude_outside:
+            counts = counts & (tap >= 0) & (tap < number(builder, shape_of(x)[axis]))
+        weights.append(np.where(counts, kernel.weight(distance), 0))
+    total = functools.reduce(operator.add, weights)
     terms = [
-        R.multiply(pick(builder, x, axis, tap), relax.const(weight.reshape(along), dtype_of(x)))
+        R.multiply(pick(builder, x, axis, tap), along(builder, weight / total, x, axis, dtype_of(x)))
         for tap, weight in zip(taps, weights, strict=True)
-        if weight.any()
+        if not isinstance(weight, np.ndarray) or weight.any() or not weight.size
     ]
     return builder.emit(functools.reduce(R.add, terms))

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import json
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 from tvm import relax, te, tirx
 from tvm.relax import op as R
 
 from apollo_tvm.errors import ModelError
+from apollo_tvm.runtime.requirements import REQUIRE, Requirement
 from relay_passes.bindings import known_shape
 from relay_passes.expr.index import Atom, Index, Least, Quotient, Size, as_index, product
 from relay_passes.expr.parse import parse_shape
@@ -74,53 +77,68 @@ def lengths_at_run_time(
     rule: Callable[..., Computed],
     known: Sequence[Length],
     tensors: Sequence[relax.Expr],
+    who: str,
+    needs: str,
 ) -> list[Index]:
     """New sizes for the lengths of `rule(known, *elements of each tensor)`.
 
-    A length out of range or a false condition fails a gather, which kernels report as a wrong input.
+    If a length is out of range or a condition is false, the call fails, saying that `who` `needs` something.
     """
     tensors = list(map(builder.normalize, tensors))
     counts = [product(shape_of(tensor)).value for tensor in tensors]
     if any(count is None or count > _MOST_LENGTHS for count in counts):
         raise NotImplementedError(f"a list of sizes or axes must have a fixed length, up to {_MOST_LENGTHS}")
 
-    def compute_lengths(zeros: te.Tensor, shape: Any, *lists: te.Tensor) -> te.Tensor:
+    def compute_lengths(shape: Any, *lists: te.Tensor) -> te.Tensor:
         elements = ([each[n] for n in range(int(each.shape[0]))] for each in lists)
         lengths, conditions = rule([shape[n] for n in range(len(known))], *elements)
         bounded = (tirx.all(length >= 0, length <= tirx.const(MAX_ELEMENTS, "int64")) for length in lengths)
         valid = tirx.all(tirx.const(True, "bool"), *conditions, *bounded)
 
         def element(i: Any) -> Any:
-            result = tirx.const(0, "int64")
+            result = tirx.const(1, "int64")
             for number, length in enumerate(lengths):
                 result = tirx.Select(i == number, length.astype("int64"), result)
-            return result + zeros[2 - 2 * valid.astype("int64")]
+            return tirx.Select(valid, result, tirx.const(0, "int64"))
 
         return te.compute([len(lengths) + 1], element, "lengths")
 
     flat = [builder.emit(R.reshape(tensor, [count])) for tensor, count in zip(tensors, counts, strict=True)]
-    computed = builder.emit_te(compute_lengths, relax.const([0, 0], "int64"), shape_expr([*known, 0]), *flat)
+    computed = builder.emit_te(compute_lengths, shape_expr([*known, 0]), *flat)
     sizes = [tirx.Var(f"computed{n}", "int64") for n in range(int(computed.ty.shape[0]))]
     builder.match_cast(builder.emit(R.tensor_to_shape(computed)), relax.ShapeType(sizes))
-    return list(parse_shape(sizes[:-1]))
+    *lengths, valid = parse_shape(sizes)
+    require(builder, 1, valid, who, needs)
+    return lengths
 
 
-def require(builder: relax.BlockBuilder, low: Length, high: Length, name: str) -> None:
-    """Refuse inputs for which `low > high`.
+def require(builder: relax.BlockBuilder, low: Length, high: Length, who: str, words: str = "") -> None:
+    """Refuse sizes for which `low > high`. `words` say what is needed, if the inequality would not."""
+    _state(builder, Requirement(as_index(low), as_index(high), False, f"{who} needs", words))
 
-    A model checks the bounds of every slice before it runs, so an unused slice says just that.
-    """
-    slack = as_index(high) - low
-    if slack.never_negative:
+
+def require_equal(builder: relax.BlockBuilder, first: Length, second: Length, who: str) -> None:
+    _state(builder, Requirement(as_index(first), as_index(second), True, f"{who} needs"))
+
+
+def _state(builder: relax.BlockBuilder, need: Requirement) -> None:
+    """As a call whose result nothing uses. It is read, and then dropped, before the graph is compiled."""
+    if need.is_certain:
         return
-    if slack.value is not None:
-        raise ModelError(f"{name} needs {low} <= {high}")
-    room = Index(tuple(term for term in slack.terms if term[1] > 0))
-    whole = emit_named(builder, builder.normalize(R.zeros(shape_expr([room]), "int8")), name)
-    bounded = builder.normalize(
-        R.strided_slice(whole, [0], [0], [size_expr(room - slack)], assume_inbound=True)
+    if (need.high - need.low).value is not None:
+        raise ModelError(str(need))
+    text = tvm.ir.StringImm(json.dumps([need.exact, need.why, need.words]))
+    builder.emit(
+        relax.call_pure_packed(REQUIRE, shape_expr([need.low, need.high]), text, ty_args=relax.ShapeType([]))
     )
-    emit_named(builder, bounded, name)
+
+
+def with_named_lengths(builder: relax.BlockBuilder, value: Any, name: str) -> Any:
+    """A tensor of which only the rank is known, such as an `If`'s result, gets sizes of its own."""
+    if not isinstance(value.ty, relax.TensorType) or value.ty.ndim < 0 or known_shape(value) is not None:
+        return value
+    lengths = [tirx.Var(f"{name}[{axis}]", "int64") for axis in range(value.ty.ndim)]
+    return builder.match_cast(value, relax.TensorType(lengths, value.ty.dtype), name)
 
 
 def emit_named(builder: relax.BlockBuilder, value: relax.Expr, name: str) -> relax.Var:

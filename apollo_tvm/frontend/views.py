@@ -10,9 +10,11 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.sizes import Length, require, shape_expr, shape_of, size_expr
-from relay_passes.expr.index import ONE, Index, as_index, greatest
+from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least
 from relay_passes.expr.parse import dtype_of
+from relay_passes.limits import MAX_ELEMENTS
 
+_NO_BOUND = (2**31 - 1, 1 - 2**31, -(2**31))  # how some exporters write an open end
 SHORT_SCAN = 512  # up to here a masked sum for each element beats a launch of TVM's own scan
 
 
@@ -67,6 +69,54 @@ def take_range(x: Expr, axis: int, start: Index, stop: Index, step: int = 1) -> 
     return R.strided_slice(x, [axis], [size_expr(start)], [size_expr(stop)], [step], assume_inbound=True)
 
 
+def from_the_end_if_negative(bound: Index, length: Index) -> Index:
+    if bound.never_negative:
+        return bound
+    return bound + length * least(greatest(-bound, 0), 1)
+
+
+def window(
+    builder: relax.BlockBuilder,
+    x: Expr,
+    firsts: Sequence[Length],
+    steps: Sequence[int],
+    shape: Sequence[Length],
+) -> Expr:
+    """A slice of every axis. The caller has clamped it."""
+
+    def strided_slice(data: te.Tensor, shape: Any, first: Any) -> te.Tensor:
+        return te.compute(
+            shape, lambda *i: data(*(first[n] + i[n] * s for n, s in enumerate(steps))), "slice"
+        )
+
+    return builder.call_te(strided_slice, builder.normalize(x), shape_expr(shape), shape_expr(firsts))
+
+
+def clamped_range(
+    start: Index, end: Index, step: int, length: Index, python: bool = False
+) -> tuple[Index, int, Index]:
+    """The first position, the step and the count of `x[start:end:step]`.
+
+    Going backward from before the first element, ONNX takes that element, and `python` nothing.
+    """
+    if start.value is not None and end.value is not None and length.value is not None:
+        taken = range(*slice(max(start.value, -length.value - python), end.value, step).indices(length.value))
+        return as_index(max(taken.start, 0)), step if len(taken) > 1 else 1, as_index(len(taken))
+    step = max(-MAX_ELEMENTS, min(step, MAX_ELEMENTS))
+
+    def position(bound: Index) -> Index:
+        if bound.value is not None and (abs(bound.value) >= MAX_ELEMENTS or bound.value in _NO_BOUND):
+            return length if bound.value > 0 else as_index(-1 if step < 0 else 0)
+        return from_the_end_if_negative(bound, length)
+
+    start, end = position(start), position(end)
+    if step < 0:
+        first = least(greatest(start, -python), length - 1)
+        return first, step, greatest(least(first - end, first + 1), 0).ceildiv(-step)
+    end = least(end, length)
+    return greatest(start, 0), step, greatest(least(end - start, end), 0).ceildiv(step)
+
+
 def reshape(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Length]) -> Expr:
     """To lengths whose product the caller has checked."""
 
@@ -93,33 +143,55 @@ def pad(
 ) -> Expr:
     """`mode` is constant, edge, reflect or wrap. A negative width cuts, before anything is added."""
     # From the widths as given, so that padding by `m - n` makes the length `m`, whichever is greater.
-    shape = shape_expr([n + before + after for n, (before, after) in zip(shape_of(x), widths, strict=True)])
-    for axis, (before, after) in enumerate(widths):
-        start, cut = (greatest(-as_index(width), 0) for width in (before, after))
-        if start.value != 0 or cut.value != 0:
-            require(builder, start + cut, shape_of(x)[axis], "negative padding")
-            x = builder.emit(take_range(x, axis, start, shape_of(x)[axis] - cut))
+    shape = [n + before + after for n, (before, after) in zip(shape_of(x), widths, strict=True)]
+    if all(as_index(width) is ZERO for pair in widths for width in pair):
+        return x
+    if mode == "constant":
+        return framed(builder, x, [before for before, _ in widths], shape, fill)
+    cuts = [[greatest(-as_index(width), 0) for width in pair] for pair in widths]
+    kept = [n - start - end for n, (start, end) in zip(shape_of(x), cuts, strict=True)]
     added = [(greatest(before, 0), greatest(after, 0)) for before, after in widths]
-    lengths = shape_of(x)
     padded = [axis for axis, (before, after) in enumerate(added) if (before + after).value != 0]
-    for axis in padded if mode != "constant" else ():
-        require(builder, 1, lengths[axis], f"{mode} padding")
-    once = [all((n - 1 - w).never_negative for w in pair) for n, pair in zip(lengths, added, strict=True)]
+    for axis, length in enumerate(kept):
+        require(builder, int(axis in padded), length, f"{mode} padding")
+    once = [all((n - 1 - w).never_negative for w in pair) for n, pair in zip(kept, added, strict=True)]
 
-    def compute(data: te.Tensor, outside: te.Tensor, shape: Any, starts: Any) -> te.Tensor:
+    def compute(data: te.Tensor, shape: Any, firsts: Any, lengths: Any, starts: Any) -> te.Tensor:
         def element(*i: Any) -> Any:
             at = [i[axis] - starts[axis] for axis in range(len(i))]
-            if mode == "constant":
-                inside = [tirx.all(at[axis] >= 0, at[axis] < data.shape[axis]) for axis in padded]
-                return tirx.if_then_else(tirx.all(*inside), data(*at), outside())
             for axis in padded:
-                at[axis] = folded_in(at[axis], data.shape[axis], mode, once[axis])
-            return data(*at)
+                at[axis] = folded_in(at[axis], lengths[axis], mode, once[axis])
+            return data(*(first + position for first, position in zip(firsts, at, strict=True)))
 
         return te.compute(shape, element, "pad")
 
-    starts = shape_expr([before for before, _ in added])
-    return builder.call_te(compute, x, fill, shape, starts, primfunc_name_hint="pad") if padded else x
+    lists = shape, [start for start, _ in cuts], kept, [before for before, _ in added]
+    return builder.call_te(compute, x, *map(shape_expr, lists), primfunc_name_hint="pad")
+
+
+def framed(
+    builder: relax.BlockBuilder,
+    x: Expr,
+    starts: Sequence[Length],
+    shape: Sequence[Length],
+    fill: Expr | None = None,
+) -> Expr:
+    """A tensor of this shape that holds `fill`, or zeros, with as much of `x` as fits laid in at `starts`."""
+    spans = zip(map(as_index, starts), shape_of(x), map(as_index, shape), strict=True)
+    edged = [
+        a for a, (start, own, new) in enumerate(spans) if not least(-start, own + start - new).never_negative
+    ]
+
+    def frame(data: te.Tensor, outside: te.Tensor, shape: Any, starts: Any) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            at = [position - start for position, start in zip(i, starts, strict=True)]
+            inside = [tirx.all(at[axis] >= 0, at[axis] < data.shape[axis]) for axis in edged]
+            return tirx.if_then_else(tirx.all(*inside), data(*at), outside()) if edged else data(*at)
+
+        return te.compute(shape, element, "pad")
+
+    fill = relax.const(0, dtype_of(x)) if fill is None else fill
+    return builder.call_te(frame, x, fill, shape_expr(shape), shape_expr(starts), primfunc_name_hint="pad")
 
 
 def folded_in(at: Any, length: Any, mode: str, once: bool) -> Any:

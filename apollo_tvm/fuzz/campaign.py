@@ -12,8 +12,8 @@ from pathlib import Path
 from onnx import printer
 
 from apollo_tvm.fuzz.case import Case, random_case
+from apollo_tvm.fuzz.findings import WRONG, Failure
 from apollo_tvm.fuzz.shrink import shrink
-from apollo_tvm.fuzz.trial import WRONG, Failure
 from apollo_tvm.fuzz.worker import Worker
 
 LONGEST_LINE = 1000

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -18,10 +16,10 @@ from apollo_tvm import hardware
 from apollo_tvm.emulator import emulate
 from apollo_tvm.fuzz.bounded import Bounded
 from apollo_tvm.fuzz.case import Case, Setup
+from apollo_tvm.fuzz.findings import WRONG, Failure
 from apollo_tvm.fuzz.reference import evaluate
 
 Build = Callable[[onnx.ModelProto, Setup], Callable[..., Any]]
-WRONG = "wrong number"
 CPU_FEATURES = {"haswell": "avx2", "x86-64-v2": "sse4.2"}
 TINY_CPU: dict[str, Any] = {
     "l1_bytes": 2 << 10,
@@ -30,13 +28,6 @@ TINY_CPU: dict[str, Any] = {
     "tile_elements": 100,
 }
 TINY_GPU: dict[str, Any] = {"multiprocessors": 3, "shared_bytes": 48 << 10}
-
-
-@dataclass(frozen=True)
-class Failure:
-    kind: str
-    """The same for failures that seem to have one cause."""
-    detail: str
 
 
 def older_cpu(name: str) -> Target:
@@ -67,13 +58,7 @@ def attempt(case: Case, build: Build = build) -> Failure | None:
         model = build(case.model, case.setup)
         results = [model(**run) for run in case.runs]
     except Exception as error:  # any exception is a finding, and is reported
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        frames = traceback.extract_tb(cause.__traceback__)
-        place = [frame for frame in frames if frame.filename.endswith(".py")][-1]
-        kind = f"{type(error).__name__} in {Path(place.filename).stem}.{place.name}"
-        return Failure(kind, "".join(traceback.format_exception(error)))
+        return Failure.of(error)
     for number, (run, result) in enumerate(zip(case.runs, results, strict=True)):
         tensors = evaluate(case.model, run)
         arrays = result if isinstance(result, tuple) else (result,)

@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import faulthandler
 import multiprocessing
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from typing import Any
 
-from apollo_tvm.fuzz import trial
-from apollo_tvm.fuzz.case import Case
-from apollo_tvm.fuzz.trial import Build, Failure
+from apollo_tvm.fuzz.findings import Failure
 
 CASES_PER_PROCESS = 300
 """Compiled code stays loaded, so a process is replaced before it grows large."""
 
 
 class Worker:
-    def __init__(self, patience: float = 120, build: Build = trial.build) -> None:
-        """A case that takes more than `patience` seconds hangs."""
-        self.patience, self._build = patience, build
+    def __init__(self, judge: Callable[[Any], Any], patience: float = 120) -> None:
+        """`judge` tries a case. One that takes more than `patience` seconds hangs."""
+        self.patience, self._judge = patience, judge
         self._process: BaseProcess | None = None
 
-    def attempt(self, case: Case) -> Failure | None:
+    def attempt(self, case: Any) -> Any:
+        """What the judge says, or a `Failure`."""
         process = self._process or self._start()
         try:
             self._connection.send(case)
             if not self._connection.poll(self.patience):
                 self.close()
                 return Failure("hang", f"no result after {self.patience:g} s")
-            failure = self._connection.recv()
+            verdict = self._connection.recv()
         except (EOFError, ConnectionError):
             process.join()
             self.close()
@@ -36,7 +37,7 @@ class Worker:
         self._left -= 1
         if not self._left:
             self.close()
-        return failure
+        return verdict
 
     def close(self) -> None:
         if self._process:
@@ -49,7 +50,7 @@ class Worker:
     def _start(self) -> BaseProcess:
         context = multiprocessing.get_context("spawn")  # TVM's thread pool does not survive a fork
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._build), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, self._judge), daemon=True)
         self._process.start()
         theirs.close()
         self._connection.recv()
@@ -57,7 +58,7 @@ class Worker:
         return self._process
 
 
-def _serve(connection: Connection, build: Build) -> None:
+def _serve(connection: Connection, judge: Callable[[Any], Any]) -> None:
     faulthandler.enable()
     connection.send("ready")
     while True:
@@ -65,4 +66,4 @@ def _serve(connection: Connection, build: Build) -> None:
             case = connection.recv()
         except EOFError:
             return
-        connection.send(trial.attempt(case, build))
+        connection.send(judge(case))

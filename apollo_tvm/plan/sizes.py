@@ -9,7 +9,9 @@ import tvm
 from tvm import tirx
 
 from relay_passes.bindings import entry_functions, known_shape
+from relay_passes.derived_sizes import derived_sizes
 from relay_passes.expr.index import Index, Size
+from relay_passes.expr.term import substitute
 
 TYPICAL_SIZES = "apollo.typical_sizes"  # on a module whose sizes have been seen: JSON, by name
 BATCH_HINT = 2  # not 1, so that a stride with the batch in it still looks larger than one without
@@ -28,4 +30,11 @@ def typical_sizes(module: tvm.IRModule) -> dict[Any, Index]:
         for shape in shapes
         if len(shape) > 2 or (len(shape) == 2 and not isinstance(shape[1], tirx.IntImm))
     )
-    return {n: Size(n, BATCH_HINT).index for n in leading if isinstance(n, tirx.Var) and n not in inner}
+    batches = {
+        Size(n): Size(n, BATCH_HINT).index for n in leading if isinstance(n, tirx.Var) and n not in inner
+    }
+    derived = {
+        size: Size(size.variable, max(substitute([length], batches)[0].hint, BATCH_HINT)).index
+        for size, length in derived_sizes(module).items()
+    }
+    return {size.variable: typical for size, typical in (batches | derived).items()}

@@ -63,7 +63,7 @@ def to_tvm(array: Any) -> Any:
     if 0 in array.shape:  # TVM would object to its strides
         return tvm.runtime.empty(tuple(array.shape), dtype_name(array))
     if is_torch(array):
-        return tvm_ffi.from_dlpack(array.detach().contiguous())
+        return tvm_ffi.from_dlpack(array.detach().resolve_neg().contiguous())
     if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:  # DLPack lacks ml_dtypes
         return tvm.runtime.tensor(array)
     if not array.flags.c_contiguous:

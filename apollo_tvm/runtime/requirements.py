@@ -7,6 +7,7 @@ shapes, so sizes that break them would read out of bounds.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,14 +17,16 @@ from tvm import relax
 
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.indices import IndexRange, index_ranges
-from relay_passes.bindings import known_shape, op_name
+from relay_passes.bindings import known_shape, op_name, packed_name
+from relay_passes.derived_sizes import derived_sizes
 from relay_passes.expr.index import Index, Size, as_index, product
 from relay_passes.expr.parse import Unreadable, parse_shape, parse_size
 from relay_passes.expr.term import find, substitute
 from relay_passes.inline import callee_sizes
 from relay_passes.limits import MAX_ELEMENTS
 
-CHECK_BRANCH = "apollo_tvm.check_branch"
+# Calls that stand in a graph only until it is built: one states a condition, and one checks some.
+REQUIRE, CHECK_SIZES = "apollo_tvm.require", "apollo_tvm.check_sizes"
 Shapes = Sequence[Sequence[int]]
 _Called = dict[tvm.ir.GlobalVar, list["Requirement"]]
 
@@ -36,9 +39,24 @@ class Requirement:
     high: Index
     exact: bool
     why: str
+    words: str = ""
+    """Stand in for the inequality in messages."""
+
+    @property
+    def slacks(self) -> list[Index]:
+        """It holds if none of these is negative."""
+        return [self.high - self.low, self.low - self.high][: 1 + self.exact]
+
+    @property
+    def is_certain(self) -> bool:
+        return all(slack.never_negative for slack in self.slacks)
+
+    def is_broken_at(self, sizes: Mapping[Any, Index]) -> bool:
+        return any((slack.value or 0) < 0 for slack in substitute(self.slacks, sizes))
 
     def __str__(self) -> str:
-        return f"{self.why} {self.low} {'==' if self.exact else '<='} {self.high}"
+        inequality = f"{self.low} {'==' if self.exact else '<='} {self.high}"
+        return f"{self.why} {self.words or inequality}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +69,8 @@ class Requirements:
     def of(module: tvm.IRModule) -> Requirements:
         shapes = [parse_shape(parameter.ty.shape.values) for parameter in module["main"].params]
         given = set(find([extent for shape in shapes for extent in shape], Size))
-        conditions = uncertain_conditions(module, module["main"].body, given) if given else []
+        every = uncertain_conditions(module, module["main"].body) if given else []
+        conditions = [each for each in every if given.issuperset(find([each.low, each.high], Size))]
         ranges = dict.fromkeys(index_ranges(module))
         indices = [each for each in ranges if given.issuperset(find([each.high, each.gathered], Size))]
         return Requirements(shapes, conditions, indices)
@@ -66,8 +85,7 @@ class Requirements:
                         f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
                     )
         for each in self.conditions:
-            low, high = (side.value for side in substitute([each.low, each.high], sizes))
-            if low is not None and high is not None and (low != high if each.exact else low > high):
+            if each.is_broken_at(sizes):
                 raise InputError(f"{each}, but {_listed(sizes)}")
 
     def index_bounds(self, shapes: Shapes) -> list[tuple[int, int, int]]:
@@ -89,21 +107,24 @@ class Requirements:
         return sizes
 
 
-@tvm.register_global_func(CHECK_BRANCH)
+@tvm.register_global_func("apollo_tvm.check_branch")
 def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
-    """The virtual machine calls it before an `If`; see `guard_branches`."""
+    """Models that earlier releases saved call it before an `If`."""
     if min(slacks) < 0 and bool(condition.numpy() if hasattr(condition, "numpy") else condition) == taken:
         broken = next(need for need, slack in zip(json.loads(needs), slacks, strict=True) if slack < 0)
         raise InputError(f"in the branch that these inputs take, {broken}")
     return condition
 
 
-def uncertain_conditions(module: tvm.IRModule, body: relax.SeqExpr, given: set[Size]) -> list[Requirement]:
-    """Those that some values of the `given` sizes may break, each once."""
+def uncertain_conditions(module: tvm.IRModule, body: relax.SeqExpr) -> list[Requirement]:
+    """Those that some sizes may break, each once, with derived sizes replaced by their definitions."""
     conditions: dict[tuple[Index, Index, bool], Requirement] = {}
-    for each in _all_conditions(module, body, {}):
-        certain = each.low is each.high or (not each.exact and (each.high - each.low).never_negative)
-        if not certain and given.issuperset(find([each.low, each.high], Size)):
+    definitions = derived_sizes(module)
+    for each in dict.fromkeys(_all_conditions(module, body, {})):
+        if definitions and not each.is_certain:
+            low, high = substitute([each.low, each.high], definitions)
+            each = replace(each, low=low, high=high)
+        if not each.is_certain:
             conditions.setdefault((each.low, each.high, each.exact), each)
     return list(conditions.values())
 
@@ -116,7 +137,11 @@ def _all_conditions(module: tvm.IRModule, body: relax.SeqExpr, called: _Called) 
     """The branches of an `If` are left out: what one needs must hold only when it is taken."""
     for binding in (binding for block in body.blocks for binding in block.bindings):
         try:
-            if op_name(binding.value) and known_shape(binding.value) is not None:
+            if packed_name(binding.value) == REQUIRE:
+                _, sides, text = binding.value.args
+                (low, high), (exact, why, words) = parse_shape(sides.values), json.loads(text.value)
+                yield Requirement(low, high, exact, why, words)
+            elif op_name(binding.value) and known_shape(binding.value) is not None:
                 yield from _conditions(binding.value, f"{op_name(binding.value)} {binding.var.name!r} needs")
             elif isinstance(getattr(binding.value, "op", None), tvm.ir.GlobalVar):
                 yield from _of_callee(module, binding.value, called)
@@ -147,6 +172,15 @@ def _conditions(call: relax.Call, why: str) -> Iterator[Requirement]:
         yield Requirement(product(operands[0]), product(result), True, why)
     elif name == "matmul" and len(operands) == 2:
         yield Requirement(operands[0][-1], operands[1][-min(len(operands[1]), 2)], True, why)
+    elif name == "squeeze" and operands:
+        yield Requirement(product(operands[0]), product(result), True, why)
+    elif re.fullmatch(r"nn\.conv\dd(_transpose)?", str(name)) and len(operands) == 2:
+        layouts = str(call.attrs.data_layout), str(call.attrs.kernel_layout)
+        if all(layout.isalpha() for layout in layouts):
+            groups = 1 if str(name).endswith("transpose") else int(call.attrs.groups)
+            yield Requirement(
+                operands[0][layouts[0].index("C")], operands[1][layouts[1].index("I")] * groups, True, why
+            )
     elif name == "strided_slice" and operands and call.attrs.assume_inbound:
         for axis, begin, end in zip(*(argument.fields for argument in call.args[1:4]), strict=True):
             for bound in (parse_size(begin), parse_size(end)):

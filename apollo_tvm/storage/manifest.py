@@ -39,7 +39,7 @@ def requirements_data(requirements: Requirements) -> Data:
     return {
         "input_shapes": [list(map(index, shape)) for shape in requirements.input_shapes],
         "conditions": [
-            {"low": index(each.low), "high": index(each.high), "exact": each.exact, "why": each.why}
+            {**vars(each), "low": index(each.low), "high": index(each.high)}
             for each in requirements.conditions
         ],
         "indices": [
@@ -64,6 +64,9 @@ def read_requirements(data: Data) -> Requirements:
 
     return Requirements(
         [tuple(map(index, shape)) for shape in data["input_shapes"]],
-        [Requirement(index(c["low"]), index(c["high"]), c["exact"], c["why"]) for c in data["conditions"]],
+        [
+            Requirement(index(c["low"]), index(c["high"]), c["exact"], c["why"], c.get("words", ""))
+            for c in data["conditions"]
+        ],
         [IndexRange(number, *map(index, rest)) for number, *rest in data.get("indices", ())],
     )

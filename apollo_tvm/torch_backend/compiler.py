@@ -14,6 +14,7 @@ import tvm
 from apollo_tvm.cost.records import read_tuning
 from apollo_tvm.passes import fusion_passes, run_passes
 from apollo_tvm.plan.report import Plan
+from apollo_tvm.runtime.requirements import uncertain_conditions
 from apollo_tvm.storage.cache import open_cache
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.importer import import_segments, try_import
@@ -37,19 +38,26 @@ def compile_graph(
     options: Options,
     library: LibraryChooser,
     visible: int | None = None,
+    judge: Callable[[GraphSizes, Device, Any], Refusal | None] = lambda sizes, _, node: try_import(
+        sizes, node
+    ),
 ) -> Program:
-    """Results after the first `visible` may have any strides."""
+    """Results after the first `visible` may have any strides. `judge` says why a node is left to PyTorch."""
     graph = module.graph
     placeholders = list(graph.find_nodes(op="placeholder"))
     sizes, device = GraphSizes(placeholders, arguments), device_of(graph.nodes)
-    roles = Roles(graph, sizes, device.place, partial(try_import, sizes))
+    roles = Roles(graph, sizes, device.place, partial(judge, sizes, device))
     layouts = Layouts(graph, roles, sizes, dict(zip(placeholders, arguments, strict=True)), visible)
     for node in graph.nodes:
         if roles[node] is Role.OURS and (why := library(node, sizes, layouts, device)):
             roles.leave_to_torch(node, why)
     parts = cut(graph, roles)
     segments = {f"segment{n}": part for n, part in enumerate(parts) if isinstance(part, Segment)}
-    fused = _fused(import_segments(segments, sizes, layouts.__getitem__), options, device)
+    imported = import_segments(segments, sizes, layouts.__getitem__)
+    conditions = [
+        c for _, each in entry_functions(imported) for c in uncertain_conditions(imported, each.body)
+    ]
+    fused = fuse(imported, options, device)
 
     slots = _Slots(module, placeholders, device)
     in_torch = TorchSteps(slots.of, roles, layouts, sizes)
@@ -65,10 +73,10 @@ def compile_graph(
     steps = [
         launch_step(item, kernels, sizes, device) if isinstance(item, Launch) else item for item in items
     ]
-    return Program(steps, slots.initial, slots.of[graph.output_node()], sizes, device)
+    return Program(steps, slots.initial, slots.of[graph.output_node()], sizes, device, conditions)
 
 
-def _fused(module: tvm.IRModule, options: Options, device: Device) -> tvm.IRModule:
+def fuse(module: tvm.IRModule, options: Options, device: Device) -> tvm.IRModule:
     target, tuning = device.target, read_tuning(options.tuning_log)
     passes = fusion_passes(
         target, options.layers, options.atomics, torch.get_num_threads(), tuning, None, CALL_SECONDS

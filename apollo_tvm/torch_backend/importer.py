@@ -39,13 +39,17 @@ def import_segments(
     return builder.get().with_attr(TYPICAL_SIZES, json.dumps(typical))
 
 
-def try_import(sizes: GraphSizes, node: Any) -> Refusal | None:
-    """Why a node cannot be part of a segment, if it cannot."""
+def import_alone(sizes: GraphSizes, node: Any) -> tvm.IRModule:
     tensors = [source for source in node.all_input_nodes if isinstance(example(source), torch.Tensor)]
     parts = [pick for pick in picks(node) if example(pick) is not None]
     alone = Segment(tensors, [node, *parts], [node] if isinstance(example(node), torch.Tensor) else parts)
+    return import_segments({"main": alone}, sizes, lambda each: tuple(range(example(each).ndim)))
+
+
+def try_import(sizes: GraphSizes, node: Any) -> Refusal | None:
+    """Why a node cannot be part of a segment, if it cannot."""
     try:
-        module = import_segments({"main": alone}, sizes, lambda each: tuple(range(example(each).ndim)))
+        module = import_alone(sizes, node)
     except _REFUSED as error:
         return Refusal("opaque", str(error.__cause__ or error).strip().partition("\n")[0])
     blocks = relay_passes.Decompose()(module)["main"].body.blocks
@@ -77,7 +81,7 @@ def _add_function(
                 pairs = zip(segment.outputs, results, strict=True)
                 output = builder.emit_output(relax.Tuple([converter.stored.get(n.name, r) for n, r in pairs]))
             builder.emit_func_output(output)
-    except _REFUSED:
+    except BaseException:
         builder._end_block()  # or TVM logs a warning about it
         raise
 

@@ -12,6 +12,7 @@ import tvm
 from tvm import relax
 
 from apollo_tvm.errors import ModelError
+from apollo_tvm.frontend.sizes import shape_of
 from apollo_tvm.kernels import MAY_OVERWRITE
 from apollo_tvm.plan.report import Kernel
 from apollo_tvm.torch_backend.devices import Device
@@ -19,7 +20,7 @@ from apollo_tvm.torch_backend.layouts import Order, dense_strides, inverse
 from apollo_tvm.torch_backend.sizes import GraphSizes, Values, example
 from apollo_tvm.torch_backend.steps import Action, Step
 from relay_passes.bindings import is_constant, op_name
-from relay_passes.expr.index import Index
+from relay_passes.expr.index import Index, product
 from relay_passes.expr.parse import dtype_of, parse_shape, parse_size
 
 
@@ -36,6 +37,8 @@ class Launch:
     kernel: Kernel
     sizes: Sequence[Index]
     inputs: Sequence[int]
+    elements: Sequence[Index]
+    """Of each input."""
     results: Sequence[Result]
     may_overwrite: Sequence[tuple[int, int]]
     """The slots of an input, and of a result that may take its memory."""
@@ -88,12 +91,13 @@ def read_launches(
                 raise ModelError(f"cannot make a kernel of {kernel.operators[0].name}: {kernel.fallback}")
             sizes = [parse_size(each) for each in call.args[1].fields if tvm.ir.is_prim_expr(each)]
             operands = list(map(operand, call.args[1].fields[len(sizes) :]))
+            elements = [product(shape_of(each)) for each in call.args[1].fields[len(sizes) :]]
             types = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
             results = [result((binding.var, n), ty) for n, ty in enumerate(types)]
             order = [*[-1] * len(sizes), *operands, *(each.slot for each in results)]
             pairs = json.loads(module[kernel.name].attrs.get(MAY_OVERWRITE, "[]"))
             launches.append(
-                Launch(kernel, sizes, operands, results, [(order[a], order[b]) for a, b in pairs])
+                Launch(kernel, sizes, operands, elements, results, [(order[a], order[b]) for a, b in pairs])
             )
     return launches
 
@@ -105,6 +109,7 @@ def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, d
 
     def at_sizes(values: Values) -> Action:
         numbers = [sizes.length(size, values) for size in launch.sizes]
+        empty = [at for at, count in enumerate(launch.elements) if not sizes.length(count, values)]
         fresh = []
         for each in launch.results:
             shape = [sizes.length(length, values) for length in each.shape]
@@ -118,7 +123,10 @@ def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, d
                 slots[slot] = allocate()
             for slot, source in overwrites:
                 slots[slot] = slots[source]
-            function(*numbers, *[slots[slot] for slot in tensors])
+            operands = [slots[slot] for slot in tensors]
+            for at in empty:  # it has no address, and a gather's idle lanes read element 0
+                operands[at] = operands[at].new_zeros(1)
+            function(*numbers, *operands)
 
         return action
 
@@ -139,7 +147,7 @@ def dense_step(node: Any, source: int, slot: int, order: Order, sizes: GraphSize
                 raise RuntimeError(f"{node.name} has the shape {tuple(x.shape)}, but was traced with {shape}")
             dense = (x if plain else x.permute(order)).is_contiguous()
             address = x.data_ptr()  # null for autograd's zeros, which have no memory
-            if not (dense and address and address % alignment == 0 and x.dtype is dtype):
+            if not (dense and address and address % alignment == 0 and x.dtype is dtype and not x.is_neg()):
                 x = torch.empty_strided(shape, strides, dtype=dtype, device=device.place).copy_(x)
             slots[slot] = x
 

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import backends
 from torch.fx.node import map_arg
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
@@ -31,6 +32,7 @@ aten = torch.ops.aten
 WORTH_MEASURING = 1 << 25  # multiplications; below this, fusion gains more than the library can
 FUSION_GAIN = 1.15  # alone, our kernel is timed without the neighbours that it would absorb
 ROUNDS = 5
+_PRECISIONS = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
 
 
 def _separate_gradients(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
@@ -71,7 +73,7 @@ def library_chooser(options: Options) -> LibraryChooser:
         if _multiplications(node.target, arguments) < WORTH_MEASURING:
             return None
         facts = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
-        machine = torch.__version__, torch.get_num_threads(), torch.get_float32_matmul_precision()
+        machine = torch.__version__, torch.get_num_threads(), [each.fp32_precision for each in _PRECISIONS]
         key = digest([COMPILER, str(device.target), repr((node.target, facts, node.kwargs, machine))])
         if key not in gains:
             kept = cache.kernel(key) if cache else None

@@ -55,8 +55,11 @@ class GraphSizes:
             return size
         return size.node.pytype(expression(size).subs(dict(zip(self._sources, values, strict=True))))
 
+    def lengths(self, values: Values) -> dict[Size, Index]:
+        return dict(zip(self._sizes, map(as_index, values), strict=True))
+
     def length(self, index: Index, values: Values) -> int:
         if index.value is None:
-            index = substitute([index], dict(zip(self._sizes, map(as_index, values), strict=True)))[0]
+            index = substitute([index], self.lengths(values))[0]
         assert index.value is not None
         return index.value

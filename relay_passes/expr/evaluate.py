@@ -61,6 +61,16 @@ def evaluate(
     return whole.reshape(shape[: len(kept)])
 
 
+def evaluate_index(index: Index, sizes: Mapping[Any, Any]) -> Any:
+    """Its value, or an array of them for arrays of sizes."""
+    known: dict[Term, Any] = dict(sizes)
+    with np.errstate(all="ignore"):
+        for term in walk([index]):
+            if term not in known:
+                known[term] = _node(term, [known[child] for child in term.children], {})
+    return known[index]
+
+
 def _window(term: Load, axes: Sequence[Axis], array: np.ndarray) -> np.ndarray:
     flat = array.reshape(-1)
     steps = [term.offset.coefficient(axis).hint for axis in axes]

@@ -380,6 +380,8 @@ def _multiply(a: Index, b: Index) -> Index:
 def _divide(numerator: Index, divisor: Index) -> Index:
     if divisor is ZERO:  # only an empty tensor has such a stride, and nothing reads it
         return ZERO
+    if (divisor.value or 0) < 0:
+        return -numerator // -divisor
     whole, rest = numerator.multiples_of(divisor)
     if rest is ZERO or rest.within(divisor):
         return whole
@@ -388,6 +390,8 @@ def _divide(numerator: Index, divisor: Index) -> Index:
     low, high = rest.interval
     if divisor.value and math.isfinite(high - low) and low // divisor.value == high // divisor.value:
         return whole + int(low // divisor.value)
+    if divisor.value and (carried := _carries(rest, divisor.value)) is not ZERO:
+        return whole + carried + (rest - carried * divisor) // divisor
     for factor in _common_factors(rest, divisor):
         coarse, fine = rest.multiples_of(factor)
         smaller = divisor.exact_quotient(factor)
@@ -398,6 +402,20 @@ def _divide(numerator: Index, divisor: Index) -> Index:
         others = (rest - inner[0].index) * inner[0].denominator
         return whole + (inner[0].numerator + others) // (inner[0].denominator * divisor)
     return whole + Quotient(rest, divisor).index
+
+
+def _carries(numerator: Index, divisor: int) -> Index:
+    """The multiples of `divisor` that hide a digit's stride, as in `(1 - 1024 * 256) * i` over 256.
+
+    They come from a remainder that was divided before its axis was split.
+    """
+    terms = []
+    for atoms, coefficient in numerator.terms:
+        residue = min(coefficient % divisor, coefficient % divisor - divisor, key=abs)
+        hidden = abs(coefficient) > divisor or (coefficient < 0 < residue < -coefficient)
+        if atoms and residue and hidden and divisor % residue == 0:
+            terms.append((atoms, (coefficient - residue) // divisor))
+    return _collect(terms)
 
 
 def _common_factors(numerator: Index, divisor: Index) -> list[Index]:

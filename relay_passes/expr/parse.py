@@ -74,7 +74,7 @@ class Parser:
             return self.scalar(part, guard)
 
         if op := _OPERATORS.get(type(expr)):
-            return scalar.apply(op, read(expr.a), read(expr.b))
+            return (scalar.shift if op.startswith("shift") else scalar.apply)(op, read(expr.a), read(expr.b))
         match expr:
             case tirx.IntImm() | tirx.FloatImm():
                 return scalar.constant(expr.value, dtype_of(expr))

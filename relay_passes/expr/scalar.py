@@ -346,6 +346,18 @@ def fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
     return apply("fma", a, a._like(b), a._like(c))
 
 
+def shift(op: str, value: Scalar, places: Scalar) -> Scalar:
+    """As in NumPy, all bits leave if `places` is negative or past the width. LLVM leaves that undefined."""
+    bits = 8 * bytes_of(value.dtype)
+    if isinstance(places, Constant) and 0 <= places.value < bits:
+        return apply(op, value, places)
+    last = constant(bits - 1, places.dtype)
+    within = apply("bitwise_and", places, last)
+    signed = op == "shift_right" and not value.dtype.startswith("u")
+    emptied = apply(op, value, last) if signed else constant(0, value.dtype)
+    return select(apply("eq", within, places), apply(op, value, within), emptied)
+
+
 def combine(op: str, values: Sequence[Scalar]) -> Scalar:
     """A balanced tree, which is both more accurate and more parallel than a chain."""
     if len(values) == 1:
@@ -394,6 +406,7 @@ def _index_arithmetic(op: str, operands: Sequence[Scalar]) -> Scalar | None:
     divides = b.value != 0 and b.never_negative and not b.varies_with
     if divides and op in ("div", "mod") and a.never_negative:
         op = "floor" + op
+    divides = divides or (op.startswith("floor") and bool(b.value))
     results = {
         "add": lambda: a + b,
         "sub": lambda: a - b,

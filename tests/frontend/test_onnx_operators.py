@@ -201,7 +201,7 @@ def test_an_input_may_decide_a_shape_and_is_checked(name):
     for s in good:
         assert_as_onnx_runtime(model, compiled, x=x, s=np.array(s))
     for s in bad:
-        with pytest.raises(apollo_tvm.InputError, match="input 's' holds"):
+        with pytest.raises(apollo_tvm.InputError, match=r"^\w+ 'y' needs .*; input 's' holds"):
             compiled(x, np.array(s))
 
 
@@ -246,6 +246,39 @@ def test_every_refused_node_is_listed_with_its_place_and_reason():
         "Det 'p' in If 'z' (opset 21): the operator is not supported",
         "RandomNormalLike 'q' in If 'z' (opset 21): the operator is not supported",
     ]
+
+
+def test_refusals_for_attributes_are_listed_behind_other_refusals():
+    model = onnx_text(
+        "(float[2, 2] x) => (float[] y)",
+        'a = Det(x) b = RoiAlign<mode = "max">(a, a, a) c = QuantizeLinear<block_size = 2>(b, b) '
+        "y = NonMaxSuppression(c, c)",
+    )
+    with pytest.raises(apollo_tvm.ModelError, match="Det.*; RoiAlign.*; QuantizeLinear.*; NonMaxSuppression"):
+        to_relax(model)
+
+
+@pytest.mark.parametrize(
+    ("call", "blamed"),
+    [
+        ("ScatterElements(x, i, u)", "ScatterElements 'y' needs its indices"),
+        ("CumSum(x, i)", "needs an axis"),
+    ],
+)
+def test_a_bad_index_is_blamed_on_its_operator(call, blamed):
+    model = onnx_text("(float[3] x, int64[1] i) => (float[] y) <float[1] u = {7}>", f"y = {call}")
+    compiled = assert_as_onnx_runtime(model, x=normal(3), i=np.array([-1]))
+    with pytest.raises(apollo_tvm.InputError, match=f"{blamed} .*; input 'i' holds 3"):
+        compiled(normal(3), np.array([3]))
+
+
+def test_shifting_past_the_width_loses_every_bit():
+    model = onnx_text(
+        "(uint32[5] x, uint32[5] n) => (uint32[5] l, uint32[5] r)",
+        'l = BitShift<direction = "LEFT">(x, n) r = BitShift<direction = "RIGHT">(x, n)',
+    )
+    x, places = np.full(5, 2**31 + 1, np.uint32), np.array([0, 31, 32, 33, 2**32 - 1], np.uint32)
+    np.testing.assert_array_equal(apollo_tvm.compile(model)(x, places), [x << places, x >> places])
 
 
 def test_functions_and_loops_without_end_are_refused():

@@ -98,21 +98,9 @@ def test_a_branch_on_a_fixed_length_is_decided_at_once():
         assert_close(compiled(x), x[:, 0] if length == 1 else np.exp(x))
 
 
-def test_resizing_to_a_symbolic_size_is_refused():
-    sizes = "s = Shape(x) t = Add(s, more)"
-    model = many(
-        "float[1, 2, h, w] x",
-        "int64[4] more = {0, 0, 3, 1}",
-        ['Resize<mode = "linear">(x, "", "", t)'],
-        sizes,
-    )
-    with pytest.raises(apollo_tvm.ModelError, match="needs fixed sizes; fixing the open dimensions"):
-        apollo_tvm.compile(model)
-
-
 def test_parts_longer_than_the_whole_are_refused():
     model = many("float[3] x", "int64[2] parts = {5, 1}", ["Neg(a)"], "a, b = Split(x, parts)")
-    with pytest.raises(apollo_tvm.ModelError, match="a split needs 5 <= 3"):
+    with pytest.raises(apollo_tvm.ModelError, match="Split 'a' needs 6 == 3"):
         apollo_tvm.compile(model)
 
 

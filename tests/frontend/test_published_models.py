@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import transformers
 
 import apollo_tvm
 from apollo_tvm.bench import hub
@@ -16,7 +17,6 @@ def test_a_missing_package_is_named(monkeypatch):
 
 
 def test_a_tiny_bert_is_right_from_torch_and_from_its_kept_export(tmp_path, monkeypatch):
-    *_, transformers, _ = (pytest.importorskip(name, reason=f"it needs {name}") for name in hub.PACKAGES)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 24}
     transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path / "bert")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))

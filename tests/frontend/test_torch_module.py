@@ -145,3 +145,17 @@ def test_the_fingerprint_follows_code_weights_and_shapes():
 
     assert digest() == digest()
     assert len({digest(), digest(slope=0.2), digest(weight=2), digest(rows=4)}) == 4
+
+
+def test_a_tensor_that_carries_its_sign_as_a_flag_is_read_with_it():
+    x = torch.tensor([3 + 4j]).conj().imag
+    assert apollo_tvm.compile(torch.nn.Identity(), [torch.zeros(1)])(x).tolist() == [-4]
+
+
+def test_refused_attributes_are_listed_with_unsupported_operators():
+    def f(x):
+        pooled = torch.nn.functional.avg_pool2d(x.sort().values, 2, divisor_override=3)
+        return torch.linalg.det(pooled.long().pow(pooled.long()).float())
+
+    with pytest.raises(apollo_tvm.ModelError, match="sort.*det.*; .*divisor_override.*; .*natural number"):
+        apollo_tvm.compile(Function(f), [random(1, 4, 4)])

@@ -1,10 +1,8 @@
-"""Compile torch functions, and compare them with torch. Importing this skips a test file without torch."""
+"""Compile torch functions, and compare them with torch."""
 
-import pytest
+import torch
 
 from tests.helpers import as_tuple
-
-torch = pytest.importorskip("torch", reason="the torch front end needs torch")
 
 
 class Function(torch.nn.Module):

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -16,7 +15,6 @@ from apollo_tvm.errors import InputError
 from apollo_tvm.hardware import resolve_target
 
 needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="nvcc is not installed")
-needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is not installed")
 
 WITHOUT_TVM = """
 import pathlib, sys
@@ -90,7 +88,6 @@ def test_the_table_compares_with_stock_the_faster_peer_and_a_copy():
     assert not report.ours_failed
 
 
-@needs_torch
 def test_the_runner_outlives_another_engines_failure(bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
     (folder / "modules/bias_add_grad.stock.so").write_text("broken")
@@ -101,7 +98,6 @@ def test_the_runner_outlives_another_engines_failure(bundle, tmp_path):
     assert timed == [[True, False], [True, True]]
 
 
-@needs_torch
 def test_the_runner_fails_if_ours_is_wrong(bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
     workloads = folder / "apollo_tvm/bench/workloads.py"

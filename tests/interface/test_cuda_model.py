@@ -19,7 +19,8 @@ BUSY_CYCLES = 200_000_000
 
 @pytest.fixture
 def torch():
-    torch = pytest.importorskip("torch")
+    import torch
+
     if not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
     return torch

@@ -51,12 +51,39 @@ def test_external_weights_are_found_from_another_folder(external, monkeypatch):
         (lambda data: data.unlink(), "missing"),
         (lambda data: data.write_bytes(bytes(100)), "cut short"),
         (lambda data: data.write_bytes(LFS_POINTER), "a Git LFS pointer"),
-        (lambda data: data.symlink_to(data.rename(data.with_name("blob"))), "a symbolic link"),
+        (lambda data: data.symlink_to(data.rename(data.parent.with_name("blob"))), "outside the model's"),
+        (lambda data: data.unlink() or data.mkdir(), "not a file"),
     ],
 )
 def test_a_bad_data_file_is_named(external, damage, cause):
     damage(external.with_name("the weights"))
     with pytest.raises(ModelError, match=f"weight 'w' of .*the weights is {cause}"):
+        apollo_tvm.compile(external)
+
+
+def test_the_links_of_hugging_faces_cache_are_followed(external, tmp_path):
+    snapshot = tmp_path / "snapshots" / "main" / "onnx"
+    snapshot.mkdir(parents=True)
+    blobs = external.parent.rename(tmp_path / "blobs")
+    for number, file in enumerate(list(blobs.iterdir())):
+        (snapshot / file.name).symlink_to(f"../../../blobs/{file.rename(blobs / str(number)).name}")
+    assert_close(apollo_tvm.compile(snapshot / external.name)(X), X.astype(float) @ W)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("location", "../secret", "outside"),
+        ("offset", "-4", "offset '-4'"),
+        ("length", "9" * 30, "cut short"),
+    ],
+)
+def test_a_weight_is_read_only_from_within_its_file(external, key, value, cause):
+    external.parent.with_name("secret").write_bytes(W.tobytes())
+    model = onnx.load(external, load_external_data=False)
+    next(each for each in model.graph.initializer[0].external_data if each.key == key).value = value
+    external.write_bytes(model.SerializeToString())
+    with pytest.raises(ModelError, match=cause):
         apollo_tvm.compile(external)
 
 
@@ -105,7 +132,7 @@ def test_unnamed_and_differently_named_dimensions_meet():
         weights = np.exp(np.concatenate([a.astype(float) @ m + c, d], -1))
         assert_close(model(a, m, c, d), weights / weights.sum(1, keepdims=True))
     assert not model.plan.fallbacks
-    with pytest.raises(InputError, match=r"input 'c': axis 1 has length 2, but must have 3 \(a\[1\]"):
+    with pytest.raises(InputError, match=r"broadcasting needs q to be 1 or max\(a\[1\], q\), but .* q is 2"):
         model(a, m, c[:, :2], d)
 
 
@@ -115,7 +142,8 @@ def test_an_open_dimension_that_meets_a_fixed_one_is_checked(tmp_path):
     )
     model = apollo_tvm.load(tmp_path / "m")
     assert_close(model(normal(3), normal(3)), 2 * normal(3))
-    with pytest.raises(InputError, match="input 'a': axis 0 has length 2, but must have 3"):
+    assert_close(model(normal(1), normal(3)), normal(1) + normal(3))
+    with pytest.raises(InputError, match=r"needs a\[0\] to be 1 or 3, but a\[0\] is 2"):
         model(normal(2), normal(3))
 
 

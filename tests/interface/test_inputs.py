@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from tvm import relax
 from tvm.relax import op as R
@@ -98,7 +99,6 @@ def test_the_host_checks_only_inputs_that_are_indices_throughout(body, bounds):
 
 
 def test_a_torch_embedding_takes_no_negative_token():
-    torch = pytest.importorskip("torch")
     ids = torch.tensor([[1, 2]])
     with pytest.raises(InputError, match="holds -1, and only 0 to 8 are valid"):
         apollo_tvm.compile(torch.nn.Embedding(9, 4), [ids])(ids - 2)

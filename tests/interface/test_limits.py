@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import onnx
 import pytest
+import torch
 import tvm
 from tvm import relax
 from tvm.relax import op as R
@@ -53,7 +54,6 @@ def test_the_nodes_of_relax_functions_count_at_each_call():
 
 
 def test_a_torch_program_has_the_same_limits(monkeypatch):
-    torch = pytest.importorskip("torch")
     program = torch.export.export(torch.nn.ReLU(), (torch.ones([1] * (MAX_RANK + 1)),))
     with pytest.raises(ModelError, match="33 dimensions"):
         apollo_tvm.compile(program)

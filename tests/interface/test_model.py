@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import tvm
 from tvm import relax
 from tvm.relax import op as R
@@ -64,7 +65,6 @@ def test_threads_may_share_a_model(add):
 
 
 def test_torch_in_torch_out(add):
-    torch = pytest.importorskip("torch")
     x = torch.randn(300, 500, requires_grad=True).T
     assert torch.equal(add(x, x), x + x)
 

@@ -145,14 +145,14 @@ def test_independent_branches_and_ranges_with_open_dimensions():
 @pytest.mark.parametrize(
     ("body", "good", "bad", "message"),
     [
-        ("s = Shape(x) y = Slice(table, zero, s)", 4, 5, "strided_slice 'y' needs n <= 4, but n is 5"),
-        ("y = Slice(x, two, back)", 6, 3, "strided_slice 'y' needs 0 <= .*, but n is 3"),
+        ("s = Shape(x) t = Slice(table, zero, s) y = Add(t, x)", 4, 5, r"needs min\(.*\) == n, but n is 5"),
+        ("y = Squeeze(x, zero)", 1, 3, "Squeeze 'y' needs n == 1, but n is 3"),
         ("y = Reshape(x, pairs)", 6, 7, "reshape 'y' needs n == .*, but n is 7"),
         ("y = MatMul(x, table)", 4, 3, "matmul 'y' needs n == 4, but n is 3"),
     ],
 )
 def test_sizes_that_break_the_graphs_shapes_are_refused(body, good, bad, message):
-    constants = "float[4] table = {1, 2, 3, 4}, int64[1] zero = {0}, int64[1] two = {2}, int64[1] back = {-2}"
+    constants = "float[4] table = {1, 2, 3, 4}, int64[1] zero = {0}"
     model = onnx_text(f"(float[n] x) => (float[] y) <{constants}, int64[2] pairs = {{-1, 2}}>", body)
     compiled = apollo_tvm.compile(model)
     assert_as_onnx_runtime(model, compiled, x=normal(good))
@@ -163,11 +163,7 @@ def test_sizes_that_break_the_graphs_shapes_are_refused(body, good, bad, message
 @pytest.mark.parametrize(
     ("inputs", "body", "message"),
     [
-        (
-            "int64[1] x, float[m] z",
-            "d = ConstantOfShape(x) y = Add(d, z)",
-            "cannot infer the shape of add .*; fixing the open dimensions",
-        ),
+        ("float[n] x", "y = Squeeze(x)", "rank depends on the open dimensions; fixing the open dimensions"),
         (
             "float[2] x, float[3] z",
             "y = Add(x, z)",

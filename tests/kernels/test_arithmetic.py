@@ -5,7 +5,7 @@ import pytest
 from tvm.relax import op as R
 
 from tests.cuda.devices import on_each_back_end
-from tests.helpers import normal, relax_module
+from tests.helpers import normal, relax_module, run_relax
 
 
 @on_each_back_end
@@ -28,3 +28,9 @@ def test_rounding_functions(dtype, build):
     model = build(relax_module(lambda _, x: (R.ceil(x), R.floor(x), R.trunc(x), R.round(x), R.abs(x)), x))
     for got, function in zip(model(x), (np.ceil, np.floor, np.trunc, np.rint, np.abs), strict=True):
         np.testing.assert_array_equal(got, function(x))
+
+
+def test_a_product_is_rounded_before_it_is_added():
+    a, b = normal(37), normal(37, seed=1)
+    got, _ = run_relax(lambda _, a, b, c: a * b - c, a, b, a * b)
+    assert not got.any()

@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 import pytest
+from tvm import relax
 from tvm.relax import op as R
 
 from apollo_tvm.fuzz.trial import older_cpu
@@ -32,3 +33,15 @@ def test_within_four_ulp_and_right_at_the_edges(name, cpu):
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     assert np.max(np.abs(got[finite] - exact[finite]) / np.spacing(np.abs(rounded[finite]))) <= 4
     assert np.array_equal(np.signbit(got[rounded == 0]), np.signbit(rounded[rounded == 0]))
+
+
+def test_vectors_of_every_width_give_the_same_bits():
+    x = np.linspace(-4, 4, 96, dtype=np.float32)
+
+    def functions(_, rows):
+        short = R.strided_slice(rows, [1], [0], [3])
+        return relax.Tuple([f(each) for f in (R.erf, R.exp, R.tanh) for each in (rows, short)])
+
+    results, _ = run_relax(functions, x.reshape(6, 16))
+    for whole, short in zip(results[::2], results[1::2], strict=True):
+        np.testing.assert_array_equal(whole[:, :3], short)

@@ -14,8 +14,6 @@ EXAMPLES.remove(EXAMPLES[0].with_name("train_ddp.py"))  # the test of data paral
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_checks_itself_and_reports(example, capsys, monkeypatch):
-    if "import torch" in example.read_text():
-        pytest.importorskip("torch")
     monkeypatch.setenv("TVM_NUM_THREADS", "2")
     runpy.run_path(str(example))
     assert capsys.readouterr().out

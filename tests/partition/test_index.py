@@ -15,7 +15,7 @@ from relay_passes.expr.index import Axis, Size, as_index, flatten, least, produc
 from relay_passes.expr.scalar import index_value
 
 AXES = [Axis(name, as_index(extent)) for name, extent in zip("ijk", (6, 4, 9), strict=True)]
-NUMBERS = st.sampled_from([1, 2, 3, 4, 6, 8, 9, 12, 24, 36])
+NUMBERS = st.sampled_from([1, 2, 3, 4, 6, 8, 9, 12, 24, 36, 35, 73])
 TREES = st.recursive(
     st.sampled_from(AXES),
     lambda tree: (
@@ -67,3 +67,13 @@ def test_a_symbolic_reshape_cancels():
     assert flatten(unflatten(position.index, shape), shape) is position.index
     parts, coordinates = split_axes([position], unflatten(position.index, shape))
     assert coordinates == [axis.index for axis in parts[position]]
+
+
+@given(st.lists(st.integers(2, 40), min_size=2, max_size=4), st.randoms())
+def test_the_coordinates_of_a_transposed_offset_are_plain_axes(extents, random):
+    order = random.sample(range(len(extents)), len(extents))
+    shape, position = list(map(as_index, extents)), Axis("p", as_index(math.prod(extents)))
+    coordinates, stored = unflatten(position.index, shape), [shape[n] for n in order]
+    read = unflatten(flatten([coordinates[n] for n in order], stored), stored)
+    parts, read = split_axes([position], read)
+    assert read == [parts[position][n].index for n in order]

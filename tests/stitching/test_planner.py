@@ -188,3 +188,14 @@ def test_a_group_that_the_pass_refuses_is_split_and_the_reason_kept():
     assert_close(got, softmax(x.astype(float)))
     assert len(plan.kernels) > 1
     assert any("fast memory holds 1 KiB" in b.detail for kernel in plan.kernels for b in kernel.boundaries)
+
+
+@pytest.mark.parametrize(
+    ("shape", "order"), [((1024, 256), [1, 0]), ((6, 100, 96), [0, 2, 1]), ((8, 64, 3, 80), [0, 3, 1, 2])]
+)
+def test_a_softmax_that_is_stored_transposed_is_one_kernel(shape, order):
+    x = normal(*shape)
+    got, plan = run_relax(lambda _, x: R.permute_dims(R.nn.softmax(x), order), x)
+    weights = np.exp(x.astype(float))
+    assert_close(got, (weights / weights.sum(-1, keepdims=True)).transpose(order))
+    assert len(plan.kernels) == 1

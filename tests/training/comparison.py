@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
-
-torch = pytest.importorskip("torch")
+import torch
 
 
 @dataclass

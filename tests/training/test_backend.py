@@ -10,19 +10,20 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import torch
 import tvm_ffi
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn import functional as F
+from tvm.relax import op as R
 
-torch = pytest.importorskip("torch")
-
-from torch import nn  # noqa: E402
-from torch.multiprocessing.reductions import StorageWeakRef  # noqa: E402
-from torch.nn import functional as F  # noqa: E402
-
-from apollo_tvm.emulator.kernels import emulate_kernels  # noqa: E402
-from apollo_tvm.hardware import cuda_target  # noqa: E402
-from apollo_tvm.torch_backend import devices, library  # noqa: E402
-from apollo_tvm.torch_backend.random import uniform  # noqa: E402
-from tests.cuda.devices import needs_emulator  # noqa: E402
+from apollo_tvm.emulator.kernels import emulate_kernels
+from apollo_tvm.frontend.aten.graph import CONVERTERS
+from apollo_tvm.frontend.sizes import require
+from apollo_tvm.hardware import cuda_target
+from apollo_tvm.torch_backend import devices, library
+from apollo_tvm.torch_backend.random import uniform
+from tests.cuda.devices import needs_emulator
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
 
@@ -197,6 +198,77 @@ def test_what_cannot_be_imported_runs_in_torch_and_is_reported(caplog):
         assert_close(with_gradients(ours, x), with_gradients(f, x))
     assert {"sort", "_fft_r2c", "as_strided"} <= set(in_torch(plans))
     assert "sort runs in PyTorch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("broken", "left"),
+    [
+        (lambda: mock.patch.dict(CONVERTERS, tanh=mock.Mock(side_effect=KeyError("planted"))), ["tanh"]),
+        (lambda: mock.patch("apollo_tvm.fuse.stages_of", side_effect=KeyError("planted")), ["tanh", "exp"]),
+    ],
+)
+def test_what_we_fail_on_runs_in_torch_and_is_reported(broken, left, caplog):
+    x, (ours, plans) = torch.randn(6, 5), compiled(lambda x: x.tanh().exp())
+    with broken():
+        assert_close(ours(x), x.tanh().exp())
+    assert in_torch(plans) == left
+    assert (
+        "tanh runs in PyTorch (1 in this graph): apollo-tvm failed on it (KeyError: 'planted')" in caplog.text
+    )
+
+
+def test_sizes_that_break_what_the_kernels_assume_run_in_torch():
+    def only_short(c, x):
+        require(c.builder, c.shape[0], 6, "tanh")
+        return R.tanh(x)
+
+    ours, plans = compiled(torch.tanh, dynamic=True)
+    with mock.patch.dict(CONVERTERS, tanh=only_short):
+        for x in map(torch.randn, (5, 9, 6, 8)):
+            assert_close(ours(x), x.tanh())
+    assert [len(plan.fallbacks) for plan in plans] == [0, 1]
+    assert "at some sizes, tanh needs" in plans[1].fallbacks[0].fallback
+
+
+def test_an_interrupt_and_a_damaged_log_are_not_taken_for_our_failures(tmp_path):
+    with (
+        mock.patch("apollo_tvm.fuse.stages_of", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        compiled(torch.tanh)[0](torch.ones(3))
+    with pytest.raises(ValueError, match="cannot read the tuning log"):
+        compiled(torch.exp, tuning_log=tmp_path / "absent")[0](torch.ones(3))
+
+
+def test_what_backward_recomputes_has_the_bits_that_it_had_forward():
+    def f(x, q, k, v):
+        tops = (x * 0.7).logsumexp(1), (x * 0.7 + x.T * 0.3).amax(1), F.gelu(x * 1e-10).amax(0)
+        return *tops, F.scaled_dot_product_attention(q, k, v)
+
+    inputs = torch.randn(19, 19) * 1e10, *(torch.randn(1, 2, 9, 24) * size for size in (1e5, 1e5, 1))
+    got, want = (with_gradients(each, *inputs) for each in (compiled(f)[0], f))
+    assert_close([got[4], got[7]], [want[4], want[7]])
+    assert all(each.isfinite().all() for each in got)
+
+
+def test_logarithms_of_exact_powers_are_whole():
+    twos, tens = 2 ** torch.arange(-30.0, 31), 10 ** torch.arange(10.0)
+    got = compiled(lambda a, b: (a.log2(), b.log10(), a.double().log2()))[0](twos, tens)
+    assert [each.tolist() for each in got] == [[*range(-30, 31)], [*range(10)], [*range(-30, 31)]]
+
+
+def test_a_rolled_image_keeps_its_channels_last():
+    x = torch.randn(2, 8, 4, 6).contiguous(memory_format=torch.channels_last)
+    assert_close(compiled(lambda x: x.roll(1, 2))[0](x), x.roll(1, 2), check_stride=True)
+
+
+def test_the_library_is_measured_under_the_newer_precision_switch(request):
+    switch = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, switch, "fp32_precision", switch.fp32_precision))
+    switch.fp32_precision = "tf32"
+    a, (ours, plans) = torch.randn(330, 330), compiled(torch.mm, library="measured")
+    assert_close(ours(a, a), a @ a, atol=1e-3)
+    assert "failed" not in plans[0].to_json()
 
 
 def test_shapes_that_depend_on_the_data_are_left_to_torch():

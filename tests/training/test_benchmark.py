@@ -2,11 +2,9 @@ import math
 
 import pytest
 
-pytest.importorskip("torch")
-
-from scripts.training.benchmark.measure import disagreement  # noqa: E402
-from scripts.training.benchmark.report import as_json  # noqa: E402
-from scripts.training.benchmark.results import Job, Measurement, Row, Turn, WarmUp  # noqa: E402
+from scripts.training.benchmark.measure import disagreement
+from scripts.training.benchmark.report import as_json
+from scripts.training.benchmark.results import Job, Measurement, Row, Turn, WarmUp
 
 
 @pytest.mark.parametrize(

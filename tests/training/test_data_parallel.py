@@ -5,9 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
-torch = pytest.importorskip("torch")
+import torch
 
 EXAMPLE = Path(__file__).parents[2] / "scripts" / "examples" / "train_ddp.py"
 SAVE_WEIGHTS = """

@@ -1,12 +1,10 @@
 import copy
 from functools import partial
 
-import pytest
+import torch
+import transformers
 
 from tests.training.comparison import assert_same_gradients, assert_same_losses, operators_in_torch, train
-
-torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 
 
 def test_an_unmodified_language_model_trains_like_eager():

@@ -1,9 +1,8 @@
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-from scripts.training import WORKLOADS  # noqa: E402
-from tests.training.comparison import (  # noqa: E402
+from scripts.training import WORKLOADS
+from tests.training.comparison import (
     assert_same_gradients,
     assert_same_losses,
     operators_in_torch,

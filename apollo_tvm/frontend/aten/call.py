@@ -11,8 +11,9 @@ from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.sizes import size_tensor
-from relay_passes.expr.index import Index
+from apollo_tvm.frontend.broadcasting import equalized
+from apollo_tvm.frontend.sizes import shape_of, size_tensor
+from relay_passes.expr.index import ONE, Index
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
 
@@ -49,6 +50,13 @@ class Call:
             value = size_tensor(self.builder, np.array(value, object))
         value = self.emit(value)
         return value if dtype_of(value) == dtype else self.emit(R.astype(value, dtype))
+
+    def fitted(self, x: Expr) -> Expr:
+        """To be broadcast to the result. From its guards, torch may know that two polynomials are equal."""
+        x = self.builder.normalize(x)
+        pairs = zip(shape_of(x), self.shape[max(len(self.shape) - x.ty.ndim, 0) :], strict=False)
+        shape = [own if own is ONE else length for own, length in pairs]
+        return equalized(self.builder, x, shape, "broadcasting") if len(shape) == x.ty.ndim else x
 
     def operand(self, value: Any) -> Expr:
         """In the type that the operator computes in: the result's, or float32 for a half type."""

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import tvm
 from torch.fx.node import map_aggregate, map_arg
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from tvm import relax
 from tvm.relax import op as R
 
@@ -31,7 +31,8 @@ from relay_passes.limits import FOLDED_GROWTH
 
 CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | CONVOLUTIONS | WINDOWS | RANDOM
 _NO_EFFECT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
-_UNKNOWN = object()  # the value of whatever follows an unsupported operator
+_BROADCASTING = ("copy", "expand")
+_UNKNOWN = object()  # the value of what follows a refused operator, if not even its shape is known
 
 
 def operator_name(target: Any) -> str:
@@ -73,6 +74,7 @@ class GraphConverter:
     def convert(self, graph: Any, placeholders: Mapping[str, Any]) -> list[relax.Expr | None]:
         values: dict[Any, Any] = {}
         unsupported: dict[str, Any] = {}
+        refused: dict[str, Exception] = {}
         last_uses = {source: node for node in graph.nodes for source in node.all_input_nodes}
         for node in graph.nodes:
             if node.op != "call_function":
@@ -82,18 +84,19 @@ class GraphConverter:
             try:
                 values[node] = self._value(node, args, kwargs, unsupported)
             except (NotImplementedError, tvm.error.InternalError) as error:
-                if unsupported:
-                    values[node] = _UNKNOWN
-                    continue
                 reason = str(error).strip().partition("\n")[0]
-                raise ModelError(f"cannot import {node.target} {node.name!r}: {reason}") from error
+                refused[f"{node.target} {node.name!r}: {reason}"] = error
+                values[node] = self._stand_in(node)
             for source in node.all_input_nodes:
                 if last_uses[source] is node:
                     del values[source]
+        problems = [f"cannot import {each}" for each in refused]
         if unsupported:
             random = any(map(_is_random, unsupported.values()))
             advice = "; a model must not be random, so call .eval() on a module with dropout" * random
-            raise ModelError(f"unsupported torch operators: {', '.join(unsupported)}{advice}")
+            problems.insert(0, f"unsupported torch operators: {', '.join(unsupported)}{advice}")
+        if problems:
+            raise ModelError("; ".join(problems)) from next(iter(refused.values()), None)
         return [self._result(value) for value in map_arg(graph.output_node().args[0], values.get)]
 
     def _value(self, node: Any, args: Any, kwargs: Any, unsupported: dict[str, Any]) -> Any:
@@ -109,14 +112,29 @@ class GraphConverter:
         of_sizes = not isinstance(node.target, torch._ops.OperatorBase) or name.startswith("sym_size")
         if not of_sizes and name not in CONVERTERS:
             unsupported[str(node.target)] = node.target
-        if unsupported or any(leaf is _UNKNOWN for leaf in leaves):
-            return _UNKNOWN
+            return self._stand_in(node)
+        if any(leaf is _UNKNOWN for leaf in leaves):
+            return self._stand_in(node)
         if not of_sizes:
             return self._call(node, args, kwargs)
         if isinstance(example, torch.SymBool):
             return example
         length = self._symbols.index(example)
         return length if length.value is None else length.value
+
+    def _stand_in(self, node: Any) -> Any:
+        """For the results of a refused node, so that the nodes after it can still be judged."""
+
+        def zeros(example: Any) -> Any:
+            try:
+                return self._builder.emit(
+                    R.zeros(shape_expr(self._shape(example)), dtype_name(example.dtype))
+                )
+            except NotImplementedError:
+                return _UNKNOWN
+
+        example = node.meta.get("val")
+        return tree_map(lambda x: zeros(x) if isinstance(x, torch.Tensor) else _UNKNOWN, example)
 
     def _folds(self, node: Any, leaves: list[Any]) -> bool:
         unknown = relax.Expr | Index | torch.SymBool
@@ -142,7 +160,10 @@ class GraphConverter:
         if all(ZERO in shape for shape in shapes):
             results = [None] * len(shapes)
         else:
-            made = CONVERTERS[operator_name(node.target)](call, *map(_as_operand, arguments))
+            operands = list(map(_as_operand, arguments))
+            if torch.Tag.pointwise in node.target.tags or operator_name(node.target) in _BROADCASTING:
+                operands = [call.fitted(x) if isinstance(x, relax.Expr) else x for x in operands]
+            made = CONVERTERS[operator_name(node.target)](call, *operands)
             results = made if isinstance(made, list) else [made]
         finished = [
             self._finish(call, result, shape, dtype_name(each.dtype), node.name)
@@ -186,6 +207,6 @@ def _as_operand(argument: Any) -> Any:
 
 def _constant(tensor: Any) -> relax.Expr:
     """A copy, so that training the module further leaves the model as it is."""
-    dtype, dense = dtype_name(tensor.dtype), tensor.detach().cpu().contiguous()
+    dtype, dense = dtype_name(tensor.dtype), tensor.detach().cpu().resolve_neg().contiguous()
     array = dense.view(torch.int16).numpy().view(dtype) if dtype == "bfloat16" else dense.numpy()
     return relax.const(tvm.runtime.tensor(array))

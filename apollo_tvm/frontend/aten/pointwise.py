@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
+from tvm import te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -19,6 +19,15 @@ def _plain(operator: Callable[..., Expr], on_bools: Callable[..., Expr] | None =
         return (on_bools if on_bools and c.dtype == "bool" else operator)(*map(c.operand, operands))
 
     return convert
+
+
+def _by_element(function: Callable[[Any], Any]) -> Converter:
+    """For a function that Relax lacks."""
+
+    def compute(x: te.Tensor) -> te.Tensor:
+        return te.compute(x.shape, lambda *i: function(x(*i)), function.__name__)
+
+    return lambda c, x: c.builder.call_te(compute, c.operand(x), primfunc_name_hint=function.__name__)
 
 
 def _rounding(operator: Callable[[Expr], Expr]) -> Converter:
@@ -138,6 +147,8 @@ def _add_scaled(operator: Converter) -> Converter:
 
 
 def _sign(c: Call, x: Expr) -> Expr:
+    if c.dtype == "bool":
+        return x
     x, zero = c.operand(x), c.operand(0)
     return R.subtract(c.operand(R.greater(x, zero)), c.operand(R.less(x, zero)))
 
@@ -198,8 +209,8 @@ POINTWISE: dict[str, Converter] = {
     "silu": lambda c, x: R.nn.silu(x),
     "expm1": _expm1,
     "log1p": _log1p,
-    "log2": lambda c, x: _divide(c, R.log(c.operand(x)), math.log(2)),
-    "log10": lambda c, x: _divide(c, R.log(c.operand(x)), math.log(10)),
+    "log2": _by_element(tirx.log2),
+    "log10": _by_element(tirx.log10),
     "sign": _sign,
     "isnan": _float_test(R.isnan),
     "isinf": _float_test(R.isinf),

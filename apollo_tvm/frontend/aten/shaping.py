@@ -6,14 +6,16 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from tvm import te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
 from apollo_tvm.frontend.aten.call import Call, Converter, axis_of
 from apollo_tvm.frontend.aten.scatters import SCATTERS, never_from_the_end
+from apollo_tvm.frontend.broadcasting import equalized, joinable
 from apollo_tvm.frontend.sizes import Length, require, shape_expr, shape_of
-from relay_passes.expr.index import ZERO, Index, as_index, greatest, least
+from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float
 
@@ -37,26 +39,42 @@ def _arange(c: Call, start: Any, end: Any, step: Any, *_: Any) -> Expr:
     return R.add(R.multiply(counts, c.cast(step, "float64")), c.cast(start, "float64"))
 
 
-def _position(index: Length, length: Index) -> Index:
-    index = as_index(index)
-    return index + length if index is not ZERO and (-index).never_negative else index
-
-
 def _slice_start(start: Length | None, length: Index) -> Index:
-    first = _position(start or 0, length)
-    return first if first.value is None or length.value is None else least(greatest(first, 0), length)
+    """Past the end, nothing is read."""
+    return greatest(views.from_the_end_if_negative(as_index(start or 0), length), 0)
 
 
-def _slice(c: Call, x: Expr, dim: int, start: Length | None, end: Length | None, step: int) -> Expr:
+def _along(c: Call, x: Expr, axis: int, first: Index, count: Index, step: int = 1) -> Expr:
+    if first.value is not None and count.value is not None and shape_of(x)[axis].value is not None:
+        return views.take_range(x, axis, first, first + (count - 1) * step + 1, step)
+    shape, firsts, steps = shape_of(x), [ZERO] * x.ty.ndim, [1] * x.ty.ndim
+    shape[axis], firsts[axis], steps[axis] = count, first, step
+    return views.window(c.builder, x, firsts, steps, shape)
+
+
+def _slice(c: Call, x: Expr, dim: int, start: Length | None, end: Length | None, step: Length) -> Expr:
     axis = axis_of(x, dim)
-    first = _slice_start(start, shape_of(x)[axis])
-    return views.take_range(x, axis, first, first + (c.shape[axis] - 1) * step + 1, step)
+    length, count, step = shape_of(x)[axis], c.shape[axis], _fixed(step, "step")
+    first = _slice_start(start, length)
+    # torch worked the count out, so the two agree unless one of us has clamped wrongly.
+    require(c.builder, (first + (count - 1) * step + 1) * least(count, 1), length, "a slice")
+    return _along(c, x, axis, first, count, step)
 
 
 def _select(c: Call, x: Expr, dim: int, index: Length) -> Expr:
     axis = axis_of(x, dim)
-    at = _position(index, shape_of(x)[axis])
-    return _reshape(c, c.emit(views.take_range(x, axis, at, at + 1)))
+    length = shape_of(x)[axis]
+    at = views.from_the_end_if_negative(as_index(index), length)
+    require(
+        c.builder, 0, least(at, length - 1 - at), "an index", f"{index} to lie on an axis of length {length}"
+    )
+    return _reshape(c, c.emit(_along(c, x, axis, at, ONE)))
+
+
+def _fixed(number: Length, what: str) -> int:
+    if isinstance(number, Index):
+        raise NotImplementedError(f"its {what} must be fixed")
+    return number
 
 
 def _split(c: Call, x: Expr, sizes: Sequence[Length], dim: int) -> list[Expr]:
@@ -66,7 +84,7 @@ def _split(c: Call, x: Expr, sizes: Sequence[Length], dim: int) -> list[Expr]:
 
 def _cat(c: Call, tensors: Sequence[Expr], dim: int) -> Expr:
     parts = [c.cast(x, c.dtype) for x in tensors if ZERO not in shape_of(x)]
-    return R.concat(parts, dim) if len(parts) > 1 else parts[0]
+    return R.concat(joinable(c.builder, parts, dim, "cat"), dim) if len(parts) > 1 else parts[0]
 
 
 def _slice_scatter(c: Call, x: Expr, part: Expr, dim: int, start: Any, end: Any, step: int) -> Expr:
@@ -74,18 +92,26 @@ def _slice_scatter(c: Call, x: Expr, part: Expr, dim: int, start: Any, end: Any,
     length, count = shape_of(x)[axis], shape_of(part)[axis]
     if count is ZERO:
         return x
-    first = _slice_start(start, length)
-    if step == 1:
+    first, step = least(_slice_start(start, length), length), _fixed(step, "step")
+    require(c.builder, (first + (count - 1) * step + 1) * least(count, 1), length, "a slice")
+    if step == 1 and None not in (first.value, count.value, length.value):
         before, after = (
             views.take_range(x, axis, *span) for span in ((ZERO, first), (first + count, length))
         )
         return _cat(c, [c.emit(before), part, c.emit(after)], axis)
-    offset = c.emit(views.arange(c.builder, -first, 1, length))
-    source = R.maximum(R.floor_divide(offset, c.cast(step, "int64")), c.cast(0, "int64"))
-    source = c.emit(R.minimum(source, c.cast(count - 1, "int64")))
-    hit = R.equal(R.multiply(source, c.cast(step, "int64")), offset)
-    hit = R.reshape(hit, shape_expr([length] + [1] * (len(c.shape) - 1 - axis)))
-    return R.where(hit, c.cast(views.gather(c.builder, part, [source], axis, wraps=False), c.dtype), x)
+
+    def slice_scatter(whole: te.Tensor, new: te.Tensor, firsts: Any) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            offset = i[axis] - firsts[0]
+            hit = tirx.all(offset >= 0, offset // step < new.shape[axis], offset % step == 0)
+            return tirx.if_then_else(hit, new(*i[:axis], offset // step, *i[axis + 1 :]), whole(*i))
+
+        return te.compute(whole.shape, element, "slice_scatter")
+
+    part = equalized(
+        c.builder, c.cast(part, c.dtype), [*shape_of(x)[:axis], count, *shape_of(x)[axis + 1 :]], "a slice"
+    )
+    return c.builder.call_te(slice_scatter, x, part, shape_expr([first]))
 
 
 def _flip(c: Call, x: Expr, dims: Sequence[int]) -> Expr:
@@ -115,6 +141,7 @@ def _gather(c: Call, x: Expr, dim: int, index: Expr, sparse: bool) -> Expr:
 
 
 def _index_select(c: Call, x: Expr, dim: int, index: Expr) -> Expr:
+    x = x if x.ty.ndim else c.emit(R.expand_dims(x, 0))
     return _reshape(c, c.emit(views.gather(c.builder, x, [index], axis_of(x, dim), wraps=False)))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,24 @@ from torch.export.graph_signature import InputKind
 
 from relay_passes.expr.index import Index, as_index, greatest, least, product, total
 
+
+def _floor_divide(pair: Sequence[Index]) -> Index:
+    """Our quotients have positive divisors."""
+    numerator, divisor = pair
+    if divisor.never_negative:
+        return numerator // divisor
+    if not (-divisor).never_negative:
+        raise NotImplementedError(f"the sign of the divisor {divisor} is not known")
+    return -numerator // -divisor
+
+
 _FUNCTIONS = {
     "Add": total,
     "Mul": product,
     "Min": functools.partial(functools.reduce, least),
     "Max": functools.partial(functools.reduce, greatest),
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), lambda pair: pair[0] // pair[1]),
-    **dict.fromkeys(("Mod", "PythonMod"), lambda pair: pair[0] % pair[1]),
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), _floor_divide),
+    **dict.fromkeys(("Mod", "PythonMod"), lambda pair: pair[0] - _floor_divide(pair) * pair[1]),
 }
 _ASSUMED = 2  # torch traces as if no size were 0 or 1, and yet lets a program run at those sizes
 
@@ -44,6 +55,9 @@ class Symbols:
             return product([self.index(expr.args[0])] * int(expr.args[1]))
         if kind not in _FUNCTIONS:
             raise NotImplementedError(f"{expr} is not integer arithmetic on the inputs' sizes")
+        if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and expr.args[1].is_positive:
+            numerator, divisor = map(self.index, expr.args)  # torch may know more about its sign than we do
+            return numerator // divisor if "Div" in kind else numerator % divisor
         return _FUNCTIONS[kind]([self.index(part) for part in expr.args])  # type: ignore[operator]
 
     def bounds(self, condition: Any) -> Iterator[tuple[Index, Index]]:

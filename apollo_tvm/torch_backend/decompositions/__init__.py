@@ -18,6 +18,7 @@ from apollo_tvm.torch_backend.decompositions.attention import ATTENTION
 from apollo_tvm.torch_backend.decompositions.before_autograd import rewrite_before_autograd
 from apollo_tvm.torch_backend.decompositions.dropout import DROPOUT
 from apollo_tvm.torch_backend.decompositions.foreach import FOREACH
+from apollo_tvm.torch_backend.decompositions.layouts import LAYOUTS
 from apollo_tvm.torch_backend.decompositions.losses import LOSSES
 from apollo_tvm.torch_backend.decompositions.norms import NORMS
 
@@ -34,4 +35,4 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     core = core_aten_decompositions().items()
     torchs = {op: rule for op, rule in core if operator_name(op) not in CONVERTERS}
     torchs |= get_decompositions([*_RECOMPUTED, aten.new_empty_strided.default])
-    return torchs | _FMA | ATTENTION | DROPOUT | FOREACH | LOSSES | NORMS
+    return torchs | _FMA | ATTENTION | DROPOUT | FOREACH | LAYOUTS | LOSSES | NORMS

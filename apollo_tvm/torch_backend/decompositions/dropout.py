@@ -18,7 +18,7 @@ def _with_chance(like: Tensor, chance: Tensor | float) -> Tensor:
 
 
 def _masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return (widened(x) * mask * scale).to(x.dtype)
+    return (widened(x) * mask * scale).to(torch.result_type(x, 1.0))
 
 
 def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,8 @@ def _batch_norm(
 
     count = x.numel() // x.shape[1]
     unbiased = variance * count / (count - 1)
-    return result.to(x.dtype), mean, inverse, updated(running_mean, mean), updated(running_variance, unbiased)
+    saved = (each.to(running_mean.dtype) if x.is_cpu else each for each in (mean, inverse))
+    return result.to(x.dtype), *saved, updated(running_mean, mean), updated(running_variance, unbiased)
 
 
 def _batch_norm_backward(

@@ -1,0 +1,142 @@
+"""Matmuls and convolutions."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections import Counter
+from typing import Any
+
+from tvm import te
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from apollo_tvm.frontend import views
+from apollo_tvm.frontend.broadcasting import aligned, aligned_by_label, stretched
+from apollo_tvm.frontend.onnx_node import Converter, Node
+from apollo_tvm.frontend.onnx_pooling import windows_of
+from apollo_tvm.frontend.sizes import require_equal, shape_expr, shape_of
+from relay_passes.expr.index import ONE, ZERO, Index, greatest
+
+
+def _matmul(node: Node) -> None:
+    node.inputs[:2] = aligned(node.builder, node.derived, node.inputs[:2], 2)
+    if node.shapes_known:
+        left, right = map(shape_of, node.inputs[:2])
+        node.importer.same_size(left[-1:], right[-2:][:1])
+
+
+def _matmul_integer(node: Node) -> None:
+    _matmul(node)
+    for number, (x, axis) in enumerate(zip(node.inputs, (-2, -1), strict=False), 2):
+        if (zero := node.optional(number)) is not None and zero.ty.ndim:
+            node.inputs[number] = stretched(
+                node.builder, zero, shape_of(x)[axis:][:1] if zero.ty.ndim == 1 else shape_of(x)
+            )
+
+
+def _gemm(node: Node) -> None:
+    if node.optional(2) is not None:
+        rows = shape_of(node.inputs[0])[bool(node.attrs.get("transA"))]
+        columns = shape_of(node.inputs[1])[not node.attrs.get("transB")]
+        node.inputs[2] = stretched(node.builder, node.inputs[2], [rows, columns])
+    if node.attrs.get("beta") == 0:  # as in BLAS, not even a NaN counts
+        del node.inputs[2:]
+
+
+def _einsum(node: Node) -> Expr:
+    left, arrow, right = node.attrs["equation"].decode().replace(" ", "").partition("->")
+    terms = left.split(",")
+
+    def labelled(term: str, rank: int) -> list[Any]:
+        """The axes that an ellipsis stands for are numbered from the back."""
+        before, dots, after = term.partition("...")
+        if (hidden := rank - len(before + after)) < 0 or (hidden and not dots):
+            raise ValueError(f"the term {term!r} does not name {rank} axes")
+        return [*before, *range(-hidden, 0), *after]
+
+    labels = [labelled(term, x.ty.ndim) for term, x in zip(terms, node.inputs, strict=True)]
+    uses = Counter(label for own in labels for label in own)
+    once = "".join(sorted(label for label, count in uses.items() if count == 1 and isinstance(label, str)))
+    result = right if arrow else "..." + once
+    hidden = sum(isinstance(label, int) for label in uses) * ("..." in result)
+    kept = labelled(result, len(result.replace("...", "")) + hidden)
+    for x, own in zip(node.inputs, labels, strict=True):  # a diagonal is not broadcast
+        for length, label in zip(shape_of(x), own, strict=True):
+            require_equal(node.builder, length, shape_of(x)[own.index(label)], node.title)
+    operands, lengths = (
+        aligned_by_label(node.builder, node.derived, node.inputs, labels),
+        dict.fromkeys(uses, ONE),
+    )
+    for x, own in zip(operands, labels, strict=True):
+        for length, label in zip(shape_of(x), own, strict=True):
+            if length is not ONE and lengths[label] is not ONE:
+                require_equal(node.builder, length, lengths[label], node.title)
+            lengths[label] = lengths[label] if length is ONE else length
+
+    def einsum(extents: Any, *tensors: te.Tensor) -> te.Tensor:
+        extent = dict(zip(lengths, extents, strict=False))
+        summed = {label: te.reduce_axis((0, extent[label]), "k") for label in lengths if label not in kept}
+
+        def element(*i: Any) -> Any:
+            at = dict(zip(kept, i, strict=True)) | summed
+            reads = (
+                tensor(*(0 if n is ONE else at[label] for n, label in zip(shape_of(x), own, strict=True)))
+                for tensor, x, own in zip(tensors, operands, labels, strict=True)
+            )
+            term = functools.reduce(operator.mul, reads)
+            return te.sum(term, axis=list(summed.values())) if summed else term
+
+        return te.compute([extent[label] for label in kept], element, "einsum")
+
+    return node.builder.call_te(einsum, shape_expr([*lengths.values(), 0]), *operands)
+
+
+def _with_fixed_channels(node: Node, channels: Index) -> Expr:
+    batch, _, *image = shape_of(node.inputs[0])
+    node.inputs[0] = node.shaped(0, [batch, channels, *image])
+    return node.inputs[0]
+
+
+def _convolution(node: Node) -> None:
+    filters = shape_of(node.inputs[1])
+    x = _with_fixed_channels(node, filters[1] * node.attrs.get("group", 1))
+    if node.optional(2) is not None:
+        node.inputs[2] = node.shaped(2, filters[:1])
+    if node.attrs.get("auto_pad") == b"VALID":
+        node.attrs.pop("pads", None)
+    if node.attrs.get("auto_pad", b"").startswith(b"SAME") and node.static_shape(2) is None:
+        windows = windows_of(node, [length.hint for length in filters[2:]])
+        spans = [(w.count - 1) * w.stride + (w.taps - 1) * w.dilation + 1 for w in windows]
+        starts = [ZERO, ZERO, *(w.before for w in windows)]
+        node.inputs[0] = node.builder.emit(views.framed(node.builder, x, starts, [*shape_of(x)[:2], *spans]))
+        node.attrs["auto_pad"] = b"VALID"
+
+
+def _transposed_convolution(node: Node) -> Expr | None:
+    """With a given shape: the whole result, cut to it or filled up with zeros."""
+    filters, attrs = shape_of(node.inputs[1]), dict(node.attrs)
+    x = _with_fixed_channels(node, filters[0])
+    if "output_shape" not in attrs:
+        return None
+    wanted, upper = attrs.pop("output_shape")[2 - x.ty.ndim :], attrs.pop("auto_pad", b"") == b"SAME_UPPER"
+    attrs.pop("pads", None)
+    whole = node.builder.emit(node.importer.convert("ConvTranspose", x, node.inputs[1], **attrs))
+    batch, channels, *image = shape_of(whole)
+    spare = (greatest(length - new, 0) for length, new in zip(image, wanted, strict=True))
+    starts = [ZERO, ZERO, *(-((each + (not upper)) // 2) for each in spare)]
+    result = views.framed(node.builder, whole, starts, [batch, channels, *wanted])
+    if node.optional(2) is None:
+        return result
+    return R.add(result, R.reshape(node.shaped(2, [channels]), shape_expr([channels, *[1] * len(image)])))
+
+
+PRODUCTS: dict[str, Converter] = {
+    "MatMul": _matmul,
+    "MatMulInteger": _matmul_integer,
+    "MatMulInteger16": _matmul,
+    "Gemm": _gemm,
+    "Einsum": _einsum,
+    "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
+}

@@ -1,0 +1,65 @@
+"""What we fail to compile runs in PyTorch, and the plan and the log say why."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from apollo_tvm.errors import InputError
+from apollo_tvm.plan.report import Plan
+from apollo_tvm.torch_backend.compiler import compile_graph, fuse
+from apollo_tvm.torch_backend.devices import Device
+from apollo_tvm.torch_backend.importer import import_alone, try_import
+from apollo_tvm.torch_backend.library import library_chooser
+from apollo_tvm.torch_backend.options import Options
+from apollo_tvm.torch_backend.sizes import GraphSizes
+from apollo_tvm.torch_backend.steps import Program
+from relay_passes.refusal import Refusal
+
+FAILED = "apollo-tvm failed on it"  # how the reason starts when a fallback is a fault of ours
+_NOT_OURS = (InputError, MemoryError, OSError)
+_log = logging.getLogger("apollo_tvm")
+
+
+def compile_what_we_can(
+    module: Any, arguments: Sequence[Any], options: Options, visible: int | None
+) -> Program:
+    """The whole graph; or else all but the operators that fail alone; or else nothing."""
+    attempt = partial(compile_graph, module, arguments, options, library_chooser(options), visible)
+    for judge in ({}, {"judge": partial(_try_compiling, options)}):
+        try:
+            return attempt(**judge)
+        except _NOT_OURS:
+            raise
+        except Exception as error:  # whatever it is, PyTorch can run the graph
+            why = _failure(error)
+    return all_in_torch(module, arguments, options, visible, why)
+
+
+def all_in_torch(
+    module: Any, arguments: Sequence[Any], options: Options, visible: int | None, why: Refusal
+) -> Program:
+    return compile_graph(module, arguments, options, lambda *_: None, visible, lambda *_: why)
+
+
+def _try_compiling(options: Options, sizes: GraphSizes, device: Device, node: Any) -> Refusal | None:
+    try:
+        if why := try_import(sizes, node):
+            return why
+        fused = fuse(import_alone(sizes, node), options, device)
+        if fallbacks := Plan.of(fused).fallbacks:
+            return Refusal("opaque", f"no kernel can be made of it: {fallbacks[0].fallback}")
+        device.load(fused, None)
+    except _NOT_OURS:
+        raise
+    except Exception as error:  # as above
+        return _failure(error)
+    return None
+
+
+def _failure(error: Exception) -> Refusal:
+    _log.debug("compiling failed", exc_info=error)
+    first_line = str(error).strip().partition("\n")[0]
+    return Refusal("opaque", f"{FAILED} ({type(error).__name__}: {first_line})")

@@ -1,0 +1,110 @@
+"""What the passes must know about calls that do more than compute a value.
+
+Relax calls an update in place "pure", and likewise the making of a cache, which is a new object each time.
+"""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax
+
+from relay_passes.bindings import all_bindings, entry_functions, op_name, rewrite_blocks
+
+IDENTITY = "vm.builtin.copy"  # it returns its argument
+_IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
+_FOREIGN = (
+    "call_pure_packed",
+    "call_builtin_with_ctx",
+    "call_py_func",
+    "invoke_pure_closure",
+    "make_closure",
+)
+
+
+def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.GlobalVar, ...] = ()) -> bool:
+    """Whether it may change or keep an operand. Nothing may then be moved past it."""
+    if isinstance(value, relax.If):
+        bodies = [value.true_branch, value.false_branch]
+    elif not isinstance(value, relax.Call):
+        return False
+    elif isinstance(value.op, tvm.ir.GlobalVar) and isinstance(module[value.op], relax.Function):
+        bodies = [] if value.op in callers else [module[value.op].body]
+        callers += (value.op,)
+    else:
+        foreign = op_name(value) in _FOREIGN and not isinstance(value.ty, relax.ShapeType)
+        return foreign or op_name(value) in _IN_PLACE or bool(relax.analysis.contains_impure_call(value))
+    return any(has_effect(module, each.value, callers) for body in bodies for each in all_bindings(body))
+
+
+def exposed_variables(module: tvm.IRModule, function: relax.Function) -> set[relax.Var]:
+    """Those that such a call is given, under any of their names. Each must stay an object of its own."""
+    bindings = list(all_bindings(function.body))
+    calls = (each.value for each in bindings if isinstance(each.value, relax.Call))
+    exposed = {v for call in calls if has_effect(module, call) for v in relax.analysis.free_vars(call)}
+    for binding in reversed(bindings) if exposed else ():
+        if binding.var in exposed and isinstance(branch := binding.value, relax.If):
+            sides = (branch.true_branch.body, branch.false_branch.body)
+            exposed.update(variable for side in sides for variable in relax.analysis.free_vars(side))
+        elif binding.var in exposed and not isinstance(binding.value, relax.Call):
+            exposed.update(relax.analysis.free_vars(binding.value))
+    for binding in bindings if exposed else ():
+        renames = isinstance(binding.value, relax.Var | relax.Tuple | relax.TupleGetItem)
+        if renames and not exposed.isdisjoint(relax.analysis.free_vars(binding.value)):
+            exposed.add(binding.var)
+    return exposed
+
+
+def may_merge_calls(module: tvm.IRModule, function: relax.Function) -> bool:
+    """Whether equal calls in it surely give the same. Another library's kernel may draw random numbers."""
+    values = (binding.value for binding in all_bindings(function.body))
+    return not any(
+        op_name(value) == "call_dps_packed" or (has_effect(module, value) and not _checks_sizes(value))
+        for value in values
+        if not isinstance(value, relax.If)
+    )
+
+
+def _checks_sizes(call: relax.Call) -> bool:
+    return isinstance(call.ty, relax.TupleType) and not call.ty.fields and not relax.analysis.free_vars(call)
+
+
+def KeepEffects() -> tvm.transform.Pass:
+    """Before: `_ = call_tir_inplace(f, x)`, which any removal of dead code would drop
+    After:  `y = call_tir_inplace(f, x); _ = call_packed(identity, y)`
+    """
+
+    def keep(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        if not _dead_effects(module):
+            return module
+        module = allow_impure_calls(module)
+        dead = _dead_effects(module)
+
+        def block(old: relax.BindingBlock) -> list[relax.BindingBlock]:
+            bindings = []
+            for binding in old.bindings:
+                bindings.append(binding)
+                if binding.var in dead:
+                    use = relax.Call(relax.ExternFunc(IDENTITY), [binding.var], ty_args=[binding.var.ty])
+                    bindings.append(relax.VarBinding(relax.Var("kept", binding.var.ty), use))
+            return [relax.BindingBlock(bindings)]
+
+        return rewrite_blocks(relax.BlockBuilder(module), block)
+
+    return tvm.transform.module_pass(keep, 0, "KeepEffects")
+
+
+def allow_impure_calls(module: tvm.IRModule) -> tvm.IRModule:
+    module = relax.transform.ToNonDataflow()(module).clone()
+    for name, function in entry_functions(module):
+        module[name] = function.with_attr("relax.force_pure", True) if function.is_pure else function
+    return module
+
+
+def _dead_effects(module: tvm.IRModule) -> set[relax.Var]:
+    dead = set()
+    for _, function in entry_functions(module):
+        if effects := {each.var for each in all_bindings(function.body) if has_effect(module, each.value)}:
+            dead |= effects - {
+                each.var for each in all_bindings(relax.analysis.remove_all_unused(function).body)
+            }
+    return dead

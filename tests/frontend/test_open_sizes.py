@@ -1,0 +1,137 @@
+"""Clamping, wrapping and the broadcast of an open 1 mean what the source means, at every entry."""
+
+import numpy as np
+import onnxruntime
+import pytest
+import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tvm import relax, tirx
+from tvm.relax import op as R
+
+import apollo_tvm
+from apollo_tvm.frontend.views import clamped_range
+from apollo_tvm.fuzz.findings import RIGHT
+from apollo_tvm.fuzz.open_programs import ENTRIES, OpenCase
+from relay_passes.expr.evaluate import evaluate_index
+from relay_passes.expr.index import Size, as_index
+from tests.cuda.devices import emulated, needs_emulator
+from tests.helpers import assert_close, normal, onnx_text, relax_module, through_pipeline
+
+N, M = (tirx.Var(name, "int64") for name in "nm")
+BOUNDS = st.integers(-9, 9).map(as_index) | st.sampled_from([2**63 - 1, -(2**63)]).map(as_index)
+BOUNDS |= st.integers(-9, 3).map(lambda offset: Size(M).index + offset)
+
+
+@settings(max_examples=300)
+@given(BOUNDS, BOUNDS, st.sampled_from([-3, -1, 1, 2]))
+def test_a_symbolic_slice_is_pythons_at_every_size(start, end, step):
+    first, stride, count = clamped_range(start, end, step, Size(N).index, python=True)
+    for n, m in np.ndindex(12, 12):
+        at = (int(evaluate_index(each, {Size(N): n, Size(M): m})) for each in (start, end, first, count))
+        low, high, begin, taken = at
+        assert range(begin, begin + taken * stride, stride) == range(n)[low:high:step]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_match_numpy(entry, seed):
+    case = OpenCase.drawn(seed, [entry])
+    assert case.attempt() == RIGHT, case
+
+
+def image(body, constants, shape="1, 2, h, w", opset=19):
+    return onnx_text(f"(float[{shape}] x) => (float[] y) <{constants}>", body, opset)
+
+
+TWICE = "float[4] s = {1, 1, 2, 2}"
+IMAGES = {
+    "same_pool": image(
+        'y = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [3, 2], strides = [2, 1]>(x)', TWICE
+    ),
+    "channels_last": image('y = Resize<mode = "linear">(x, , s)', "float[4] s = {1, 2, 2, 1}", "1, h, w, 2"),
+    "fraction": image('y = Resize<mode = "cubic">(x, , s)', "float[4] s = {1, 1, 0.5, 0.7}"),
+    "opset_10": image('y = Resize<mode = "linear">(x, s)', TWICE, opset=10),
+    "two_axes": image('y = Resize<mode = "linear", axes = [2, 3]>(x, , s)', "float[2] s = {2, 3}"),
+    "to_a_size": image(
+        's = Shape(x) t = Add(s, more) y = Resize<mode = "linear">(x, , , t)', "int64[4] more = {0, 0, 3, 1}"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_one_compile_serves_every_image_size(name):
+    model, session = (
+        apollo_tvm.compile(IMAGES[name]),
+        onnxruntime.InferenceSession(IMAGES[name].SerializeToString()),
+    )
+    for sides in ((8, 6), (7, 10)):
+        x = normal(1, *sides, 2) if name == "channels_last" else normal(1, 2, *sides)
+        assert_close(model(x), session.run(None, {"x": x}))
+    assert {kernel.name for kernel in model.plan.fallbacks} <= {"tensor_to_shape"}
+
+
+def test_a_branch_may_squeeze_an_open_axis_and_its_result_be_used():
+    model = apollo_tvm.compile(
+        onnx_text(
+            "(float[n, 4] x) => (float[] y) <int64[1] one = {1}, int64[1] first = {0}, int64[1] flat = {-1}>",
+            "n = Shape<end = 1>(x) single = Equal(n, one) z = If(single) <"
+            "then_branch = t () => (float[] a) { a = Squeeze(x, first) }, "
+            "else_branch = e () => (float[] b) { b = Reshape(x, flat) }> y = Neg(z)",
+        )
+    )
+    for n in (1, 3):
+        assert_close(model(normal(n, 4)), -normal(n, 4).ravel())
+
+
+def masked_attention(mask="c, 1, u"):
+    return onnx_text(
+        f"(float[b, s, 16] q, float[b, 16, t] k, float[b, t, 16] v, float[{mask}] mask) => (float[] y)",
+        "a = MatMul(q, k) m = Add(a, mask) p = Softmax(m) o = MatMul(p, v) h = Shape(q) y = Reshape(o, h)",
+    )
+
+
+@pytest.mark.parametrize("build", [apollo_tvm.compile, pytest.param(emulated, marks=needs_emulator)])
+def test_a_mask_of_other_names_is_broadcast_and_still_fuses(build):
+    model = build(masked_attention())
+    session = onnxruntime.InferenceSession(masked_attention().SerializeToString())
+    for c, u in ((2, 19), (1, 19), (2, 1)):
+        inputs = {
+            "q": normal(2, 5, 16),
+            "k": normal(2, 16, 19),
+            "v": normal(2, 19, 16),
+            "mask": normal(c, 1, u),
+        }
+        assert_close(model(**inputs), session.run(None, inputs))
+    assert len(model.plan.kernels) == len(build(masked_attention("b, 1, t")).plan.kernels)
+
+
+@pytest.mark.parametrize(
+    ("graph", "good", "bad", "needs"),
+    [
+        (lambda _, x: R.reshape(R.exp(x), (2, 2)), 4, 5, "reshape .* needs n == 4"),
+        (lambda _, x: R.strided_slice(x, [0], [2], [N - 2], assume_inbound=True), 6, 3, "needs 0 <= n - 4"),
+        (lambda _, x: R.add(x, relax.const(normal(3))), 1, 2, "broadcasting needs n to be 1 or 3"),
+    ],
+)
+def test_the_pipeline_checks_what_its_kernels_take_for_granted(graph, good, bad, needs):
+    main = through_pipeline(relax_module(graph, (N,)))["main"]
+    assert np.isfinite(main(tvm.runtime.tensor(normal(good))).numpy()).all()
+    with pytest.raises(apollo_tvm.InputError, match=needs):
+        main(tvm.runtime.tensor(normal(bad)))
+
+
+@pytest.mark.parametrize("assume_inbound", [False, True])
+def test_the_pipeline_counts_a_negative_bound_from_the_end(assume_inbound):
+    module = relax_module(lambda _, x: R.strided_slice(x, [0], [-8], [-1], None, assume_inbound), (N,))
+    main = through_pipeline(module)["main"]
+    for x in map(normal, (5, 12)):
+        assert_close(main(tvm.runtime.tensor(x)).numpy(), x[-8:-1])
+
+
+def test_a_length_may_be_divided_by_a_size_that_is_zero():
+    model = onnx_text(
+        "(float[n] x, float[m] z) => (float[] y) <int64[1] rest = {-1}>",
+        "s = Shape(z) t = Concat<axis = 0>(s, rest) y = Reshape<allowzero = 1>(x, t)",
+    )
+    assert apollo_tvm.compile(model)(normal(0), normal(0)).size == 0

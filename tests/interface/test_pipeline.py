@@ -1,0 +1,129 @@
+"""The pass in a user's own script: its target, their own functions, and calls with effects."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.relax import op as R
+from tvm.relax import transform
+from tvm.relax.frontend import nn
+from tvm.script import tirx as T
+from tvm.target import Target
+
+import apollo_tvm
+from tests.helpers import assert_close, normal, relax_module, through_pipeline
+
+
+def log_softmax():
+    return relax_module(lambda _, x: R.nn.log_softmax(x), (64, 1000))
+
+
+def code_of(module):
+    own = (
+        module.inspect_source("asm" if module.kind == "llvm" else "")
+        if module.kind in ("llvm", "cuda")
+        else ""
+    )
+    return own + "".join(map(code_of, module.imports))
+
+
+@pytest.mark.parametrize("named", [None, "cpu"])
+def test_the_cpu_is_the_builds(named):
+    for cpu, has_avx in (("x86-64-v2", False), ("haswell", True)):
+        target = Target({"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": cpu})
+        built = tvm.compile(log_softmax(), target, relax_pipeline=apollo_tvm.pipeline(named))
+        assert ("ymm" in code_of(built.mod)) == has_avx
+
+
+def test_a_cuda_build_gets_cuda_kernels_unless_the_pipeline_says_otherwise():
+    cuda = Target({"kind": "cuda", "arch": "sm_80"})
+    assert "__global__" in code_of(tvm.compile(log_softmax(), cuda, relax_pipeline=apollo_tvm.pipeline()).mod)
+    with pytest.raises(ValueError, match="made for llvm, but the build is for .*cuda"):
+        tvm.compile(log_softmax(), cuda, relax_pipeline=apollo_tvm.pipeline("cpu"))
+
+
+def test_functions_that_tvm_has_fused_are_opened_with_their_sizes():
+    module = relax_module(
+        lambda _, x, w: R.matmul(R.tanh(R.matmul(x, w)), w), (tirx.Var("n", "int64"), 32), (32, 32)
+    )
+    module = tvm.transform.Sequential(
+        [transform.LegalizeOps(), transform.AnnotateTIROpPattern(), transform.FuseOps()]
+    )(module)
+    x, w = normal(5, 32), normal(32, 32)
+    assert_close(
+        through_pipeline(module)["main"](*map(tvm.runtime.tensor, (x, w))).numpy(), np.tanh(x @ w) @ w
+    )
+    assert not apollo_tvm.Plan.of(apollo_tvm.pipeline()(module)).fallbacks
+
+
+@T.prim_func(private=True, s_tir=True)
+def increment(x: T.Buffer((3,), "float32")):
+    for j in range(3):
+        with T.sblock("increment"):
+            v = T.axis.opaque(3, j)
+            x[v] = x[v] + T.float32(1)
+
+
+def bumped(builder, x):
+    x = builder.emit(x)
+    return builder.emit(R.call_tir_inplace(builder.add_func(increment, "increment"), (x,), 0, x.ty))
+
+
+def read_around_an_update(builder, x):
+    y = builder.emit(x + x)
+    before = builder.emit(R.negative(y))
+    return R.negative(bumped(builder, y)) * before
+
+
+UPDATES = {
+    "a_constant": (lambda b, x: bumped(b, R.zeros((3,), "float32")), lambda x: np.ones(3)),
+    "equal_operands": (lambda b, x: bumped(b, x + x) + bumped(b, x + x), lambda x: 4 * x + 2),
+    "a_copy_of_the_input": (lambda b, x: bumped(b, R.astype(x, "float32")), lambda x: x + 1),
+    "an_earlier_read": (read_around_an_update, lambda x: (2 * x + 1) * 2 * x),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_an_update_in_place_changes_only_its_own_tensor(name):
+    graph, expected = UPDATES[name]
+    main, x = through_pipeline(relax_module(graph, (3,)))["main"], tvm.runtime.tensor(normal(3))
+    for _ in range(2):
+        assert_close(main(x).numpy(), expected(normal(3)))
+
+
+def test_an_update_whose_result_is_unused_still_happens():
+    module = relax_module(lambda b, x, y: (bumped(b, x), R.exp(y))[1], (3,), (3,))
+    x = tvm.runtime.tensor(normal(3))
+    through_pipeline(module)["main"](x, tvm.runtime.tensor(normal(3)))
+    assert_close(x.numpy(), normal(3) + 1)
+
+
+def test_equal_caches_are_two_objects():
+    class Decoder(nn.Module):
+        def __init__(self):
+            self.keys, self.values = nn.KVCache(8, [4]), nn.KVCache(8, [4])
+
+        def step(self, x: nn.Tensor, length: tirx.Var):
+            self.keys.append(x)
+            self.values.append(x + x)
+            return self.keys.view(length) + self.values.view(length)
+
+    vm = through_pipeline(
+        Decoder().export_tvm({"step": {"x": nn.spec.Tensor([1, 4], "float32"), "length": int}})[0]
+    )
+    caches, rows = vm["_initialize_effect"](), normal(3, 4)
+    for length in (1, 2, 3):
+        result, caches = vm["step"](
+            tvm.runtime.tensor(rows[length - 1 : length]), tvm_ffi.Shape([length]), *caches
+        )
+        assert_close(result.numpy(), 3 * rows[:length])
+
+
+@pytest.mark.parametrize("entry", [apollo_tvm.compile, through_pipeline])
+@pytest.mark.parametrize("place", ["apollo_tvm.fuse.stages_of", "relay_passes.simplify._does_nothing"])
+def test_ctrl_c_inside_a_pass_stays_a_keyboard_interrupt(entry, place):
+    with mock.patch(place, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        entry(log_softmax())
