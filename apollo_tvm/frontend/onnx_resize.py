@@ -60,7 +60,10 @@ def convert_resize(node: Node) -> Expr:
     x, changes = node.builder.normalize(R.astype(x, wide)), _changes(node)
     for axis, change in changes.items():
         x = _resized(node, x, axis, change)
-    return R.astype(_whole(x, dtype, truncate=not attrs.get("antialias")) if rounds else x, dtype)
+    return R.astype(
+        _whole(x, dtype, truncate=attrs["mode"] == b"linear" and not attrs.get("antialias")) if rounds else x,
+        dtype,
+    )
 
 
 def _whole(x: Expr, dtype: str, truncate: bool) -> Expr:

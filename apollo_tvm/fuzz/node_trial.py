@@ -84,21 +84,26 @@ def _fault(
         )
     if want is None and model.graph.node[0].op_type in _LENIENT:
         return None
+    # An interpolated integer may fall on either side of a whole number.
+    modes = (each.s for each in model.graph.node[0].attribute if each.name == "mode")
+    slack = int(next(modes, b"") in (b"linear", b"cubic"))
     got = list(results) if isinstance(results, tuple) else [results]
-    difference = "it takes sizes that ONNX Runtime refuses" if want is None else _difference(got, want)
+    difference = "it takes sizes that ONNX Runtime refuses" if want is None else _difference(got, want, slack)
     if difference and (other := _by_reference(model, feed)) is not None and not _difference(got, other):
         return None
     return difference and f"at {shapes}: {difference}"
 
 
-def _difference(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> str | None:
+def _difference(got: Sequence[np.ndarray], want: Sequence[np.ndarray], slack: int = 0) -> str | None:
     for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             return f"y{number} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
         tolerance = _TOLERANCE.get(theirs.dtype.name, 0)
         sizes = np.abs(theirs[np.isfinite(theirs)].astype(float))
         typical = max(np.median(sizes), 1) if sizes.size else 1
-        wrong = ~np.isclose(ours.astype(float), theirs, tolerance, tolerance * typical, equal_nan=True)
+        wrong = ~np.isclose(
+            ours.astype(float), theirs, tolerance, tolerance * typical or slack, equal_nan=True
+        )
         if wrong.any():
             first = f"{ours[wrong][0]}, not {theirs[wrong][0]}"
             return f"y{number} is wrong in {wrong.sum()} of {wrong.size}: {first}"
