@@ -3,6 +3,7 @@
 import tvm_ffi
 
 FIX_SHAPES = "fixing the open dimensions, with shapes= or --shape, may help"
+BAD_INDEX = "a gather index lies outside its axis"
 
 # TVM would turn these into RuntimeErrors when they leave one of our passes.
 for passing_through in (KeyboardInterrupt, SystemExit):

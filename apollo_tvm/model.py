@@ -15,7 +15,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from apollo_tvm.errors import InputError
+from apollo_tvm.errors import BAD_INDEX, InputError
 from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, to_tvm, value_range
 from apollo_tvm.runtime.cuda import CudaCaller
 from apollo_tvm.runtime.entry import RELEASE
@@ -88,6 +88,8 @@ class Model:
         try:
             return from_tvm(main(*tensors), as_torch)
         except IndexError as error:
+            if BAD_INDEX not in str(error):  # from a function of the user's
+                raise
             arrays = self._with_good_indices(arrays)
             raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
         except InputError as error:  # from a check of sizes that the graph computed
@@ -145,7 +147,7 @@ class Model:
             for value in value_range(arrays[number]):
                 if not low <= value <= high:
                     raise InputError(
-                        f"a gather index lies outside its axis: input {self.input_names[number]!r} "
+                        f"{BAD_INDEX}: input {self.input_names[number]!r} "
                         f"holds {value}, and only {low} to {high} are valid"
                     ) from None
         return arrays

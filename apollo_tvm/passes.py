@@ -15,7 +15,7 @@ from apollo_tvm.codegen.cuda.names import PlainNames
 from apollo_tvm.codegen.empty_constants import AllocateEmptyConstants
 from apollo_tvm.cost.learned import default_cost_model
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
-from apollo_tvm.fallback import PrepareFallbacks
+from apollo_tvm.fallback import LegalizeOrRefuse, PrepareFallbacks
 from apollo_tvm.frontend.relax_sizes import resolve_open_sizes
 from apollo_tvm.frontend.size_checks import GuardSizeDivisions, LowerSizeChecks, check_sizes
 from apollo_tvm.fuse import FuseKernels
@@ -105,7 +105,7 @@ def fusion_passes(
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         ClaimScatters(),
-        partition.Legalize(),
+        LegalizeOrRefuse(),
         InlineScatterFills(),
         ChannelsLast(),
         partition.SeparateOutputs(),

@@ -13,6 +13,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx, topi
 
 from relay_passes.bindings import Editor, called_function, entry_functions, is_constant, rewrite_bindings
+from relay_passes.effects import exposed_variables
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.primitive import innermost, loop_nests
 
@@ -55,6 +56,7 @@ class _Layouts:
     def __init__(self, module: tvm.IRModule) -> None:
         self._moved: dict[relax.Expr, tuple[relax.Expr, int]] = {}
         """A tensor's twin, and the axis that is last in it."""
+        self._exposed = exposed_variables(module)  # a twin would miss their updates
         self._wanted: dict[relax.Expr, int] = {}
         self.started: dict[relax.Var, int] = {}
         blocks = (block for _, function in entry_functions(module) for block in function.body.blocks)
@@ -119,13 +121,15 @@ class _Layouts:
         )
         if len(arguments) not in last:
             return call
-        self._moved[result] = twin, _ = editor.emit(call, result.name), last[len(arguments)]
+        twin = editor.emit(call, result.name)
+        if result not in self._exposed:
+            self._moved[result] = twin, last[len(arguments)]
         order = _to_end(list(range(ty.ndim)), last[len(arguments)])
         return editor.builder.call_te(topi.transpose, twin, np.argsort(order).tolist())
 
     def _provide(self, editor: Editor, tensor: relax.Expr, reader: relax.Var) -> None:
         """Transpose an image that arrives in another layout."""
-        axis = self._wanted.get(tensor)
+        axis = None if tensor in self._exposed else self._wanted.get(tensor)
         if axis is None or tensor in self._moved or is_constant(tensor) or _is_last(tensor, axis):
             return
         channels = tensor.ty.shape.values[axis]

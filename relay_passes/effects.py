@@ -5,8 +5,11 @@ Relax calls an update in place "pure", and likewise the making of a cache, which
 
 from __future__ import annotations
 
+from typing import Any
+
 import tvm
-from tvm import relax
+import tvm_ffi
+from tvm import relax, tirx
 
 from relay_passes.bindings import all_bindings, entry_functions, op_name, rewrite_blocks
 
@@ -19,6 +22,8 @@ _FOREIGN = (
     "invoke_pure_closure",
     "make_closure",
 )
+_VIEWS = ("memory.view", "memory.ensure_zero_offset", "wrap_param", "hint_on_device", "to_vdevice")
+_EXTERNAL = ("tirx.tvm_call_packed", "tirx.tvm_call_cpacked", "tirx.call_extern")
 
 
 def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.GlobalVar, ...] = ()) -> bool:
@@ -36,32 +41,52 @@ def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.Gl
     return any(has_effect(module, each.value, callers) for body in bodies for each in all_bindings(body))
 
 
-def exposed_variables(module: tvm.IRModule, function: relax.Function) -> set[relax.Var]:
-    """Those that such a call is given, under any of their names. Each must stay an object of its own."""
-    bindings = list(all_bindings(function.body))
+def exposed_variables(module: tvm.IRModule) -> set[relax.Var]:
+    """Those that such a call is given, under any of their names.
+
+    Each must stay an object of its own, and be read where it is read.
+    """
+    bindings = [each for _, function in entry_functions(module) for each in all_bindings(function.body)]
     calls = (each.value for each in bindings if isinstance(each.value, relax.Call))
     exposed = {v for call in calls if has_effect(module, call) for v in relax.analysis.free_vars(call)}
     for binding in reversed(bindings) if exposed else ():
-        if binding.var in exposed and isinstance(branch := binding.value, relax.If):
-            sides = (branch.true_branch.body, branch.false_branch.body)
-            exposed.update(variable for side in sides for variable in relax.analysis.free_vars(side))
-        elif binding.var in exposed and not isinstance(binding.value, relax.Call):
-            exposed.update(relax.analysis.free_vars(binding.value))
+        if binding.var in exposed:
+            exposed.update(_shared_with(binding.value))
     for binding in bindings if exposed else ():
-        renames = isinstance(binding.value, relax.Var | relax.Tuple | relax.TupleGetItem)
-        if renames and not exposed.isdisjoint(relax.analysis.free_vars(binding.value)):
+        if not exposed.isdisjoint(_shared_with(binding.value)):
             exposed.add(binding.var)
     return exposed
+
+
+def _shared_with(value: relax.Expr) -> list[relax.Var]:
+    """The variables whose memory it may be."""
+    if isinstance(value, relax.If):
+        return [*_shared_with(value.true_branch.body), *_shared_with(value.false_branch.body)]
+    computes = op_name(value) not in (None, *_VIEWS, *_IN_PLACE, *_FOREIGN)
+    return [] if computes else list(relax.analysis.free_vars(value))
 
 
 def may_merge_calls(module: tvm.IRModule, function: relax.Function) -> bool:
     """Whether equal calls in it surely give the same. Another library's kernel may draw random numbers."""
     values = (binding.value for binding in all_bindings(function.body))
-    return not any(
-        op_name(value) == "call_dps_packed" or (has_effect(module, value) and not _checks_sizes(value))
-        for value in values
-        if not isinstance(value, relax.If)
-    )
+    calls = (value for value in values if isinstance(value, relax.Call) and not _checks_sizes(value))
+    return not any(has_effect(module, call) for call in calls) and not _calls_out(module, function, set())
+
+
+def _calls_out(module: tvm.IRModule, function: Any, seen: set[tvm.ir.GlobalVar]) -> bool:
+    if isinstance(function, tirx.PrimFunc):
+        names: set[str] = set()
+        tvm_ffi.structural_walk(
+            function.body, (tvm.ir.Call, lambda call: names.add(getattr(call.op, "name", "")))
+        )
+        return not names.isdisjoint(_EXTERNAL)
+    if not isinstance(function, relax.Function):
+        return True
+    if any(op_name(each.value) == "call_dps_packed" for each in all_bindings(function.body)):
+        return True
+    callees = set(relax.analysis.all_global_vars(function)) - seen
+    seen |= callees
+    return any(_calls_out(module, module[callee], seen) for callee in callees)
 
 
 def _checks_sizes(call: relax.Call) -> bool:

@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from relay_passes.bindings import Editor, entry_functions, is_constant, op_name, rewrite_bindings
+from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 
 _CONVOLUTIONS = ("nn.conv1d", "nn.conv2d", "nn.conv3d")
@@ -42,6 +43,7 @@ class _Affine:
 class _Folder:
     def __init__(self, module: tvm.IRModule) -> None:
         self._affine: dict[relax.Var, _Affine] = {}
+        self._exposed = exposed_variables(module)
         self._uses: Counter[relax.Var] = Counter()
         self._reader: dict[relax.Var, relax.Binding] = {}
         for _, function in entry_functions(module):
@@ -53,7 +55,7 @@ class _Folder:
 
     def rewrite(self, editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
         affine = _product(value) or self._step(value, self._affine)
-        if affine is None:
+        if affine is None or affine.product.args[0] in self._exposed:  # the product would be taken later
             return None
         reader = self._reader.get(variable)
         if reader is not None and self._step(reader.value, {variable: affine}):

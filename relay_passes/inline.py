@@ -8,23 +8,41 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relay_passes.bindings import all_bindings, known_shape, rewrite_blocks
+from relay_passes.bindings import all_bindings, entry_functions, known_shape, rewrite_blocks
 
 
 def InlineFunctions() -> tvm.transform.Pass:
-    """TVM's inliner would leave a callee's own sizes undefined, so functions that have any are ours."""
-    sized = tvm.transform.module_pass(lambda module, _: _inline_sized(module), 0, "InlineSizedFunctions")
-    return tvm.transform.Sequential([sized, relax.transform.InlinePrivateFunctions()], name="InlineFunctions")
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        return relax.transform.InlinePrivateFunctions()(_made_public(module, _used_as_values(module)))
+
+    return tvm.transform.module_pass(run, 0, "InlineFunctions")
 
 
-def _inline_sized(module: tvm.IRModule) -> tvm.IRModule:
+def _used_as_values(module: tvm.IRModule) -> set[tvm.ir.GlobalVar]:
+    """TVM's inliner would delete them."""
+    values = (each.value for _, function in entry_functions(module) for each in all_bindings(function.body))
+    parts = (part for value in values for part in getattr(value, "args", getattr(value, "fields", [value])))
+    names = {part for part in parts if isinstance(part, tvm.ir.GlobalVar)}
+    return {name for name in names if isinstance(module[name], relax.Function)}
+
+
+def _made_public(module: tvm.IRModule, names: set[tvm.ir.GlobalVar]) -> tvm.IRModule:
+    module = module.clone()
+    for name in names:
+        module[name] = module[name].with_attr("global_symbol", name.name_hint)
+    return module
+
+
+def inline_with_sizes(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM's inliner would leave a callee's own sizes undefined, and its parameters' shapes unchecked."""
     private = {
         name: function
         for name, function in module.functions_items()
         if isinstance(function, relax.Function)
         and not {"global_symbol", "Codegen"} & set(function.attrs.keys())
     }
-    if not any(isinstance(n, tirx.Var) for f in private.values() for p in f.params for n in _lengths(p)):
+    parameters = (p for f in module.functions.values() if isinstance(f, relax.Function) for p in f.params)
+    if not any(isinstance(n, tirx.Var) for parameter in parameters for n in _lengths(parameter)):
         return module
     callees = {n: {getattr(b.value, "op", None) for b in all_bindings(f.body)} for n, f in private.items()}
     # Innermost first. What is left at the end calls itself, and TVM leaves it too.
@@ -43,25 +61,28 @@ def _inlined(module: tvm.IRModule, names: set[tvm.ir.GlobalVar]) -> tvm.IRModule
         if any(isinstance(n, tirx.Var) and n not in sizes for p in callee.params for n in _lengths(p)):
             unmatched.add(call.op)
             return [binding]
-        given = sizes | dict(zip(callee.params, call.args, strict=True))
-        body = _substituted(callee.body, given)
-        return [
-            *(each for block in body.blocks for each in block.bindings),
-            relax.VarBinding(binding.var, body.body),
-        ]
+        arguments, casts = {}, []
+        for parameter, argument in zip(callee.params, call.args, strict=True):
+            wanted = _substituted(parameter.ty, sizes)
+            both = known_shape(parameter) is not None and known_shape(argument) is not None
+            if both and not tvm_ffi.structural_equal(wanted.shape, argument.ty.shape):  # a call checks it
+                casts.append(relax.MatchCast(relax.Var(parameter.name, wanted), argument, wanted))
+                argument = casts[-1].var
+            arguments[parameter] = argument
+        body = _substituted(callee.body, sizes | arguments)
+        inner = (each for block in body.blocks for each in block.bindings)
+        return [*casts, *inner, relax.VarBinding(binding.var, body.body)]
 
-    unmatched: set[tvm.ir.GlobalVar] = set()
-    builder = relax.BlockBuilder(module)
+    unmatched: set[tvm.ir.GlobalVar] = set()  # these stay calls
     module = rewrite_blocks(
-        builder, lambda b: [relax.BindingBlock([n for old in b.bindings for n in opened(old)])]
-    ).clone()
-    for name in unmatched:  # it stays a call
-        module[name] = module[name].with_attr("global_symbol", name.name_hint)
-    return module
+        relax.BlockBuilder(module),
+        lambda b: [relax.BindingBlock([n for old in b.bindings for n in opened(old)])],
+    )
+    return _made_public(module, unmatched)
 
 
-def _substituted(body: relax.SeqExpr, given: dict[Any, Any]) -> relax.SeqExpr:
-    return tvm_ffi.structural_map(body, (tirx.Var, lambda variable: given.get(variable, variable)))
+def _substituted(part: Any, given: dict[Any, Any]) -> Any:
+    return tvm_ffi.structural_map(part, (tirx.Var, lambda variable: given.get(variable, variable)))
 
 
 def _lengths(value: relax.Expr) -> list[Any]:
@@ -72,9 +93,10 @@ def _lengths(value: relax.Expr) -> list[Any]:
 
 def callee_sizes(callee: relax.Function, call: relax.Call) -> dict[tirx.Var, tvm.ir.Expr]:
     """The caller's expression for each of the callee's sizes."""
-    return {
-        own: given
+    pairs = [
+        (own, given)
         for parameter, argument in zip(callee.params, call.args, strict=True)
         for own, given in zip(_lengths(parameter), _lengths(argument), strict=False)
         if isinstance(own, tirx.Var)
-    }
+    ]
+    return dict(reversed(pairs))  # as in Relax, the first one counts

@@ -33,8 +33,7 @@ def Simplify() -> tvm.transform.Pass:
     """
 
     def fold(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        exposed = {v for _, function in entry_functions(module) for v in exposed_variables(module, function)}
-        return rewrite_bindings(module, partial(_simplify, _Folder(), exposed))
+        return rewrite_bindings(module, partial(_simplify, _Folder(), exposed_variables(module)))
 
     return tvm.transform.Sequential(
         [

@@ -12,6 +12,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from apollo_tvm.errors import BAD_INDEX
 from relay_passes.expr.index import Quotient
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import MATH_FUNCTIONS, is_float
@@ -180,7 +181,7 @@ def divide_size(division: tirx.FloorDiv) -> tirx.Div:
 
 
 def index_error(unless: Expr) -> tirx.Stmt:
-    message = tvm.ir.StringImm("a gather index lies outside its axis")
+    message = tvm.ir.StringImm(BAD_INDEX)
     # The condition comes first, whatever the Python signature says.
     return tirx.AssertStmt(unless, tvm.ir.StringImm("IndexError"), [message])
 

@@ -12,6 +12,7 @@ import tvm_ffi
 
 from apollo_tvm.emulator.toolchain import load_kernels, runtime
 from apollo_tvm.emulator.translate import translate
+from apollo_tvm.errors import BAD_INDEX
 
 _FAULT, _TRAP = 1, 2  # Outcome, in state.h
 _OnLaunch = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -62,6 +63,6 @@ class Device:
             finally:
                 outcome = library.end_call(ctypes.byref(message))
             if outcome == _TRAP:
-                raise IndexError("a gather index lies outside its axis")
+                raise IndexError(BAD_INDEX)
             if outcome == _FAULT:
                 raise EmulationError((message.value or b"").decode())

@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from apollo_tvm.frontend.size_checks import where_sizes_are_known
 from apollo_tvm.frontend.sizes import shape_expr
 from relay_passes.effects import IDENTITY
-from relay_passes.expr.index import Index, Least, Size, greatest, least
+from relay_passes.expr.index import Index, Least, Size, greatest, least, product
 from relay_passes.expr.term import find, substitute
 
 _LONGEST_NAME = 80
@@ -56,13 +56,16 @@ class DerivedSizes:
         If one has `max(n, m)` where the other has `n`, then `n` is never the one that is broadcast.
         """
         for own, other in ((first, second), (second, first)):
-            only_there = set(find(other, Size)) - set(find(own, Size))
+            only_there, winners = set(find(other, Size)) - set(find(own, Size)), {}
             for size in set(find(own, Size)) - set(find(other, Size)):
                 members = self._members.get(size.index, frozenset())
                 parts = [*members, *(each for each, fewer in self._members.items() if fewer < members)]
-                for part in sorted(parts, key=str):
-                    if only_there.issuperset(find([part], Size)):
-                        self.settled.setdefault(members, part)
+                fitting = (part for part in parts if only_there.issuperset(find([part], Size)))
+                winners[size] = min(fitting, key=str, default=size.index)
+            # Or another length could take up the difference.
+            if product(substitute(own, winners)) is product(other):
+                for size, part in winners.items():
+                    self.settled.setdefault(self._members[size.index], part)
 
     def defined_in(self, module: tvm.IRModule) -> tvm.IRModule:
         """Bind each as soon as it can be, for no kernel reaches across such a binding."""

@@ -57,7 +57,9 @@ def _attention(node: Node) -> Expr:
         raise NotImplementedError("past keys and values, and rotary embeddings, are not supported")
     (batch, length, _), heads, dtype = shape_of(node.inputs[0]), attrs["num_heads"], dtype_of(node.inputs[0])
     projected = _plus(node, R.matmul(*node.inputs[:2]), 2)
-    widths = attrs.get("qkv_hidden_sizes") or [shape_of(projected)[2].hint // 3] * 3
+    if (total := shape_of(projected)[2].value) is None:
+        raise NotImplementedError("its weights' width must be fixed")
+    widths = attrs.get("qkv_hidden_sizes") or [total // 3] * 3
     require(builder, sum(widths), shape_of(projected)[2], node.title)
     if any(width % heads for width in widths):
         raise ValueError(f"its widths {list(widths)} cannot be shared among {heads} heads")

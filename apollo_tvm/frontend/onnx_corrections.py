@@ -162,7 +162,7 @@ def _top_k(node: Node) -> Expr | None:
     dtype = dtype_of(node.inputs[0])
     if dtype == "uint64":
         raise NotImplementedError("uint64 is not supported")
-    x, axis = node.inputs[0], node.attrs.get("axis", -1)
+    x, axis = node.inputs[0], range(node.inputs[0].ty.ndim)[node.attrs.get("axis", -1)]
     (k,) = [as_index(node.attrs["k"])] if node.opset < 10 else node.lengths(1) or []
     require(node.builder, k, shape_of(x)[axis], node.title)
     if dtype not in ("float32", "float64", "int32", "int64"):

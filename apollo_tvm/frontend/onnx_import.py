@@ -183,11 +183,16 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             if isinstance(error, _TooLarge) and len(self._path) > 1:
                 raise
             self._refuse(node, _reason(error))
-            self._hint = f"; {FIX_SHAPES}"
+            if any(self._is_open(self._nodes.get(name)) for name in node.input):
+                self._hint = f"; {FIX_SHAPES}"
             for graph in functions.subgraphs(node):
                 self._list_unknown_in(graph.node, set())
             return False
         return True
+
+    def _is_open(self, value: Any) -> bool:
+        shape = known_shape(value) if isinstance(value, relax.Expr) else []
+        return shape is None or value in self._sizes or not all(isinstance(n, tirx.IntImm) for n in shape)
 
     def _list_unknown_operators(self, node: onnx.NodeProto, seen: set[Any]) -> None:
         """All that can be told about a node whose inputs are not known."""

@@ -81,12 +81,9 @@ def _sums(node: Node, x: Expr, windows: Sequence[Windows]) -> Expr:
 def _suits_tvm(node: Node, windows: Sequence[Windows]) -> bool:
     """Its pools, which need fixed pads, are what the layout and the tuning logs know."""
     pads = [w.before.value for w in windows] + [w.after.value for w in windows]
-    dilated = node.attrs.get("count_include_pad") and any(w.dilation > 1 for w in windows)
     if node.attrs.get("auto_pad", b"").startswith(b"SAME") and None not in pads:
         node.attrs.update(auto_pad=b"NOTSET", pads=tuple(pads), ceil_mode=0)
-    return None not in pads and not (
-        node.attrs.get("ceil_mode") and (dilated or node.static_shape(2) is None)
-    )
+    return None not in pads and not (node.attrs.get("ceil_mode") and node.static_shape(2) is None)
 
 
 def _average_pool(node: Node) -> Expr | None:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections import Counter
-from typing import Any
-
-from tvm import te
 from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend import views
-from apollo_tvm.frontend.broadcasting import aligned, aligned_by_label, stretched
+from apollo_tvm.frontend.broadcasting import aligned, stretched
+from apollo_tvm.frontend.einsum import einsum
 from apollo_tvm.frontend.onnx_node import Converter, Node
 from apollo_tvm.frontend.onnx_pooling import windows_of
-from apollo_tvm.frontend.sizes import require_equal, shape_expr, shape_of
-from relay_passes.expr.index import ONE, ZERO, Index, greatest
+from apollo_tvm.frontend.sizes import shape_expr, shape_of
+from relay_passes.expr.index import ZERO, Index, Size, greatest
+from relay_passes.expr.term import find
 
 
 def _matmul(node: Node) -> None:
@@ -45,51 +41,18 @@ def _gemm(node: Node) -> None:
 
 
 def _einsum(node: Node) -> Expr:
-    left, arrow, right = node.attrs["equation"].decode().replace(" ", "").partition("->")
-    terms = left.split(",")
+    return einsum(node.builder, node.derived, node.attrs["equation"].decode(), node.inputs, node.title)
 
-    def labelled(term: str, rank: int) -> list[Any]:
-        """The axes that an ellipsis stands for are numbered from the back."""
-        before, dots, after = term.partition("...")
-        if (hidden := rank - len(before + after)) < 0 or (hidden and not dots):
-            raise ValueError(f"the term {term!r} does not name {rank} axes")
-        return [*before, *range(-hidden, 0), *after]
 
-    labels = [labelled(term, x.ty.ndim) for term, x in zip(terms, node.inputs, strict=True)]
-    uses = Counter(label for own in labels for label in own)
-    once = "".join(sorted(label for label, count in uses.items() if count == 1 and isinstance(label, str)))
-    result = right if arrow else "..." + once
-    hidden = sum(isinstance(label, int) for label in uses) * ("..." in result)
-    kept = labelled(result, len(result.replace("...", "")) + hidden)
-    for x, own in zip(node.inputs, labels, strict=True):  # a diagonal is not broadcast
-        for length, label in zip(shape_of(x), own, strict=True):
-            require_equal(node.builder, length, shape_of(x)[own.index(label)], node.title)
-    operands, lengths = (
-        aligned_by_label(node.builder, node.derived, node.inputs, labels),
-        dict.fromkeys(uses, ONE),
-    )
-    for x, own in zip(operands, labels, strict=True):
-        for length, label in zip(shape_of(x), own, strict=True):
-            if length is not ONE and lengths[label] is not ONE:
-                require_equal(node.builder, length, lengths[label], node.title)
-            lengths[label] = lengths[label] if length is ONE else length
-
-    def einsum(extents: Any, *tensors: te.Tensor) -> te.Tensor:
-        extent = dict(zip(lengths, extents, strict=False))
-        summed = {label: te.reduce_axis((0, extent[label]), "k") for label in lengths if label not in kept}
-
-        def element(*i: Any) -> Any:
-            at = dict(zip(kept, i, strict=True)) | summed
-            reads = (
-                tensor(*(0 if n is ONE else at[label] for n, label in zip(shape_of(x), own, strict=True)))
-                for tensor, x, own in zip(tensors, operands, labels, strict=True)
-            )
-            term = functools.reduce(operator.mul, reads)
-            return te.sum(term, axis=list(summed.values())) if summed else term
-
-        return te.compute([extent[label] for label in kept], element, "einsum")
-
-    return node.builder.call_te(einsum, shape_expr([*lengths.values(), 0]), *operands)
+def _filters(node: Node) -> list[Index]:
+    shape = shape_of(node.inputs[1])
+    node.inputs[1] = node.shaped(1, [*shape[:2], *node.attrs.get("kernel_shape", shape[2:])])
+    shape = shape_of(node.inputs[1])
+    if find(shape[2:], Size) and (
+        node.attrs.get("auto_pad", b"").startswith(b"SAME") or "output_shape" in node.attrs
+    ):
+        raise NotImplementedError("padding that follows from an open filter length is not supported")
+    return shape
 
 
 def _with_fixed_channels(node: Node, channels: Index) -> Expr:
@@ -99,7 +62,7 @@ def _with_fixed_channels(node: Node, channels: Index) -> Expr:
 
 
 def _convolution(node: Node) -> None:
-    filters = shape_of(node.inputs[1])
+    filters = _filters(node)
     x = _with_fixed_channels(node, filters[1] * node.attrs.get("group", 1))
     if node.optional(2) is not None:
         node.inputs[2] = node.shaped(2, filters[:1])
@@ -115,7 +78,7 @@ def _convolution(node: Node) -> None:
 
 def _transposed_convolution(node: Node) -> Expr | None:
     """With a given shape: the whole result, cut to it or filled up with zeros."""
-    filters, attrs = shape_of(node.inputs[1]), dict(node.attrs)
+    filters, attrs = _filters(node), dict(node.attrs)
     x = _with_fixed_channels(node, filters[0])
     if "output_shape" not in attrs:
         return None

@@ -7,6 +7,8 @@ from typing import Any
 
 import onnx
 
+from relay_passes.expr.parse import VALUE_TYPES
+
 Attributes = Mapping[str, Any]
 _Rule = tuple[str, Callable[[Attributes, int], Any]]
 _OLD_BROADCAST: _Rule = "broadcasting along an axis, from before opset 7,", lambda attrs, _: "axis" in attrs
@@ -16,16 +18,27 @@ _RULES: dict[str, _Rule] = {
     **dict.fromkeys("Add And Div Equal Greater Less Mul Or Sub Xor".split(), _OLD_BROADCAST),
     **dict.fromkeys(("NonMaxSuppression", "AllClassNMS"), _ANY),
     **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _BLOCKED),
+    "AveragePool": (  # ONNX and ONNX Runtime count the last window differently
+        "ceil_mode with count_include_pad and dilations",
+        lambda a, _: a.get("ceil_mode") and a.get("count_include_pad") and max(a.get("dilations") or [1]) > 1,
+    ),
     "RoiAlign": ("mode max", lambda attrs, _: attrs.get("mode") == b"max"),
     "Scan": ("its batch axis, from before opset 9,", lambda _, opset: opset < 9),
+}
+_CASTS = {
+    code: f"{'text' if name == 'object' else name} is not supported"
+    for code in onnx.helper.get_all_tensor_dtypes()
+    if (name := onnx.helper.tensor_dtype_to_np_dtype(code).name) not in VALUE_TYPES
 }
 
 
 def refusal_of(node: onnx.NodeProto, opset: int) -> str | None:
-    if node.op_type not in _RULES:
+    if node.op_type not in (*_RULES, "Cast"):
         return None
-    what, applies = _RULES[node.op_type]
     attrs = {
         each.name: onnx.helper.get_attribute_value(each) for each in node.attribute if not each.ref_attr_name
     }
+    if node.op_type == "Cast":
+        return _CASTS.get(attrs.get("to", 0))
+    what, applies = _RULES[node.op_type]
     return f"{what} is not supported" if applies(attrs, opset) else None

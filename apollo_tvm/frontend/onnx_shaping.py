@@ -62,7 +62,7 @@ def _squeeze(node: Node) -> Expr | None:
     given = (
         node.lengths(1) if node.optional(1) is not None else list(map(as_index, node.attrs.get("axes", ())))
     )
-    if given is None or not node.is_symbolic:
+    if given is None or find(given, Size) or not node.is_symbolic:
         return None
     shape = shape_of(node.inputs[0])
     if not given:
@@ -153,7 +153,7 @@ def _pad(node: Node) -> Expr | None:
         return None
     pads = node.lengths(1) if node.opset >= 11 else attrs.get("pads", attrs.get("paddings"))
     axes = node.lengths(3) if node.optional(3) is not None else list(map(as_index, range(x.ty.ndim)))
-    if pads is None or axes is None:
+    if pads is None or axes is None or find(axes, Size):
         return None
     widths: list[tuple[Length, Length]] = [(0, 0)] * x.ty.ndim
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):

@@ -19,7 +19,7 @@ from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.indices import IndexRange, index_ranges
 from relay_passes.bindings import known_shape, op_name, packed_name
 from relay_passes.derived_sizes import derived_sizes
-from relay_passes.expr.index import Index, Size, as_index, product
+from relay_passes.expr.index import Index, Size, as_index, least, product
 from relay_passes.expr.parse import Unreadable, parse_shape, parse_size
 from relay_passes.expr.term import find, substitute
 from relay_passes.inline import callee_sizes
@@ -172,6 +172,12 @@ def _conditions(call: relax.Call, why: str) -> Iterator[Requirement]:
         yield Requirement(product(operands[0]), product(result), True, why)
     elif name == "matmul" and len(operands) == 2:
         yield Requirement(operands[0][-1], operands[1][-min(len(operands[1]), 2)], True, why)
+    elif name in ("argmax", "argmin") and operands:
+        searched = product(operands[0]) if call.attrs.axis is None else operands[0][int(call.attrs.axis)]
+        yield Requirement(least(product(result), 1), searched, False, why, "an element to choose")
+    elif name == "nn.group_norm" and operands:
+        channels, groups = operands[0][int(call.attrs.channel_axis)], int(call.attrs.num_groups)
+        yield Requirement(channels, channels // groups * groups, True, why, f"{groups} to divide {channels}")
     elif name == "squeeze" and operands:
         yield Requirement(product(operands[0]), product(result), True, why)
     elif re.fullmatch(r"nn\.conv\dd(_transpose)?", str(name)) and len(operands) == 2:

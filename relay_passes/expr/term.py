@@ -12,22 +12,34 @@ from typing import Any, TypeVar
 T = TypeVar("T", bound="Term")
 
 
+class _Reference(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_live: dict[tuple[Any, ...], _Reference] = {}
+# A WeakValueDictionary would run Python when a term dies, and a Ctrl-C that arrives there is lost.
+_dead: list[_Reference] = []
+_serials, _lock = itertools.count(), threading.RLock()
+
+
 class _Interned(type):
     """Equal fields give the same object, so `is` compares whole expressions."""
 
-    _live: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
-    _serials = itertools.count()
-    _lock = threading.RLock()
-
     def __call__(cls, *fields: Any) -> Any:
         key = (cls, *fields)
-        if (term := _Interned._live.get(key)) is not None:
+        if (known := _live.get(key)) is not None and (term := known()) is not None:
             return term
-        with _Interned._lock:
-            if (term := _Interned._live.get(key)) is None:
+        with _lock:
+            while _dead:
+                if _live.get((known := _dead.pop()).key) is known:
+                    del _live[known.key]
+            if (known := _live.get(key)) is None or (term := known()) is None:
                 term = super().__call__(*fields)
-                vars(term).update(serial=next(_Interned._serials), varies_with=term.dependencies())
-                _Interned._live[key] = term
+                vars(term).update(serial=next(_serials), varies_with=term.dependencies())
+                known = _Reference(term, _dead.append)
+                known.key = key
+                _live[key] = known
             return term
 
 

@@ -135,3 +135,28 @@ def test_a_length_may_be_divided_by_a_size_that_is_zero():
         "s = Shape(z) t = Concat<axis = 0>(s, rest) y = Reshape<allowzero = 1>(x, t)",
     )
     assert apollo_tvm.compile(model)(normal(0), normal(0)).size == 0
+
+
+FROM_SHAPES = {
+    "a_filter": (
+        "(float[1, 1, n] x, float[1, 1, m] z)",
+        'y = Conv<auto_pad = "SAME_UPPER", kernel_shape = [3]>(x, z)',
+        [(1, 1, 9), (1, 1, 3)],
+    ),
+    "top_k": ("(float[n] x, float[m] z)", "k = Shape(z) y, i = TopK(x, k)", [(5,), (2,)]),
+    "the_rest_takes_up_a_broadcast": (
+        "(float[n, 4] x, float[m, 4] z)",
+        "a = Add(x, z) s = Shape<end = 1>(x) r = Constant<value = int64[1] {-1}>() "
+        "t = Concat<axis = 0>(s, r) y = Reshape(a, t)",
+        [(1, 4), (3, 4)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FROM_SHAPES)
+def test_an_open_length_is_never_taken_for_a_typical_one(name):
+    inputs, body, shapes = FROM_SHAPES[name]
+    model = onnx_text(f"{inputs} => (float[] y)", body)
+    feed = {name: normal(*shape) for name, shape in zip("xz", shapes, strict=True)}
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
+    assert_close(apollo_tvm.compile(model)(**feed), expected)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import relax, te, tirx
 from tvm.relax import op as R
 from tvm.relax import transform
 from tvm.relax.frontend import nn
@@ -78,7 +78,30 @@ def read_around_an_update(builder, x):
     return R.negative(bumped(builder, y)) * before
 
 
+def scaled_after_an_update(builder, x):
+    y = builder.emit(x + x)
+    product = builder.emit(R.matmul(y, relax.const(normal(3, 3))))
+    return bumped(builder, y) + product * relax.const(normal(3))
+
+
+def convolved_after_an_update(builder, x):
+    def convolved(image):
+        return builder.emit(R.nn.conv1d(image, relax.const(normal(2, 2, 1))))
+
+    y = convolved(R.broadcast_to(x, (1, 2, 3)))
+    builder.emit(R.call_inplace_packed("tests.clear", y, inplace_indices=0, ty_args=y.ty))
+    return convolved(y)
+
+
+@tvm.register_global_func("tests.clear")
+def clear(tensor):
+    return tensor.copyfrom(np.zeros(tensor.shape, np.float32))
+
+
 UPDATES = {
+    "a_view": (lambda b, x: bumped(b, R.memory.view(R.zeros((1, 3), "float32"), (3,))), lambda x: np.ones(3)),
+    "a_folded_scale": (scaled_after_an_update, lambda x: 2 * x + 1 + 2 * x @ normal(3, 3) * normal(3)),
+    "another_layout": (convolved_after_an_update, lambda x: np.zeros((1, 2, 3))),
     "a_constant": (lambda b, x: bumped(b, R.zeros((3,), "float32")), lambda x: np.ones(3)),
     "equal_operands": (lambda b, x: bumped(b, x + x) + bumped(b, x + x), lambda x: 4 * x + 2),
     "a_copy_of_the_input": (lambda b, x: bumped(b, R.astype(x, "float32")), lambda x: x + 1),
@@ -99,6 +122,26 @@ def test_an_update_whose_result_is_unused_still_happens():
     x = tvm.runtime.tensor(normal(3))
     through_pipeline(module)["main"](x, tvm.runtime.tensor(normal(3)))
     assert_close(x.numpy(), normal(3) + 1)
+
+
+def test_equal_calls_of_another_librarys_kernel_are_both_made():
+    draws = iter(range(2))
+    tvm.register_global_func("tests.draw", lambda out: out.copyfrom(np.full(3, next(draws), np.float32)))
+
+    def draw(x):
+        return te.extern((3,), [x], lambda _, out: tirx.call_packed("tests.draw", out[0]), dtype="float32")
+
+    model = apollo_tvm.compile(relax_module(lambda b, x: b.emit_te(draw, x) - b.emit_te(draw, x), (3,)))
+    assert_close(model(normal(3)), -np.ones(3))
+
+
+def test_an_error_in_a_users_function_is_not_blamed_on_the_inputs():
+    tvm.register_global_func("tests.fail", lambda _: [][0])
+    model = apollo_tvm.compile(
+        relax_module(lambda _, x: R.call_pure_packed("tests.fail", x, ty_args=x.ty), (3,))
+    )
+    with pytest.raises(IndexError, match="list index"):
+        model(normal(3))
 
 
 def test_equal_caches_are_two_objects():

@@ -45,6 +45,8 @@ def _attention(c: Call, q: Expr, k: Expr, v: Expr, mask: Expr | None, *options: 
     dropout, causal, scale, grouped = options
     if dropout:
         raise NotImplementedError("dropout is random; call .eval() on the module")
+    if grouped and any(shape_of(x)[-3].value is None for x in (q, k, v)):
+        raise NotImplementedError("the numbers of grouped heads must be fixed")
     if grouped:
         k, v = (c.emit(R.repeat(x, shape_of(q)[-3].hint // shape_of(x)[-3].hint, -3)) for x in (k, v))
     (*_, queries, depth), (*leading, keys, _) = shape_of(q), shape_of(k)
