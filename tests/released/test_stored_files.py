@@ -1,0 +1,70 @@
+"""What each release wrote opens whole. A folder has the name of the release's commit.
+
+There, `compile --cpu x86-64-v2`, `explain --json` and `tune --cpu x86-64-v2 --threads 2` made the files from
+`model.onnxtxt`. The log keeps its verdicts and its first measurements.
+"""
+
+import json
+import platform
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from tvm.target import Target
+
+import apollo_tvm
+from apollo_tvm.cost.records import Verdict, read_logs
+from tests.helpers import assert_close, machine
+
+IDS = np.arange(-9, 9).reshape(2, 9)
+pytestmark = pytest.mark.parametrize(
+    "release",
+    [path.parent for path in Path(__file__).parent.glob("*/model.onnxtxt")],
+    ids=lambda path: path.name,
+)
+on_x86_linux = pytest.mark.skipif(
+    (platform.machine(), sys.platform) != ("x86_64", "linux"), reason="it needs x86-64 Linux"
+)
+
+
+def source(release):
+    return onnx.parser.parse_model((release / "model.onnxtxt").read_text())
+
+
+def assert_right(model, release):
+    reference = onnxruntime.InferenceSession(source(release).SerializeToString())
+    for inputs in ({"ids": IDS, "pairs": np.array(True)}, {"ids": IDS[:1], "pairs": np.array(False)}):
+        assert_close(model(**inputs), reference.run(None, inputs))
+
+
+@on_x86_linux
+def test_its_saved_model_runs_and_keeps_its_checks(release, tmp_path):
+    apollo_tvm.load(release / "model.apollo").save(tmp_path / "again")
+    for model in map(apollo_tvm.load, (release / "model.apollo", tmp_path / "again")):
+        assert_right(model, release)
+        with pytest.raises(apollo_tvm.InputError, match="in the branch that these inputs take"):
+            model(IDS[:1], True)
+        with pytest.raises(apollo_tvm.InputError, match="'ids' holds 96, and only -96 to 95 are valid"):
+            model([[96]], False)
+
+
+@on_x86_linux
+def test_every_verdict_of_its_log_hits(release):
+    log = release / "log.jsonl"
+    with machine(name="x86-64-v2", l2_bytes=512 << 10):
+        model = apollo_tvm.compile(
+            source(release), target=Target({"kind": "llvm", "mcpu": "x86-64-v2"}), tuning_log=log
+        )
+    assert model.plan.tuning["hit"] == sum(isinstance(record, Verdict) for record in read_logs(log)) > 3
+    assert_right(model, release)
+
+
+def test_its_plan_loses_no_field(release):
+    text = (release / "plan.json").read_text(encoding="utf-8")
+    stored, again = (
+        json.loads(each)["kernels"] for each in (text, apollo_tvm.Plan.from_json(text).to_json())
+    )
+    assert [{name: new[name] for name in old} for old, new in zip(stored, again, strict=True)] == stored
