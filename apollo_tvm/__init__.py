@@ -1,10 +1,34 @@
 """Apollo's operator fusion for Apache TVM. The public surface is listed in docs/api.md."""
 
-from apollo_tvm.compiler import compile
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from apollo_tvm.errors import InputError, ModelError
-from apollo_tvm.mdh.custom import md_hom
-from apollo_tvm.model import Model, load
-from apollo_tvm.passes import pipeline
-from apollo_tvm.plan.report import Plan
+
+if TYPE_CHECKING:
+    from apollo_tvm.compiler.entries import compile, pipeline
+    from apollo_tvm.mdh.custom import md_hom
+    from apollo_tvm.runtime.model import Model, load
+    from apollo_tvm.runtime.plan import Plan
 
 __all__ = ["InputError", "Model", "ModelError", "Plan", "compile", "load", "md_hom", "pipeline"]
+
+# Each is imported at its first use, so that `load` does not bring in the compiler.
+_HOMES = {
+    "compile": "compiler.entries",
+    "pipeline": "compiler.entries",
+    "md_hom": "mdh.custom",
+    "Model": "runtime.model",
+    "load": "runtime.model",
+    "Plan": "runtime.plan",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 from onnx.backend import base
 
-from apollo_tvm import compiler
+from apollo_tvm.compiler.entries import compile
 from apollo_tvm.errors import InputError, ModelError
-from apollo_tvm.model import Model
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.runtime.model import Model
+from apollo_tvm.targets import KINDS
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -35,13 +36,13 @@ class PreparedModel(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
-    return device in _TARGETS and (device == "CPU" or bool(tvm.cuda().exist))
+    return device in _TARGETS and KINDS[_TARGETS[device]].is_present()
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
     """Whether the model can be imported. No kernel is built."""
     try:
-        compiler.to_relax(model, options.get("example_inputs"), options.get("shapes"))
+        to_relax(model, options.get("example_inputs"), options.get("shapes"))
     except (ModelError, InputError):
         return False
     return supports_device(device)
@@ -52,7 +53,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prep
     if device not in _TARGETS:
         raise ValueError(f"device must be one of {', '.join(_TARGETS)}, not {device!r}")
     options = {name: value for name, value in options.items() if name not in _TOLERANCES}
-    return PreparedModel(compiler.compile(model, **{"target": _TARGETS[device], **options}))
+    return PreparedModel(compile(model, **{"target": _TARGETS[device], **options}))
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:

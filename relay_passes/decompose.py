@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tvm
@@ -12,6 +13,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from relay_passes import compounds
 from relay_passes.bindings import Editor, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
@@ -72,12 +74,9 @@ class _Compound:
             return R.mean(x, axes, keepdims)  # Legalize opens it, with the count as a size
         return R.divide(R.sum(x, axes, keepdims), self.number(count))
 
-    def unit_rms(self, x: Expr, shape: Sequence[Any], axes: Sequence[int]) -> Expr:
-        square = self.mean(R.multiply(x, x), shape, axes)
-        return R.multiply(x, R.rsqrt(R.add(square, self.number(self.attrs.epsilon))))
-
     def standardized(self, x: Expr, shape: Sequence[Any], axes: Sequence[int]) -> Expr:
-        return self.unit_rms(R.subtract(x, self.mean(x, shape, axes)), shape, axes)
+        mean = partial(self.mean, shape=shape, axes=axes)
+        return compounds.standardized(x, mean, self.number(self.attrs.epsilon))[0]
 
     def affine(self, x: Expr, axes: Sequence[int]) -> Expr:
         x = R.multiply(x, self.along(1, axes)) if self.attrs.scale else x
@@ -116,8 +115,9 @@ def _layer_norm(c: _Compound) -> Expr:
 
 
 def _rms_norm(c: _Compound) -> Expr:
-    axes = c.axes(c.attrs.axes)
-    return R.multiply(c.unit_rms(c.operand(), c.shape(), axes), c.along(1, axes))
+    x, axes = c.operand(), c.axes(c.attrs.axes)
+    inverse = compounds.inverse_rms(x, partial(c.mean, shape=c.shape(), axes=axes), c.number(c.attrs.epsilon))
+    return R.multiply(R.multiply(x, inverse), c.along(1, axes))
 
 
 def _instance_norm(c: _Compound) -> Expr:

@@ -1,6 +1,6 @@
 """Check a model's CUDA kernels without a GPU: python scripts/check_cuda.py MODEL.onnx"""
 
-from apollo_tvm.emulator.check import main
+from devtools.emulator.check import main
 
 if __name__ == "__main__":
     main()

@@ -6,9 +6,9 @@ import warnings
 from collections import Counter
 from contextlib import closing
 
-from apollo_tvm.fuzz import opinfo
-from apollo_tvm.fuzz.findings import Failure
-from apollo_tvm.fuzz.worker import Worker
+from devtools.fuzz import opinfo
+from devtools.fuzz.findings import Failure
+from devtools.fuzz.worker import Worker
 
 
 def main() -> int:

@@ -2,8 +2,9 @@
 
 import rich
 
-from apollo_tvm.bench.counts import counts_table
-from apollo_tvm.hardware import cuda_target
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cuda.target import CudaTarget
+from devtools.counts import counts_table
 
 if __name__ == "__main__":
-    rich.print(counts_table(cuda_target("sm_90")))
+    rich.print(counts_table(target_of(CudaTarget.spec_of("sm_90"))))

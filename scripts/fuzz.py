@@ -6,11 +6,11 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from apollo_tvm.emulator import has_compiler
-from apollo_tvm.fuzz import seeded, trial
-from apollo_tvm.fuzz.campaign import fuzz, random_cases, replay
-from apollo_tvm.fuzz.case import BACK_ENDS
-from apollo_tvm.fuzz.worker import Worker
+from devtools.emulator import has_compiler
+from devtools.fuzz import seeded, trial
+from devtools.fuzz.campaign import fuzz, random_cases, replay
+from devtools.fuzz.case import BACK_ENDS
+from devtools.fuzz.worker import Worker
 
 SEEDED = re.compile(rf"({'|'.join(seeded.KINDS)}):(\d+)")
 

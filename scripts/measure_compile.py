@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from apollo_tvm.bench import deployment
 from apollo_tvm.cli import options
+from apollo_tvm.cli.models import open_model
 from apollo_tvm.errors import InputError, ModelError
+from devtools import deployment
 
 
 def main(
@@ -20,7 +21,7 @@ def main(
     ] = False,
 ) -> None:
     try:
-        signature, given = options.open_model(str(model), inputs, shape)[1:]
+        signature, given = open_model(str(model), inputs, shape)[1:]
         arrays = options.made_up_inputs(signature) if given is None else given
         shapes = {} if symbolic else {name: array.shape for name, array in arrays.items()}
         steps = deployment.measure(model, arrays, shapes, threads)

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 from rich.table import Table
 
-from apollo_tvm.bench import scaling
 from apollo_tvm.cli import options
+from devtools import scaling
 
 
 def main(operators: Annotated[int, typer.Option(min=100, help="Of the larger graphs.")] = 2000) -> None:

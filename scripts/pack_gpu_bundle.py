@@ -9,10 +9,11 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from apollo_tvm.bundle.pack import add_tvm_ffi, pack
-from apollo_tvm.bundle.rows import ROWS
 from apollo_tvm.cli import options
 from apollo_tvm.errors import InputError, ModelError
+from apollo_tvm.targets import spec_of_flags, target_of
+from devtools.bundle.pack import add_tvm_ffi, pack
+from devtools.bundle.rows import ROWS
 
 
 def main(
@@ -23,7 +24,9 @@ def main(
     python: Annotated[str, typer.Option(help="The other machine's Python version.")] = "3.12",
 ) -> None:
     """Build the workloads into OUT. On the other machine, run `python OUT/run.py`."""
-    pack(out, options.choose_target(target, arch), list(dict.fromkeys(workloads or ROWS)), typer.echo)
+    pack(
+        out, target_of(spec_of_flags(target.value, arch)), list(dict.fromkeys(workloads or ROWS)), typer.echo
+    )
     add_tvm_ffi(out, python)
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     typer.echo(f"packed {decimal(size)}; run it with: python {out / 'run.py'} --json results.json")

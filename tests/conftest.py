@@ -24,7 +24,7 @@ def cache_under(folder):
     """The variable reaches subprocesses too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
-        patch.setattr("apollo_tvm.storage.cache.default_folder", lambda: Path(folder, "apollo-tvm"))
+        patch.setattr("apollo_tvm.build.cache.default_folder", lambda: Path(folder, "apollo-tvm"))
         yield Path(folder, "apollo-tvm")
 
 

@@ -10,10 +10,11 @@ import tvm
 from tvm import relax
 
 import apollo_tvm
-from apollo_tvm import hardware
 from apollo_tvm.bench.tracing import trace
-from apollo_tvm.cost.learned import Learned, shipped_correction
-from apollo_tvm.fuzz.trial import TINY_CPU
+from apollo_tvm.targets.cpu.cost.learned import Learned, shipped_correction
+from apollo_tvm.targets.cpu.hardware import describe
+from apollo_tvm.targets.cpu.target import CpuTarget
+from devtools.fuzz.trial import TINY_CPU
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -81,17 +82,15 @@ def machine(**changes):
     """Plan for a fixed machine, so that a test of the plan passes on every real one."""
     fixed = {"l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "cores": 2, "name": "test"} | changes
 
-    def describe(target):
-        found = hardware.describe(target)
-        return replace(found, **fixed) if isinstance(found, hardware.Cpu) else found
-
-    with mock.patch("apollo_tvm.passes.describe", describe):
+    with mock.patch(
+        "apollo_tvm.targets.cpu.target.describe", lambda target: replace(describe(target), **fixed)
+    ):
         yield
 
 
 def learned_model():
     """Use the shipped trees, whatever this machine is."""
-    return mock.patch("apollo_tvm.passes.default_cost_model", lambda cpu: Learned(cpu, shipped_correction()))
+    return mock.patch.object(CpuTarget, "cost_model", lambda cpu: Learned(cpu.hardware, shipped_correction()))
 
 
 def tiny_tiles():

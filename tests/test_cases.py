@@ -3,7 +3,7 @@
 import pytest
 
 import apollo_tvm
-from apollo_tvm.fuzz.trial import older_cpu
+from devtools.fuzz.trial import older_cpu
 from tests.case_graphs import CASES, check_case
 
 

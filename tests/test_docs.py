@@ -10,7 +10,7 @@ import pytest
 import tvm
 from typer.testing import CliRunner
 
-from apollo_tvm.cli import app
+from apollo_tvm.cli import application
 from tests.helpers import onnx_text
 
 ROOT = Path(__file__).parents[1]
@@ -48,7 +48,9 @@ def test_the_examples_of_a_page_run_in_order(page, users_folder):
         for command in COMMAND.findall(code):
             if "--rpc" not in command:  # it names other machines
                 brief = ["--budget", "0"] * command.startswith("tune")
-                result = CliRunner().invoke(app, shlex.split(command) + brief, catch_exceptions=False)
+                result = CliRunner().invoke(
+                    application(), shlex.split(command) + brief, catch_exceptions=False
+                )
                 assert result.exit_code == 0, result.output
 
 

@@ -9,13 +9,13 @@ import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from apollo_tvm.fuzz.campaign import fuzz, replay
-from apollo_tvm.fuzz.case import Case, Setup
-from apollo_tvm.fuzz.findings import WRONG
-from apollo_tvm.fuzz.generate import RandomGraph
-from apollo_tvm.fuzz.reference import evaluate
-from apollo_tvm.fuzz.trial import attempt
-from apollo_tvm.fuzz.worker import Worker
+from devtools.fuzz.campaign import fuzz, replay
+from devtools.fuzz.case import Case, Setup
+from devtools.fuzz.findings import WRONG
+from devtools.fuzz.generate import RandomGraph
+from devtools.fuzz.reference import evaluate
+from devtools.fuzz.trial import attempt
+from devtools.fuzz.worker import Worker
 from tests.helpers import normal, onnx_text
 
 

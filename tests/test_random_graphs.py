@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apollo_tvm
-from apollo_tvm.fuzz.generate import RandomGraph
-from apollo_tvm.fuzz.trial import older_cpu
+from devtools.fuzz.generate import RandomGraph
+from devtools.fuzz.trial import older_cpu
 from tests.helpers import assert_close, tiny_tiles
 
 

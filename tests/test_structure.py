@@ -1,7 +1,65 @@
-import subprocess
-import sys
+"""What may import what, and who may know the target."""
+
+import ast
+import re
+from pathlib import Path
+
+from apollo_tvm.frontend.onnx.ops import CONVERTERS, FAMILIES
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "apollo_tvm"
+# Each may import those before it.
+LAYERS = (
+    "errors runtime relay_passes mdh codegen schedule tir_passes cost plan options targets frontend build "
+    "compiler onnx_backend torch_backend tuning explain bench cli __init__ __main__"
+).split()
+TESTS_OF_THE_TARGET = re.compile(
+    r"isinstance\([^)]*\b(Cpu|Gpu|Cuda|CudaTarget|CpuTarget)\b|kind\.name|[=!]= \"(cuda|llvm|cpu)\""
+    r"|is (not )?options\.Device|machine\.gpu (is|else)|\.is_cuda\), None"
+)
 
 
-def test_the_partition_passes_do_not_need_the_back_end():
-    probe = "import sys, relay_passes; sys.exit('apollo_tvm' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", probe]).returncode == 0
+def imports():
+    for path in (*PACKAGE.rglob("*.py"), *(ROOT / "relay_passes").rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                importer = path.relative_to(ROOT).with_suffix("").parts
+                yield from ((importer, tuple((prefix + name.name).split("."))) for name in node.names)
+
+
+def layer(parts):
+    name = parts[1] if parts[0] == "apollo_tvm" else parts[0]
+    return LAYERS.index(name) if parts[0] in ("apollo_tvm", "relay_passes") else -1
+
+
+def test_imports_point_down():
+    assert not [(by, of) for by, of in imports() if layer(of) > layer(by) or of[0] == "devtools"]
+
+
+def test_the_runtime_names_no_compiler():
+    heavy = {
+        by[-1] for by, of in imports() if by[1] == "runtime" and of[0] in ("tvm", "onnx", "torch", "xgboost")
+    }
+    assert heavy == {"machine"}  # where Linux does not list an instruction set
+
+
+def test_no_target_imports_another():
+    kinds = ("cpu", "cuda")
+    inner = [(by[2], of[2]) for by, of in imports() if by[1:2] == of[1:2] == ("targets",)]
+    assert not [(by, of) for by, of in inner if of in kinds and by not in (of, "__init__")]
+
+
+def test_few_places_ask_which_target_they_have():
+    outside = (path for path in PACKAGE.rglob("*.py") if "targets" not in path.relative_to(PACKAGE).parts)
+    asking = [
+        line
+        for path in outside
+        for line in path.read_text(encoding="utf-8").splitlines()
+        if TESTS_OF_THE_TARGET.search(line)
+    ]
+    assert len(asking) <= 3, asking
+
+
+def test_an_onnx_operator_belongs_to_one_family():
+    assert sum(map(len, FAMILIES)) == len(CONVERTERS)

@@ -23,6 +23,6 @@ def test_its_maximum_starts_from_a_finite_number():
 
 
 def test_it_accepts_a_symbolic_reshape_of_another_size():
-    """See `apollo_tvm.runtime.requirements`."""
+    """See `apollo_tvm.frontend.sizes.conditions`."""
     module = relax_module(lambda _, x: R.reshape(x, (2, 2)), (tirx.Var("n", "int64"),))
     assert run_stock(module, np.zeros(5, np.float32)).shape == (2, 2)

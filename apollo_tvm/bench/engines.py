@@ -22,15 +22,15 @@ from onnx.reference import ReferenceEvaluator
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
-from apollo_tvm.bench.arrays import jax_functions, torch_functions
-from apollo_tvm.bench.hub import HUB_MODELS
+from apollo_tvm.bench.arrays import jax_functions
+from apollo_tvm.bench.hub import HubModel
 from apollo_tvm.bench.limit import limit_kernel
-from apollo_tvm.bench.workloads import WORKLOADS
-from apollo_tvm.compiler import compile
+from apollo_tvm.bench.workloads import BuiltIn
+from apollo_tvm.compiler.entries import compile
 from apollo_tvm.errors import ModelError
-from apollo_tvm.hardware import core_count, resolve_target
 from apollo_tvm.runtime.arrays import from_tvm
-from apollo_tvm.runtime.threads import use_all_cores
+from apollo_tvm.runtime.threads import core_count, use_all_cores
+from apollo_tvm.targets.cpu.target import CpuTarget
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,12 @@ class Built:
 
 @dataclass(frozen=True)
 class Job:
-    """A model file and its inputs. `workload` names the built-in or published one that it came from."""
+    """A model file and its inputs. `origin` is what the file was exported from, if that is ours."""
 
     path: Path
     inputs: dict[str, np.ndarray]
-    workload: str | None = None
+    origin: BuiltIn | HubModel | None = None
+    keep_open: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,11 @@ class Engine:
     name: str
     package: str
     build: Callable[[Job], Built]
-    reads_onnx: bool = True
+    origins: tuple[type, ...] = (object,)
+    """Of the jobs that it can run. By default it reads the file."""
+
+    def runs(self, origin: BuiltIn | HubModel | None) -> bool:
+        return isinstance(origin, self.origins)
 
     @property
     def installed(self) -> bool:
@@ -69,7 +74,7 @@ class Engine:
 
 def _apollo(layers: int) -> Callable[[Job], Built]:
     def build(job: Job) -> Built:
-        model = compile(job.path, job.inputs, layers=layers, cache=False)
+        model = compile(job.path, None if job.keep_open else job.inputs, layers=layers, cache=False)
         return Built(partial(model, *job.inputs.values()), len(model.plan.kernels))
 
     return build
@@ -77,7 +82,7 @@ def _apollo(layers: int) -> Callable[[Job], Built]:
 
 def _stock_tvm(job: Job) -> Built:
     use_all_cores()
-    target = resolve_target("cpu")
+    target = CpuTarget.spec_of()
     module = from_onnx(onnx.load(job.path), {name: list(array.shape) for name, array in job.inputs.items()})
     module = relax.get_default_pipeline(target)(module)
     calls = (binding.value for block in module["main"].body.blocks for binding in block.bindings)
@@ -134,9 +139,8 @@ def _inductor(job: Job) -> Built:
     torch.set_grad_enabled(False)
     # As an option of `torch.compile` it comes too late: Dynamo has made the weights inputs by then.
     config.freezing = True
-    name = str(job.workload)
-    eager = HUB_MODELS[name].module() if name in HUB_MODELS else WORKLOADS[name]().bound(torch_functions())
-    compiled = torch.compile(eager, dynamic=False)
+    assert job.origin
+    compiled = torch.compile(job.origin.module(), dynamic=False)
     tensors = map(torch.tensor, job.inputs.values())
     return Built(partial(compiled, *tensors), None, partial(tree_map, torch.Tensor.numpy))
 
@@ -144,13 +148,15 @@ def _inductor(job: Job) -> Built:
 def _xla(job: Job) -> Built:
     import jax
 
-    compiled = jax.jit(WORKLOADS[str(job.workload)]().bound(jax_functions()))
+    assert isinstance(job.origin, BuiltIn)
+    compiled = jax.jit(job.origin.make().bound(jax_functions()))
     arrays = [jax.numpy.array(array) for array in job.inputs.values()]
     return Built(lambda: jax.block_until_ready(compiled(*arrays)))
 
 
 def _limit(job: Job) -> Built:
-    workload = WORKLOADS[str(job.workload)]()
+    assert isinstance(job.origin, BuiltIn)
+    workload = job.origin.make()
     bytes_read = sum(array.nbytes for array in (*workload.inputs.values(), *workload.weights))
     outputs = (output.type.tensor_type.shape.dim for output in onnx.load(job.path).graph.output)
     bytes_written = sum(4 * math.prod(dim.dim_value for dim in dims) for dims in outputs)
@@ -161,8 +167,8 @@ OURS, STOCK, LIMIT = "apollo", "stock", "limit"
 PEERS = (
     Engine("onnxruntime", "onnxruntime", _onnx_runtime),
     Engine("openvino", "openvino", _openvino),
-    Engine("inductor", "torch", _inductor, reads_onnx=False),
-    Engine("xla", "jax", _xla, reads_onnx=False),
+    Engine("inductor", "torch", _inductor, (BuiltIn, HubModel)),
+    Engine("xla", "jax", _xla, (BuiltIn,)),
 )
 LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (1, 2)]
 _ALL = (
@@ -170,15 +176,15 @@ _ALL = (
     *LOWER_LAYERS,
     Engine(STOCK, "tvm", _stock_tvm),
     *PEERS,
-    Engine(LIMIT, "tvm", _limit, reads_onnx=False),
+    Engine(LIMIT, "tvm", _limit, (BuiltIn,)),
 )
 ENGINES = {engine.name: engine for engine in _ALL}
-HUB_PEERS = ("onnxruntime", "openvino", "inductor")
-"""Those that can run a published model."""
 
 
 def reference_outputs(job: Job) -> Sequence[np.ndarray]:
-    """What a user's model should give: by ONNX Runtime, or else by ONNX's own slow evaluator."""
+    """For a user's file by ONNX Runtime, or else by ONNX's own slow evaluator."""
+    if job.origin:
+        return job.origin.reference(job.inputs)
     try:
         if ENGINES["onnxruntime"].installed:
             return _onnx_runtime(job).outputs()

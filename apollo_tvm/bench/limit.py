@@ -10,13 +10,13 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.codegen.build import build_kernel
-from apollo_tvm.codegen.lanes import lane_axis
-from apollo_tvm.codegen.vector_writer import VectorWriter
 from apollo_tvm.codegen.writer import Storage, Writer
-from apollo_tvm.hardware import Cpu, describe, resolve_target
 from apollo_tvm.mdh.form import store
 from apollo_tvm.runtime.threads import use_all_cores
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
+from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
+from apollo_tvm.targets.cpu.hardware import Cpu
 from relay_passes.expr.index import Index, as_index
 from relay_passes.expr.scalar import Buffer, combine, constant, fma, load
 
@@ -25,9 +25,8 @@ CHAINS = 12  # of FMAs, enough to fill two ports
 
 def limit_kernel(bytes_read: int, bytes_written: int, flops: int) -> Callable[[], object]:
     """With `flops`, that many at peak rate; otherwise the bytes, streamed from aligned arrays."""
-    target = resolve_target("cpu")
-    cpu = describe(target)
-    assert isinstance(cpu, Cpu)
+    target = target_of("cpu")
+    cpu = target.hardware
     sizes = [max(count // 4, CHAINS * cpu.lanes * cpu.cores) for count in (bytes_read, bytes_written)]
     source, sink = (Buffer(name, "float32", as_index(n)) for name, n in zip("ab", sizes, strict=True))
     writer = VectorWriter({})
@@ -39,7 +38,7 @@ def limit_kernel(bytes_read: int, bytes_written: int, flops: int) -> Callable[[]
         else:
             _stream(writer, source, sink, core, cpu)
     function = tirx.PrimFunc([writer.storage[b].buffer for b in (source, sink)], writer.finish())
-    kernel = build_kernel(function.with_attr("global_symbol", "limit"), target)["limit"]
+    kernel = target.build_kernel(function.with_attr("global_symbol", "limit"))["limit"]
     arrays = [tvm.runtime.tensor(np.ones(size, np.float32)) for size in sizes]
     use_all_cores()
     return lambda: kernel(*arrays)

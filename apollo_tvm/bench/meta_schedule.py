@@ -23,8 +23,8 @@ from tvm.s_tir.meta_schedule.builder import BuilderResult, PyBuilder
 from tvm.s_tir.meta_schedule.runner import PyRunner, PyRunnerFuture, RunnerResult
 from tvm.target import Target
 
-from apollo_tvm.hardware import core_count, resolve_target
-from apollo_tvm.runtime.threads import use_all_cores
+from apollo_tvm.runtime.threads import core_count, use_all_cores
+from apollo_tvm.targets.cpu.target import CpuTarget
 
 _OTHER_HARDWARE = ("cuda", "rocm", "hexagon", "riscv_cpu", "arm_cpu")
 
@@ -32,7 +32,7 @@ _OTHER_HARDWARE = ("cuda", "rocm", "hexagon", "riscv_cpu", "arm_cpu")
 def tuned_by_meta_schedule(module: tvm.IRModule, trials: int) -> Any:
     for name in _OTHER_HARDWARE:
         sys.modules.setdefault(f"tvm.s_tir.tensor_intrin.{name}", types.ModuleType(name))
-    target = Target({**resolve_target("cpu").export(), "num-cores": core_count()})
+    target = Target({**CpuTarget.spec_of().export(), "num-cores": core_count()})
     with target:
         module = relax.get_pipeline("zero")(relax.transform.DecomposeOpsForInference()(module))
     kernels = max(len(module.functions) - 1, 1)

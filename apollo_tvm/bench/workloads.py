@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from apollo_tvm.bench.arrays import EPSILON, Array, Functions, float64_functions
+from apollo_tvm.bench.arrays import EPSILON, Array, Functions, float64_functions, torch_functions
 
 if TYPE_CHECKING:
     import onnx
@@ -37,6 +37,19 @@ class Workload:
     def reference(self) -> Sequence[np.ndarray]:
         wide = (array.astype(float) if array.dtype.kind == "f" else array for array in self.inputs.values())
         return self.bound(float64_functions())(*wide)
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    """A workload that another process can make again."""
+
+    make: Callable[[], Workload]
+
+    def module(self) -> Callable[..., Sequence[Array]]:
+        return self.make().bound(torch_functions())
+
+    def reference(self, inputs: Arrays) -> Sequence[np.ndarray]:
+        return replace(self.make(), inputs=inputs).reference()
 
 
 def _normal(**shapes: Sequence[int]) -> Arrays:

@@ -13,13 +13,15 @@ import onnx
 import typer
 from rich.text import Text
 
-from apollo_tvm.bench.engines import ENGINES, HUB_PEERS, LOWER_LAYERS, OURS, STOCK, Job, reference_outputs
-from apollo_tvm.bench.hub import HUB_MODELS
+from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, reference_outputs
+from apollo_tvm.bench.hub import HUB_MODELS, HubModel
 from apollo_tvm.bench.measure import Measurement, measure
 from apollo_tvm.bench.tables import beside_stock, model_table, suite_table
-from apollo_tvm.bench.workloads import SUBGRAPHS, WORKLOADS
+from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
+from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.errors import InputError
+from apollo_tvm.targets import KINDS
 
 ALL_PUBLISHED = "models"
 
@@ -43,6 +45,10 @@ def bench(
     ablation: Annotated[
         bool, typer.Option("--ablation", help="Compare with our own layers=1 and layers=2.")
     ] = False,
+    keep_open: Annotated[
+        bool,
+        typer.Option("--open", help="Compile ours with open dimensions, and use the shapes only to run."),
+    ] = False,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, help="The length of a turn.")] = 0.3,
     json_file: Annotated[
@@ -50,15 +56,15 @@ def bench(
     ] = None,
 ) -> None:
     """Check and time apollo-tvm beside stock TVM and each installed peer."""
-    if target is options.Device.CUDA:
+    if not KINDS[target.value].on_host:
         raise InputError("bench times the CPU only; for CUDA, use the bundle: scripts/pack_gpu_bundle.py")
     options.check_destination(json_file)
     names = _engines(against, ablation)
     rows = {}
     for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
         # Stock TVM takes minutes on a whole model, so it runs only when asked for.
-        chosen = [name for name in names if name != STOCK or against or not _is_published(model)]
-        rows[model] = measure_model(model, inputs, shape, chosen, rounds, seconds)
+        chosen = [name for name in names if name != STOCK or against or not _published(model)]
+        rows[model] = measure_model(model, inputs, shape, chosen, rounds, seconds, keep_open)
     table = suite_table(rows) if len(rows) > 1 else model_table(*rows.values())
     screen = options.console()
     screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
@@ -82,8 +88,8 @@ def _expanded(model: str) -> list[str]:
     return list(HUB_MODELS) if model == ALL_PUBLISHED and not Path(model).is_file() else [model]
 
 
-def _is_published(model: str) -> bool:
-    return model in HUB_MODELS and not Path(model).is_file()
+def _published(model: str) -> HubModel | None:
+    return None if Path(model).is_file() else HUB_MODELS.get(model)
 
 
 def _engines(against: str | None, ablation: bool) -> list[str]:
@@ -107,6 +113,7 @@ def measure_model(
     names: Sequence[str],
     rounds: int,
     seconds: float,
+    keep_open: bool = False,
 ) -> dict[str, Measurement]:
     progress = options.console(stderr=True)
     with tempfile.TemporaryDirectory() as folder, progress.status(Text(model)) as status:
@@ -116,22 +123,20 @@ def measure_model(
             if not progress.is_terminal and "round" not in step:
                 progress.print(f"{model}: {step}")
 
-        if _is_published(model):
+        if published := _published(model):
             announce("exporting")
-            published = HUB_MODELS[model]
             path = published.onnx_file()
-            given = options.open_model(str(path), inputs, shapes)[2] if inputs or shapes else None
-            job = Job(path, given or published.inputs(), model)
-            names = [name for name in names if ENGINES[name].reads_onnx or name in HUB_PEERS]
-            return measure(job, names, published.reference(job.inputs), rounds, seconds, announce)
-        proto, signature, given = options.open_model(model, inputs, shapes)
-        arrays = options.made_up_inputs(signature) if given is None else given
-        if options.is_workload(model):
-            job = Job(Path(folder) / "model.onnx", arrays, model)
-            onnx.save(proto, job.path)
-            expected = replace(WORKLOADS[model](), inputs=arrays).reference()
+            given = open_model(str(path), inputs, shapes)[2] if inputs or shapes else None
+            job = Job(path, given or published.inputs(), published)
         else:
-            job = Job(Path(model), arrays)
-            names = [name for name in names if ENGINES[name].reads_onnx]
-            expected = reference_outputs(job)
-        return measure(job, names, expected, rounds, seconds, announce)
+            proto, signature, given = open_model(model, inputs, shapes)
+            job = Job(
+                Path(model), options.made_up_inputs(signature) if given is None else given, built_in(model)
+            )
+            if job.origin:
+                job = replace(job, path=Path(folder, "model.onnx"))
+                onnx.save(proto, job.path)
+        able = [name for name in names if ENGINES[name].runs(job.origin)]
+        return measure(
+            replace(job, keep_open=keep_open), able, reference_outputs(job), rounds, seconds, announce
+        )

@@ -6,7 +6,6 @@ import importlib.util
 import statistics
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,15 +22,15 @@ from tvm.relax.frontend.onnx import from_onnx
 from apollo_tvm.bench.engines import OURS, PEERS, Job, reference_outputs
 from apollo_tvm.bench.measure import Measurement, check_outputs
 from apollo_tvm.bench.tables import beside_stock
-from apollo_tvm.bench.workloads import WORKLOADS
 from apollo_tvm.cli import options
 from apollo_tvm.cli.bench import measure_model
+from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.cli.tune import tune
-from apollo_tvm.compiler import compile
+from apollo_tvm.compiler.entries import compile
 from apollo_tvm.errors import InputError, ModelError
-from apollo_tvm.hardware import resolve_target
 from apollo_tvm.runtime.arrays import from_tvm
 from apollo_tvm.runtime.threads import use_all_cores
+from apollo_tvm.targets.cpu.target import CpuTarget
 from apollo_tvm.tuning.side_by_side import side_by_side
 
 SECONDS = 5
@@ -55,7 +54,7 @@ def compare(
     if importlib.util.find_spec("matplotlib") is None:
         raise InputError("plotting needs matplotlib: pip install 'apollo-tvm[plot]'")
     times, beside_peers = {}, []
-    peers = [OURS, *(peer.name for peer in PEERS if peer.installed and peer.reads_onnx)]
+    peers = [OURS, *(peer.name for peer in PEERS if peer.installed and peer.runs(None))]
     with tempfile.TemporaryDirectory() as folder:
         log = tuning_log or (Path(folder, "log.jsonl") if budget else None)
         for model in models:
@@ -72,7 +71,7 @@ def compare(
 def _times(
     model: str, inputs: Path | None, shapes: Sequence[str] | None, trials: int, log: Path | None
 ) -> dict[str, float]:
-    proto, signature, given = options.open_model(model, inputs, shapes)
+    proto, signature, given = open_model(model, inputs, shapes)
     arrays = options.made_up_inputs(signature) if given is None else given
     calls = {"stock TVM": _stock(proto, arrays, 0)}
     if trials:
@@ -80,8 +79,7 @@ def _times(
     for name, applied in [("apollo-tvm", None), ("apollo-tvm, tuned", log)][: 2 if log else 1]:
         ours = compile(proto, arrays, tuning_log=applied)
         calls[name] = lambda ours=ours: ours(**arrays)  # type: ignore[misc]
-    workload = replace(WORKLOADS[model](), inputs=arrays) if options.is_workload(model) else None
-    expected = workload.reference() if workload else reference_outputs(Job(Path(model), arrays))
+    expected = reference_outputs(Job(Path(model), arrays, built_in(model)))
     for name, call in calls.items():
         results, outcome = call(), Measurement()
         check_outputs(results if isinstance(results, tuple) else [results], expected, outcome)
@@ -94,7 +92,7 @@ def _stock(proto: onnx.ModelProto, arrays: options.Arrays, trials: int) -> Calla
     """Its inputs are copied into TVM's aligned tensors beforehand, and not in the timed call."""
     module, target = (
         from_onnx(proto, {name: list(x.shape) for name, x in arrays.items()}),
-        resolve_target("cpu"),
+        CpuTarget.spec_of(),
     )
     if trials:
         from apollo_tvm.bench.meta_schedule import tuned_by_meta_schedule  # slow to import

@@ -8,11 +8,13 @@ from typing import Annotated
 
 import typer
 
-from apollo_tvm import compiler
+from apollo_tvm.build.link import require_linker
 from apollo_tvm.cli import options
+from apollo_tvm.cli.models import source_to_compile
+from apollo_tvm.compiler import entries
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.text import summary
-from apollo_tvm.runtime.library import require_linker
+from apollo_tvm.targets import spec_of_flags
 
 
 def compile(
@@ -36,13 +38,13 @@ def compile(
         each and Path(each).exists() and output.samefile(each) for each in (model, inputs)
     ):
         raise InputError(f"cannot write {output}: it is an input of this command")
-    chosen = options.choose_target(target, arch, atomics, cpu)
+    chosen = spec_of_flags(target.value, arch, cpu, atomics)
     folder = options.choose_cache(cache, no_cache)
     require_linker()
     start = time.perf_counter()
-    source, _, arrays = options.source_to_compile(model, inputs, shape)
+    source, _, arrays = source_to_compile(model, inputs, shape)
     with options.console(stderr=True).status("compiling"):
-        compiled = compiler.compile(
+        compiled = entries.compile(
             source,
             arrays,
             chosen,

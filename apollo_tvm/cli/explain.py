@@ -7,21 +7,22 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-import tvm
 import typer
 
+from apollo_tvm.build.program import model_to_watch
 from apollo_tvm.cli import options
-from apollo_tvm.codegen.build import KERNEL, build_kernel
-from apollo_tvm.compiler import build, to_relax
-from apollo_tvm.cost.records import read_tuning
+from apollo_tvm.cli.models import open_model
+from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.page import render_page
 from apollo_tvm.explain.profile import profile as time_kernels
 from apollo_tvm.explain.text import render_text
-from apollo_tvm.passes import fusion_passes, run_passes
-from apollo_tvm.plan.report import Plan
-from apollo_tvm.runtime.machine import require_gpu
-from apollo_tvm.runtime.requirements import Requirements
+from apollo_tvm.frontend.sizes.requirements import requirements_of
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
+from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.targets import spec_of_flags, target_of
+from apollo_tvm.targets.target import KERNEL
 
 
 class Language(str, enum.Enum):
@@ -29,12 +30,6 @@ class Language(str, enum.Enum):
     LLVM = "llvm"
     ASM = "asm"
     CUDA = "cuda"
-
-
-_LANGUAGES = {
-    options.Device.CPU: (Language.TIR, Language.LLVM, Language.ASM),
-    options.Device.CUDA: (Language.TIR, Language.CUDA),
-}
 
 
 def explain(
@@ -58,30 +53,30 @@ def explain(
 ) -> None:
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
     options.check_destination(html)
-    chosen = options.choose_target(target, arch, atomics)
-    if language not in _LANGUAGES[target]:
-        suitable = ", ".join(each.value for each in _LANGUAGES[target])
+    settings = Options(layers, atomics, tuning_log=tuning_log)
+    chosen = target_of(spec_of_flags(target.value, arch, atomics=atomics), settings)
+    if language.value not in (suitable := ("tir", *chosen.languages)):
         raise InputError(
-            f"--target {target.value} has no --language {language.value}; choose from {suitable}"
+            f"--target {target.value} has no --language {language.value}; choose from {', '.join(suitable)}"
         )
-    if profile and target is options.Device.CUDA:
-        require_gpu()
-    proto, signature, arrays = options.open_model(model, inputs, shape)
+    if profile:
+        chosen.require_here()
+    proto, signature, arrays = open_model(model, inputs, shape)
     if profile and arrays is None:
         arrays = options.made_up_inputs(signature)
     with options.console(stderr=True).status("compiling"):
         module, signature = to_relax(proto, arrays, options.parse_shapes(shape))
-        fused = run_passes(
-            fusion_passes(chosen, layers, atomics, None, read_tuning(tuning_log)), module, chosen
-        )
+        fused = fuse(module, chosen, settings)
         plan = Plan.of(fused)
         seconds = None
         if profile:
-            seconds = time_kernels(build(fused, signature, Requirements.of(module), chosen), arrays or {})
+            seconds = time_kernels(
+                model_to_watch(fused, signature, requirements_of(module), chosen), arrays or {}
+            )
         sources = {}
         for name, function in fused.functions_items() if source else ():
             if language is not Language.TIR and KERNEL in function.attrs:
-                sources[name.name_hint] = _code(build_kernel(function, chosen), language)
+                sources[name.name_hint] = chosen.source(function, language.value)
             elif name.name_hint != "main":
                 sources[name.name_hint] = function.script()
     if html is not None:
@@ -93,9 +88,3 @@ def explain(
         typer.echo(json.dumps(data | ({"sources": sources} if source else {}), indent=1))
     else:
         typer.echo(f"wrote {html}" if html else render_text(plan, seconds, sources))
-
-
-def _code(kernel: tvm.runtime.Module, language: Language) -> str:
-    if language is Language.CUDA:
-        return "\n".join(device.inspect_source("cuda") for device in kernel.imports)
-    return str(kernel.inspect_source("ll" if language is Language.LLVM else "asm"))

@@ -1,4 +1,4 @@
-"""The options that the commands share, and the model and inputs that they name."""
+"""The options that the commands share, and the inputs that they name."""
 
 from __future__ import annotations
 
@@ -10,17 +10,11 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import onnx
 import typer
 from rich.console import Console
-from tvm.target import Target, codegen
 
 from apollo_tvm.bench.workloads import WORKLOADS
 from apollo_tvm.errors import InputError
-from apollo_tvm.frontend.onnx_checks import check_model
-from apollo_tvm.frontend.onnx_file import load_onnx, onnx_signature
-from apollo_tvm.hardware import cuda_target, resolve_target
-from apollo_tvm.limits import check_shape
 from apollo_tvm.runtime.signature import Input, Signature, format_shape
 
 
@@ -74,54 +68,10 @@ def console(stderr: bool = False) -> Console:
     return screen
 
 
-def choose_target(device: Device, arch: str | None, atomics: bool = False, cpu: str | None = None) -> Target:
-    if device is Device.CPU and (arch is not None or atomics):
-        raise InputError(f"{'--atomics' if atomics else '--arch'} needs --target cuda")
-    if cpu is not None:
-        return _named_cpu(cpu, device)
-    if arch is None:
-        return resolve_target(device.value)
-    try:
-        return cuda_target(arch)
-    except ValueError as error:
-        raise InputError(str(error)) from error
-
-
-def _named_cpu(name: str, device: Device) -> Target:
-    if device is not Device.CPU:
-        raise InputError("--cpu needs --target cpu")
-    known = codegen.llvm_get_cpu_archlist(resolve_target("cpu"))
-    if name not in known:
-        raise InputError(f"unknown CPU {name!r}; choose from {', '.join(known)}")
-    return Target({"kind": "llvm", "mcpu": name})
-
-
 def choose_cache(folder: Path | None, no_cache: bool) -> Path | bool:
     if folder is not None and no_cache:
         raise InputError("give --cache or --no-cache, not both")
     return folder or not no_cache
-
-
-def is_workload(model: str) -> bool:
-    return model in WORKLOADS and not Path(model).is_file()
-
-
-def open_model(
-    model: str, inputs: Path | None, shapes: Sequence[str] | None
-) -> tuple[onnx.ModelProto, Signature, Arrays | None]:
-    """The model, its signature with the given shapes filled in, and the given inputs."""
-    workload = WORKLOADS[model]() if is_workload(model) else None
-    proto = workload.to_onnx() if workload else load_onnx(model)
-    check_model(proto)
-    return proto, *fit_inputs(onnx_signature(proto), inputs, shapes, workload.inputs if workload else None)
-
-
-def source_to_compile(
-    model: str, inputs: Path | None, shapes: Sequence[str] | None
-) -> tuple[str | onnx.ModelProto, Signature, Arrays | None]:
-    """As `open_model`, but a file stays a path, so that the compiler can let go of its weights."""
-    proto, signature, arrays = open_model(model, inputs, shapes)
-    return proto if is_workload(model) else model, signature, arrays
 
 
 def parse_shapes(shapes: Sequence[str] | None) -> dict[str, list[int]]:
@@ -133,8 +83,6 @@ def fit_inputs(
 ) -> tuple[Signature, Arrays | None]:
     arrays = _read_arrays(inputs, signature) if inputs else default
     signature = signature.fixed(arrays, parse_shapes(shapes))
-    for each in signature.inputs:
-        check_shape(each.name, each.shape or ())
     if arrays is not None:
         arrays = {e.name: a for e, a in zip(signature.inputs, signature.ordered((), arrays), strict=True)}
         for expected in signature.inputs:
@@ -146,13 +94,15 @@ def fit_inputs(
 def made_up_inputs(signature: Signature) -> Arrays:
     """Floats are normal. Integers are ones, which serve as token ids and as masks."""
     generator = np.random.default_rng(0)
-    return {
-        each.name: np.asarray(
-            generator.normal(size=_fixed(each)) if "float" in each.dtype else np.ones(_fixed(each)),
-            each.dtype,
-        )
-        for each in signature.inputs
-    }
+    arrays = {}
+    for each in signature.inputs:
+        shape = _fixed(each)
+        try:
+            values = generator.normal(size=shape) if "float" in each.dtype else np.ones(shape)
+        except ValueError as error:
+            raise InputError(f"cannot make up input {each.name!r}: {error}") from error
+        arrays[each.name] = np.asarray(values, each.dtype)
+    return arrays
 
 
 def check_destination(path: Path | None) -> None:

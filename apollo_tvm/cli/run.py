@@ -11,13 +11,11 @@ import numpy as np
 import typer
 
 from apollo_tvm.cli import options
-from apollo_tvm.compiler import compile
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.text import summary
-from apollo_tvm.model import load
-from apollo_tvm.runtime.machine import require_gpu
+from apollo_tvm.runtime.model import load
+from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import format_shape
-from apollo_tvm.storage.model_file import is_saved_model
 
 
 def run(
@@ -38,10 +36,7 @@ def run(
 ) -> None:
     """Compile or load a model, and run it once."""
     options.check_destination(output)
-    chosen = options.choose_target(target, arch, atomics)
     folder = options.choose_cache(cache, no_cache)
-    if target is options.Device.CUDA:
-        require_gpu()
     screen = options.console()
     start = time.perf_counter()
     if saved := Path(model).is_file() and is_saved_model(Path(model)):
@@ -55,7 +50,13 @@ def run(
         signature, given = options.fit_inputs(compiled._program.signature, inputs, shape)
         arrays = options.made_up_inputs(signature) if given is None else given
     else:
-        source, signature, given = options.source_to_compile(model, inputs, shape)
+        from apollo_tvm.cli.models import source_to_compile  # a saved model needs none of these
+        from apollo_tvm.compiler.entries import compile
+        from apollo_tvm.targets import spec_of_flags, target_of
+
+        chosen = spec_of_flags(target.value, arch, atomics=atomics)
+        target_of(chosen).require_here()
+        source, signature, given = source_to_compile(model, inputs, shape)
         arrays = options.made_up_inputs(signature) if given is None else given
         with options.console(stderr=True).status("compiling"):
             compiled = compile(

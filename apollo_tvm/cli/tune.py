@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import tvm
 import typer
@@ -13,25 +13,25 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from apollo_tvm.build.link import require_linker
 from apollo_tvm.cli import options
-from apollo_tvm.compiler import compile, to_relax
+from apollo_tvm.cli.models import source_to_compile
+from apollo_tvm.compiler.entries import compile
 from apollo_tvm.cost.records import read_logs
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.text import summary
-from apollo_tvm.passes import planned_hardware
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
 from apollo_tvm.plan.sizes import typical_sizes
-from apollo_tvm.runtime.library import require_linker
-from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.runtime.threads import thread_count
+from apollo_tvm.targets import spec_of_flags, target_of
 from apollo_tvm.tuning.side_by_side import side_by_side
 from apollo_tvm.tuning.timing import Place, Tracker
+from apollo_tvm.tuning.tuner import Outcome, Tuner, sites_of
 from apollo_tvm.tuning.workers import Worker, server_count
 from relay_passes.bindings import known_shape
 from relay_passes.expr.parse import Parser
-
-if TYPE_CHECKING:
-    from apollo_tvm.tuning.tuner import Outcome
 
 CHECK_SECONDS = 4  # for timing the whole model, tuned and not
 
@@ -54,19 +54,18 @@ def tune(
     time_limit: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="For one candidate.")] = 20,
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
-    from apollo_tvm.tuning.tuner import Tuner, sites_of  # xgboost is slow to import
-
     start = time.monotonic()
     options.check_destination(log)
     if log.exists():
         read_logs(log)  # damage is reported before the long work
-    chosen, tracker = options.choose_target(target, arch, cpu=cpu), _tracker(rpc, key)
+    settings, tracker = Options(layers, threads=threads), _tracker(rpc, key)
+    chosen = target_of(spec_of_flags(target.value, arch, cpu), settings)
     if tracker is None:
-        Machine.of(chosen).require()
+        chosen.require_here()
     require_linker()
-    place = Place(thread_count(threads), chosen.attrs.get("arch"), tracker)
+    place = Place(thread_count(threads), chosen.name, chosen.on_host, tracker)
     workers = [Worker(place, time_limit) for _ in range(server_count(tracker) if tracker else 1)]
-    source, signature, arrays = options.source_to_compile(model, inputs, shape)
+    source, signature, arrays = source_to_compile(model, inputs, shape)
     shapes, screen, progress = options.parse_shapes(shape), options.console(), options.console(stderr=True)
 
     with progress.status("planning") as status:
@@ -77,16 +76,16 @@ def tune(
 
         def compiled(tuning_log: Path | None) -> Any:
             return compile(
-                source, arrays, chosen, layers, shapes=shapes, threads=threads, tuning_log=tuning_log
+                source, arrays, chosen.spec, layers, shapes=shapes, threads=threads, tuning_log=tuning_log
             )
 
         module = to_relax(source, arrays, shapes)[0]
         examples = arrays or options.made_up_inputs(_with_typical_sizes(signature, module))
-        sites = sites_of(module, chosen, layers, threads)
+        sites = sites_of(module, chosen, settings)
         del module
         plain = None if tracker else _tried_once(compiled(None), examples, arrays is None)
         checking = 0 if tracker else time.monotonic() - start + CHECK_SECONDS
-        tuner = Tuner(sites, Path(model).stem, chosen, planned_hardware(chosen, threads=threads), log)
+        tuner = Tuner(sites, Path(model).stem, chosen, log)
         try:
             outcomes = tuner.run(workers, start + budget - checking, report)
         except KeyboardInterrupt:

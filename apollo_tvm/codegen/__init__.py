@@ -1,1 +1,1 @@
-"""From scheduled stages to TIR, and from TIR to machine code."""
+"""Writing TIR, as far as all targets do it alike."""

@@ -1,1 +1,1 @@
-"""How long a kernel will take."""
+"""What a cost model is, and the logs that it learns from."""

@@ -7,6 +7,8 @@ from typing import Protocol
 
 from apollo_tvm.schedule.layout import TileGroup
 
+SHORTLIST = 20  # of the prior's best tiles; the rest are not worth correcting, nor measuring
+
 
 class CostModel(Protocol):
     @property

@@ -9,7 +9,7 @@ from string import Template
 
 from apollo_tvm.explain.folding import Run, fold_repeats
 from apollo_tvm.explain.text import Times, facts, headline, summary
-from apollo_tvm.plan.report import Kernel, Plan
+from apollo_tvm.runtime.plan import Kernel, Plan
 
 COLUMNS, CELL_WIDTH, CELL_HEIGHT, NODE_WIDTH, NODE_HEIGHT = 10, 94, 42, 80, 22
 LEFT, HEADER, GAP = 90, 40, 16

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from apollo_tvm.model import Model
+from apollo_tvm.runtime.model import Model
 
 SECONDS = 1.0
 LEAST_RUNS = 5

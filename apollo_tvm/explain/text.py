@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from rich.filesize import decimal
 
-from apollo_tvm.plan.report import HIT, Kernel, Plan
+from apollo_tvm.runtime.plan import HIT, Kernel, Plan
 
 Times = Sequence[float | None] | None
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from apollo_tvm.hardware import Gpu, Hardware
 from apollo_tvm.mdh.canonical import Form, canonical, form_of, memory_order
 from apollo_tvm.mdh.contraction import Contraction, find_contraction
 from apollo_tvm.mdh.form import AtomicAdd, Mdh, store
@@ -18,33 +18,41 @@ WIDE_OUTPUT = 1 << 13  # columns that are enough to share among cores or blocks
 
 
 @dataclass(frozen=True)
-class _Rule:
+class Reduction:
+    form: Form
+    iterations: int
+    outputs: int
+    outer: int
+    """The points of the kept axes that lie outside all reduced ones."""
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    has_few_outputs: Callable[[Reduction], bool]
+    """Too few to keep the machine busy."""
     lanes: int
     """Accumulators along a contiguous axis."""
     block_iterations: int
     shortest_block: int
     """Points folded into one partial result."""
+    depth: int | None = None
+    """Of a matmul's partial sums, if matmuls are split."""
+    atomics: bool = False
 
 
-_CPU = _Rule(lanes=64, block_iterations=1 << 15, shortest_block=32)
-_GPU = _Rule(lanes=256, block_iterations=1 << 14, shortest_block=16)
-_GPU_DEPTH = 1024  # of a matmul's partial sums
-
-
-def split_reduction(mdh: Mdh, name: str, hardware: Hardware) -> list[Mdh]:
+def split_reduction(mdh: Mdh, name: str, rule: SplitRule) -> list[Mdh]:
     """The steps of `mdh`: itself, unless it has few outputs or its sums are very long."""
-    on_gpu = isinstance(hardware, Gpu)
-    if on_gpu and (roles := find_contraction(mdh)):
-        return _split_depth(roles, name, hardware)
-    block = _block(mdh, on_gpu)
+    if rule.depth and (roles := find_contraction(mdh)):
+        return _split_depth(roles, name, rule, rule.depth)
+    block = _block(mdh, rule)
     if block is None:
         return [mdh]
     axis, length = block
     first = replace(mdh, block=block)
-    if isinstance(hardware, Gpu) and hardware.atomics and all(map(_adds_atomically, mdh.folds)):
+    if rule.atomics and all(map(_adds_atomically, mdh.folds)):
         return _atomic_steps(first, name)
     first, second = _two_steps(first, mdh.kept, axis.index // length, axis.extent.ceildiv(length), name)
-    return [first, *split_reduction(second, name + "s", hardware)]
+    return [first, *split_reduction(second, name + "s", rule)]
 
 
 def _two_steps(mdh: Mdh, kept: tuple[Axis, ...], part: Index, parts: Index, name: str) -> tuple[Mdh, Mdh]:
@@ -77,14 +85,14 @@ def _atomic_steps(mdh: Mdh, name: str) -> list[Mdh]:
     return [first, canonical(second)] if rest.stores else [first]
 
 
-def _split_depth(roles: Contraction, name: str, hardware: Hardware) -> list[Mdh]:
+def _split_depth(roles: Contraction, name: str, rule: SplitRule, shortest: int) -> list[Mdh]:
     """A deep matmul with few results becomes a batch of shallower ones, and their sum."""
     mdh = roles.mdh
     results = product(axis.extent for axis in mdh.kept).hint
     depth = product(axis.extent for axis in mdh.reduced).hint
-    if depth < (4 if results <= 16 * WIDE_OUTPUT else 32) * _GPU_DEPTH:
+    if depth < (4 if results <= 16 * WIDE_OUTPUT else 32) * shortest:
         return [mdh]
-    length = _GPU_DEPTH * (1 if results <= 16 * WIDE_OUTPUT else 16)
+    length = shortest * (1 if results <= 16 * WIDE_OUTPUT else 16)
     mdh, whole = mdh.merged(mdh.reduced, "depth")
     part, within = Axis("part", whole.extent.ceildiv(length)), Axis("within", as_index(length))
     at = part.index * length + within.index
@@ -95,11 +103,11 @@ def _split_depth(roles: Contraction, name: str, hardware: Hardware) -> list[Mdh]
         (part, *mdh.kept), (within,), mdh.substituted({mdh.folds[0]: Fold("add", left * right)}).stores
     )
     first, second = _two_steps(batch, mdh.kept, part.index, part.extent, name)
-    return [first, *split_reduction(second, name + "s", hardware)]
+    return [first, *split_reduction(second, name + "s", rule)]
 
 
-def _block(mdh: Mdh, on_gpu: bool) -> tuple[Axis, int] | None:
-    form, rule = form_of(mdh), _GPU if on_gpu else _CPU
+def _block(mdh: Mdh, rule: SplitRule) -> tuple[Axis, int] | None:
+    form = form_of(mdh)
     if form not in (Form.ALL_REDUCE, Form.X_REDUCE, Form.Y_REDUCE) or mdh.iterations == 0:
         return None
     order = memory_order(mdh)
@@ -107,12 +115,7 @@ def _block(mdh: Mdh, on_gpu: bool) -> tuple[Axis, int] | None:
     outer = product(axis.extent for axis in order[: order.index(mdh.reduced[0])]).hint
     folded = mdh.iterations // outputs
     chain = folded if form is Form.Y_REDUCE else folded // min(rule.lanes, mdh.reduced[-1].extent.hint)
-    if not on_gpu:  # below so many iterations, a second launch costs more than it can gain
-        few = outer < 4 and outputs // outer < WIDE_OUTPUT and mdh.iterations >= 1 << 17
-    elif form is Form.Y_REDUCE:
-        few = outputs < WIDE_OUTPUT and folded >= 512 and mdh.iterations >= 1 << 18
-    else:
-        few = outputs < 64 and folded > 1 << 15
+    few = rule.has_few_outputs(Reduction(form, mdh.iterations, outputs, outer))
     if not few and (chain <= LONGEST_CHAIN or all(fold.op != "add" for fold in mdh.folds)):
         return None
     axis = max(mdh.reduced, key=lambda axis: min(axis.extent.hint, 16))

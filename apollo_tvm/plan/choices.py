@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Tuning
-from apollo_tvm.hardware import Hardware, Parameters
 from apollo_tvm.mdh.structure import structure_key
-from apollo_tvm.plan.report import HIT
+from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group, Stitcher
 from apollo_tvm.plan.tiler import Loop
-from apollo_tvm.schedule.layout import TileGroup
+from apollo_tvm.runtime.plan import HIT
+from apollo_tvm.schedule.layout import Parameters, TileGroup
 from relay_passes.refusal import Refusal
 
 Choice = tuple[TileGroup, ...]

@@ -13,11 +13,10 @@ from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.traffic import bytes_moved
 from apollo_tvm.mdh.canonical import Form, form_of
 from apollo_tvm.mdh.notation import notation
-from apollo_tvm.plan.report import HIT, Boundary, Kernel, Operator, StageReport
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group
-from apollo_tvm.schedule.cpu.scatter import CpuScatter
-from apollo_tvm.schedule.cuda.scatter import CudaScatter
+from apollo_tvm.runtime.plan import HIT, Boundary, Kernel, Launch, Operator, StageReport
+from apollo_tvm.schedule.function import ScatterSchedule
 from apollo_tvm.schedule.layout import TiledStage
 from relay_passes.expr.scalar import Buffer, Constant, Weight
 from relay_passes.operations import Tensors, operator_of
@@ -29,6 +28,7 @@ _SCATTER = Refusal("scatter", "a scatter-add finds its rows at run time, so it r
 
 def describe_launch(
     name: str,
+    launch: Launch,
     branches: Sequence[Group],
     refusals: Mapping[tuple[Buffer, Stage], Refusal],
     tensors: Tensors,
@@ -72,6 +72,7 @@ def describe_launch(
     outputs = [buffer for branch in branches for buffer in branch.tiling.outputs]
     return Kernel(
         name=name,
+        launch=launch,
         operators=tuple(dict.fromkeys(operators)),
         stages=tuple(reports),
         rules=tuple(dict.fromkeys(rules)),
@@ -91,7 +92,7 @@ def describe_fallback(module: tvm.IRModule, binding: relax.Binding, why: Refusal
     return Kernel(op, (Operator(name, plain_name(op), inputs),), outputs=(name,), fallback=why.detail)
 
 
-def describe_scatter(name: str, schedule: CpuScatter | CudaScatter, labels: Sequence[str]) -> Kernel:
+def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, labels: Sequence[str]) -> Kernel:
     """`labels` name the kernel's inputs, and then its result."""
     scatter, (*inputs, result) = schedule.scatter, labels
     *data, indices, updates = inputs
@@ -101,13 +102,12 @@ def describe_scatter(name: str, schedule: CpuScatter | CudaScatter, labels: Sequ
         form="scatter-add",
         space=f"i1 < {scatter.count}, i2 < {scatter.columns}",
         mdh=f"{result} = {start}; {result}[{indices}[i1], i2] += {updates}[i1, i2]",
-        tile="any updates, added atomically"
-        if isinstance(schedule, CudaScatter) and schedule.atomic
-        else tile,
+        tile="any updates, added atomically" if schedule.atomic else tile,
     )
     moved = sum(buffer.byte_count for buffer in (*scatter.inputs, scatter.result))
     return Kernel(
         name=name,
+        launch=launch,
         operators=(Operator(result, "scatter_nd", tuple(inputs)),),
         stages=(stage,),
         boundaries=(Boundary(updates, _SCATTER.code, _SCATTER.detail),),

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from apollo_tvm.cost.model import CostModel
-from apollo_tvm.hardware import Gpu, Hardware
+from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.plan.stitching import Group
-from apollo_tvm.schedule.cuda.parameters import block_threads
 from relay_passes.expr.scalar import Buffer
 
 LEAST_GAIN = 0.01  # apart, equal branches share their code and free their inputs sooner
@@ -16,17 +15,13 @@ MAX_STAGES = 64  # LLVM's time grows faster than a function's length
 
 
 def pack(groups: Sequence[Group], hardware: Hardware, cost: CostModel) -> list[list[Group]]:
-    """Launches, in an order in which they can run. Groups of equal depth are independent.
-
-    The branches of a CUDA launch have one block size.
-    """
+    """Launches, in an order in which they can run. Groups of equal depth are independent."""
     depth_of: dict[Buffer, int] = {}
     levels: dict[tuple[int, int], list[Group]] = {}
     for group in groups:
         depth = 1 + max((depth_of.get(buffer, 0) for buffer in group.tiling.inputs), default=0)
         depth_of |= dict.fromkeys(group.tiling.outputs, depth)
-        threads = block_threads(group.tiling) if isinstance(hardware, Gpu) else 1
-        levels.setdefault((depth, threads), []).append(group)
+        levels.setdefault((depth, hardware.tile_threads(group.tiling)), []).append(group)
     return _on_demand(
         [launch for level in sorted(levels) for launch in _launches(levels[level], cost)], groups
     )

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from apollo_tvm.hardware import Hardware
 from apollo_tvm.mdh.derive import derive
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.split import split_reduction
+from apollo_tvm.plan.hardware import Hardware
 from relay_passes.micrograph import MicroGraph
 
 
@@ -25,7 +25,7 @@ def stages_of(graphs: Sequence[MicroGraph], hardware: Hardware) -> list[Stage]:
         (mdh, graph)
         for graph in graphs
         for mdh in split_reduction(
-            derive(graph.operations, graph.outputs), f"{graph.outputs[0].name}_partial", hardware
+            derive(graph.operations, graph.outputs), f"{graph.outputs[0].name}_partial", hardware.split_rule
         )
     ]
     return [Stage(number, mdh, graph) for number, (mdh, graph) in enumerate(steps)]

@@ -9,12 +9,10 @@ from functools import cache, cached_property
 from typing import Any
 
 from apollo_tvm.cost.model import CostModel
-from apollo_tvm.hardware import Cpu, Hardware
 from apollo_tvm.mdh.anonymous import Anonymous, anonymous
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.plan.common_tile import common_tilings
-from apollo_tvm.schedule.cpu import parameters as cpu
-from apollo_tvm.schedule.cuda import parameters as cuda
+from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.schedule.layout import TileGroup
 from relay_passes.expr.scalar import Buffer
 from relay_passes.refusal import Refusal
@@ -59,19 +57,17 @@ class Tiler:
             for group in self._tilings(stages, outputs, every)
             if len(stages) == 1 or self._cost.footprint(group) <= hardware.tile_bytes
         ]
-        if not (every and fitting and isinstance(hardware, Cpu)):
+        if not (every and fitting):
             return fitting
-        choices = cpu.parameter_choices(fitting[0], hardware)
+        choices = list(hardware.parameter_choices(fitting[0]))
         return [replace(group, parameters=parameters) for group in fitting for parameters in choices]
 
     def _tilings(self, stages: Sequence[Mdh], outputs: Sequence[Buffer], every: bool) -> list[TileGroup]:
         if len(stages) > 1:
             return [TileGroup(tiled, tuple(outputs)) for tiled in common_tilings(stages)]
-        hardware, (mdh,) = self._hardware, stages
-        alone = (
-            cpu.tilings_alone(mdh, hardware, every) if isinstance(hardware, Cpu) else cuda.tilings_alone(mdh)
-        )
-        return [TileGroup((tiled,), tuple(outputs)) for tiled in alone]
+        return [
+            TileGroup((tiled,), tuple(outputs)) for tiled in self._hardware.tilings_alone(stages[0], every)
+        ]
 
     def _search(self, structure: Anonymous, every: bool) -> tuple[TileGroup, float] | Refusal:
         if fitting := self.loops(structure.stages, structure.outputs, every):

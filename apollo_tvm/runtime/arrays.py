@@ -7,14 +7,13 @@ import sys
 from typing import Any
 
 import numpy as np
-import tvm
-import tvm_ffi
 
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime import native
+from apollo_tvm.runtime.native import ffi
 from apollo_tvm.runtime.signature import Input
 
-_TENSOR = tvm.runtime.Tensor
-_ITEM = tvm.get_global_func("ffi.ArrayGetItem")
+_ITEM = native.function("ffi.ArrayGetItem")
 
 
 def is_torch(value: Any) -> bool:
@@ -61,27 +60,27 @@ class _Writable:
 
 def to_tvm(array: Any) -> Any:
     if 0 in array.shape:  # TVM would object to its strides
-        return tvm.runtime.empty(tuple(array.shape), dtype_name(array))
+        return native.empty(tuple(array.shape), dtype_name(array))
     if is_torch(array):
-        return tvm_ffi.from_dlpack(array.detach().resolve_neg().contiguous())
+        return ffi.from_dlpack(array.detach().resolve_neg().contiguous())
     if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:  # DLPack lacks ml_dtypes
-        return tvm.runtime.tensor(array)
+        return native.copy_from_numpy(array)
     if not array.flags.c_contiguous:
         array = np.ascontiguousarray(array)
-    return tvm_ffi.from_dlpack(array if array.flags.writeable else np.asarray(_Writable(array)))
+    return ffi.from_dlpack(array if array.flags.writeable else np.asarray(_Writable(array)))
 
 
 def from_tvm(value: Any, as_torch: bool) -> Any:
     """The result keeps TVM's memory alive, and returns it to TVM's pool when it is dropped."""
-    if not as_torch and type(value) is _TENSOR:
+    if not as_torch and isinstance(value, ffi.Tensor):
         try:
             return np.from_dlpack(value)
         except (BufferError, RuntimeError):  # on a GPU, or of a type that only ml_dtypes has
-            return value.numpy()
-    if isinstance(value, tvm_ffi.Array):
+            return native.copy_to_numpy(value)
+    if isinstance(value, ffi.Array):
         items = map(_ITEM, itertools.repeat(value), range(len(value)))  # twice as fast as iterating
         return tuple([from_tvm(item, as_torch) for item in items])
-    if isinstance(value, tvm_ffi.Tensor):
+    if isinstance(value, ffi.Tensor):
         return sys.modules["torch"].from_dlpack(value)
     array = np.array(value, np.int64)  # a shape, or one of its dimensions
     return sys.modules["torch"].from_numpy(array) if as_torch else array

@@ -2,46 +2,72 @@
 
 from __future__ import annotations
 
+import ctypes
+import importlib.util
+import re
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
-import tvm
-import tvm_ffi
-from tvm import relax
-
-from apollo_tvm.errors import InputError
+from apollo_tvm.errors import InputError, ModelError, NoGpuError
+from apollo_tvm.runtime import native
 from apollo_tvm.runtime.arrays import from_tvm, is_torch, to_tvm
-from apollo_tvm.runtime.entry import RELEASE
+from apollo_tvm.runtime.native import CPU, ffi
+from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument
 
 KERNEL_ALIGNMENT, FALLBACK_ALIGNMENT = 16, 64
 DEFAULT_STREAM = 0
+_EXISTS, _COMPUTE_VERSION = 0, 4  # TVM's numbers for these attributes of a device
 
-_wait = tvm.get_global_func("runtime.Device_StreamSyncFromTo")
+_finish = native.function("runtime.Device_StreamSync")
+_wait = native.function("runtime.Device_StreamSyncFromTo")
 # These belong to the process, as TVM's memory pool does.
 _launching = threading.RLock()
 _streams_used: dict[int, set[int]] = {}
 
 
+def present_architecture() -> str | None:
+    """Of the first GPU, such as `sm_90`."""
+    _open_cuda_runtime()
+    attribute = partial(native.function("runtime.GetDeviceAttr"), ffi.device("cuda").dlpack_device_type(), 0)
+    return "sm_" + attribute(_COMPUTE_VERSION).replace(".", "") if attribute(_EXISTS) else None
+
+
+def require_gpu(arch: str) -> None:
+    if (present := present_architecture()) is None:
+        raise NoGpuError("cannot run a CUDA model: this machine has no CUDA GPU")
+    if int(re.sub(r"\D", "", present)) < int(re.sub(r"\D", "", arch)):
+        raise ModelError(f"this model was compiled for {arch}, but the GPU is {present}")
+
+
+@cache
+def _open_cuda_runtime() -> None:
+    """It needs libcudart, of which torch's may be the only one."""
+    with suppress(OSError, RuntimeError):
+        native.open_library("tvm_runtime_cuda")
+        return
+    with suppress(OSError, RuntimeError, ImportError):
+        ctypes.CDLL("libcuda.so.1")  # without a driver, torch is not worth importing
+        importlib.import_module("torch")
+        native.open_library("tvm_runtime_cuda")
+
+
 class CudaCaller:
     """Threads take turns to launch, so they share one virtual machine, and its weights, on each GPU."""
 
-    def __init__(
-        self,
-        executable: Callable[[], tvm.runtime.Module],
-        names: Sequence[str],
-        has_fallbacks: bool,
-        instrument: Callable[..., int] | None = None,
-    ) -> None:
-        self._executable, self._names, self._has_fallbacks = executable, names, has_fallbacks
-        self._instrument = instrument
+    def __init__(self, program: Program, instrument: Instrument | None = None) -> None:
+        self._program, self._instrument = program, instrument
+        self._names = [each.name for each in program.signature.inputs]
+        self._has_fallbacks = bool(program.plan.fallbacks)
         self._functions: dict[int, tuple[Any, Any]] = {}
 
-    def watched(self, instrument: Callable[..., int]) -> CudaCaller:
-        return CudaCaller(self._executable, self._names, self._has_fallbacks, instrument)
+    def open(self) -> object:
+        require_gpu(str(self._program.machine.gpu))
+        return self._program.modules
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         """Results stay on the GPU, and may still be in the making, if any input was there."""
@@ -56,15 +82,16 @@ class CudaCaller:
                 finally:
                     release()
         if index is None:
-            device.sync(stream)
+            _finish(device, stream)
             results = _on_host(results)
         return from_tvm(results, any(map(is_torch, arrays)))
 
-    def _start(self, device: tvm.runtime.Device) -> tuple[Any, Any]:
-        machine = relax.VirtualMachine(self._executable(), device)
-        device.sync(DEFAULT_STREAM)  # the weights travel on it
-        if self._instrument is not None:
-            machine.set_instrument(partial(_after_waiting, device, self._instrument))
+    def _start(self, device: Any) -> tuple[Any, Any]:
+        self.open()
+        machine = self._program.start(
+            device, self._instrument and partial(_after_waiting, device, self._instrument)
+        )
+        _finish(device, DEFAULT_STREAM)  # the weights travel on it
         self._functions[device.index] = machine["main"], machine[RELEASE]
         return self._functions[device.index]
 
@@ -81,32 +108,32 @@ class CudaCaller:
                 raise InputError(f"input {name!r} is on {array.device}, but {first[0]!r} is on {first[1]}")
         return first[1].index if first else None
 
-    def _on_device(self, array: Any, device: tvm.runtime.Device) -> Any:
+    def _on_device(self, array: Any, device: Any) -> Any:
         if 0 in array.shape or not (is_torch(array) and array.is_cuda):
-            uploaded = to_tvm(array).copyto(device)
-            device.sync(DEFAULT_STREAM)
+            uploaded = native.copy_to(to_tvm(array), device)
+            _finish(device, DEFAULT_STREAM)
             return uploaded
         array = array.detach().contiguous()
         alignment = FALLBACK_ALIGNMENT if self._has_fallbacks else KERNEL_ALIGNMENT
-        return tvm_ffi.from_dlpack(array.clone() if array.data_ptr() % alignment else array)
+        return ffi.from_dlpack(array.clone() if array.data_ptr() % alignment else array)
 
 
 @contextmanager
-def _current_stream(index: int | None) -> Iterator[tuple[tvm.runtime.Device, int]]:
+def _current_stream(index: int | None) -> Iterator[tuple[Any, int]]:
     """torch's, if torch is using CUDA. TVM changes the current device, so torch's is put back."""
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
-        yield tvm.cuda(), DEFAULT_STREAM
+        yield ffi.device("cuda"), DEFAULT_STREAM
         return
     index = torch.cuda.current_device() if index is None else index
     with torch.cuda.device(index):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a model cannot be captured in a torch CUDA graph: TVM would reuse its memory")
-        yield tvm.cuda(index), torch.cuda.current_stream().cuda_stream
+        yield ffi.device("cuda", index), torch.cuda.current_stream().cuda_stream
 
 
 @contextmanager
-def _ordered(device: tvm.runtime.Device, callers: int, working: int) -> Iterator[None]:
+def _ordered(device: Any, callers: int, working: int) -> Iterator[None]:
     """Launch on `working`, as if on the caller's stream.
 
     TVM's pool knows no streams. What it hands out may be an earlier call's scratch, or a dropped
@@ -117,20 +144,20 @@ def _ordered(device: tvm.runtime.Device, callers: int, working: int) -> Iterator
     for other in used - {working}:
         _wait(device, other, working)
     try:
-        with tvm_ffi.use_raw_stream(device, working):
+        with ffi.use_raw_stream(device, working):
             yield
     finally:
         if working != callers:
             _wait(device, working, callers)
 
 
-def _after_waiting(device: tvm.runtime.Device, instrument: Callable[..., int], *call: Any) -> int:
+def _after_waiting(device: Any, instrument: Instrument, *call: Any) -> int:
     """Launches return at once, so an instrument would otherwise time only the host."""
-    device.sync(tvm_ffi.get_raw_stream(device))
+    _finish(device, ffi.get_raw_stream(device))
     return instrument(*call)
 
 
 def _on_host(value: Any) -> Any:
-    if isinstance(value, tvm_ffi.Array):
-        return tvm_ffi.Array([_on_host(item) for item in value])
-    return value.copyto(tvm.cpu()) if isinstance(value, tvm_ffi.Tensor) else value
+    if isinstance(value, ffi.Array):
+        return ffi.Array([_on_host(item) for item in value])
+    return native.copy_to(value, CPU) if isinstance(value, ffi.Tensor) else value

@@ -1,195 +1,106 @@
-"""What a graph takes for granted about its open dimensions, checked before any kernel runs.
-
-TVM infers `n - 4` for `x[2:-2]` and accepts any symbolic reshape or matmul. Kernels trust those
-shapes, so sizes that break them would read out of bounds.
-"""
+"""What a model needs of its inputs' sizes, checked before any kernel runs."""
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import tvm
-from tvm import relax
-
 from apollo_tvm.errors import InputError
-from apollo_tvm.runtime.indices import IndexRange, index_ranges
-from relay_passes.bindings import known_shape, op_name, packed_name
-from relay_passes.derived_sizes import derived_sizes
-from relay_passes.expr.index import Index, Size, as_index, least, product
-from relay_passes.expr.parse import Unreadable, parse_shape, parse_size
-from relay_passes.expr.term import find, substitute
-from relay_passes.inline import callee_sizes
-from relay_passes.limits import MAX_ELEMENTS
 
-# Calls that stand in a graph only until it is built: one states a condition, and one checks some.
-REQUIRE, CHECK_SIZES = "apollo_tvm.require", "apollo_tvm.check_sizes"
 Shapes = Sequence[Sequence[int]]
-_Called = dict[tvm.ir.GlobalVar, list["Requirement"]]
+Formula = list[list[Any]]
+"""Terms `[coefficient, *atoms]`. An atom is `["size", number]`, `["//", a, b]` or `["min", a, b]`."""
 
 
 @dataclass(frozen=True)
-class Requirement:
+class Condition:
     """`low <= high`, or `low == high` if `exact`."""
 
-    low: Index
-    high: Index
+    low: Formula
+    high: Formula
     exact: bool
     why: str
     words: str = ""
     """Stand in for the inequality in messages."""
 
-    @property
-    def slacks(self) -> list[Index]:
-        """It holds if none of these is negative."""
-        return [self.high - self.low, self.low - self.high][: 1 + self.exact]
-
-    @property
-    def is_certain(self) -> bool:
-        return all(slack.never_negative for slack in self.slacks)
-
-    def is_broken_at(self, sizes: Mapping[Any, Index]) -> bool:
-        return any((slack.value or 0) < 0 for slack in substitute(self.slacks, sizes))
-
-    def __str__(self) -> str:
-        inequality = f"{self.low} {'==' if self.exact else '<='} {self.high}"
-        return f"{self.why} {self.words or inequality}"
-
 
 @dataclass(frozen=True)
 class Requirements:
-    input_shapes: Sequence[tuple[Index, ...]]
-    conditions: Sequence[Requirement]
-    indices: Sequence[IndexRange] = ()
-
-    @staticmethod
-    def of(module: tvm.IRModule) -> Requirements:
-        shapes = [parse_shape(parameter.ty.shape.values) for parameter in module["main"].params]
-        given = set(find([extent for shape in shapes for extent in shape], Size))
-        every = uncertain_conditions(module, module["main"].body) if given else []
-        conditions = [each for each in every if given.issuperset(find([each.low, each.high], Size))]
-        ranges = dict.fromkeys(index_ranges(module))
-        indices = [each for each in ranges if given.issuperset(find([each.high, each.gathered], Size))]
-        return Requirements(shapes, conditions, indices)
+    input_shapes: Sequence[Sequence[Formula]]
+    conditions: Sequence[Condition]
+    indices: Sequence[tuple[int, Formula, Formula, Formula]]
+    """An input's number, the range of its elements, and how many elements are gathered by them."""
+    sizes: Sequence[str]
+    """Their names, which may repeat."""
 
     def check(self, names: Sequence[str], shapes: Shapes) -> None:
         sizes = self._sizes(shapes)
+        listed = ", ".join(f"{self.sizes[number]} is {length}" for number, length in sizes.items())
         for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=True):
             for axis, (extent, length) in enumerate(zip(wanted, shape, strict=True)):
-                if (needed := substitute([extent], sizes)[0].value) not in (None, length):
-                    origin = "" if extent.value is not None else f" ({extent}, where {_listed(sizes)})"
+                if (needed := _value(extent, sizes)) not in (None, length):
+                    origin = f" ({self._spelled(extent)}, where {listed})" * (_value(extent, {}) is None)
                     raise InputError(
                         f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
                     )
         for each in self.conditions:
-            if each.is_broken_at(sizes):
-                raise InputError(f"{each}, but {_listed(sizes)}")
+            low, high = _value(each.low, sizes), _value(each.high, sizes)
+            if low is not None and high is not None and (low != high if each.exact else low > high):
+                inequality = (" == " if each.exact else " <= ").join(
+                    map(self._spelled, (each.low, each.high))
+                )
+                raise InputError(f"{each.why} {each.words or inequality}, but {listed}")
 
     def index_bounds(self, shapes: Shapes) -> list[tuple[int, int, int]]:
         """An input's number, and the least and the greatest value that it may hold."""
         sizes, bounds = self._sizes(shapes), []
-        for each in self.indices:
-            low, high, gathered = (n.value for n in substitute([each.low, each.high, each.gathered], sizes))
+        for number, *formulas in self.indices:
+            low, high, gathered = (_value(formula, sizes) for formula in formulas)
             if low is not None and high is not None and gathered:
-                bounds.append((each.number, low, high - 1))
+                bounds.append((number, low, high - 1))
         return bounds
 
-    def _sizes(self, shapes: Shapes) -> dict[Any, Index]:
+    def _sizes(self, shapes: Shapes) -> dict[int, int]:
         """Each is taken from the first input that has it as a length."""
-        sizes: dict[Any, Index] = {}
+        sizes: dict[int, int] = {}
         for wanted, shape in zip(self.input_shapes, shapes, strict=True):
             for extent, length in zip(wanted, shape, strict=True):
-                if extent.value is None and extent.children[0].index is extent:
-                    sizes.setdefault(extent.children[0], as_index(length))
+                match extent:
+                    case [[1, ["size", number]]]:
+                        sizes.setdefault(number, length)
         return sizes
 
+    def _spelled(self, formula: Formula) -> str:
+        def atom(kind: str, *operands: Any) -> str:
+            if kind == "size":
+                return self.sizes[operands[0]]
+            texts = list(map(self._spelled, operands))
+            grouped = (f"({text})" if " " in text or "*" in text else text for text in texts)
+            return f"min({', '.join(texts)})" if kind == "min" else f"({'//'.join(grouped)})"
 
-@tvm.register_global_func("apollo_tvm.check_branch")
-def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
-    """Models that earlier releases saved call it before an `If`."""
-    if min(slacks) < 0 and bool(condition.numpy() if hasattr(condition, "numpy") else condition) == taken:
-        broken = next(need for need, slack in zip(json.loads(needs), slacks, strict=True) if slack < 0)
-        raise InputError(f"in the branch that these inputs take, {broken}")
-    return condition
-
-
-def uncertain_conditions(module: tvm.IRModule, body: relax.SeqExpr) -> list[Requirement]:
-    """Those that some sizes may break, each once, with derived sizes replaced by their definitions."""
-    conditions: dict[tuple[Index, Index, bool], Requirement] = {}
-    definitions = derived_sizes(module)
-    for each in dict.fromkeys(_all_conditions(module, body, {})):
-        if definitions and not each.is_certain:
-            low, high = substitute([each.low, each.high], definitions)
-            each = replace(each, low=low, high=high)
-        if not each.is_certain:
-            conditions.setdefault((each.low, each.high, each.exact), each)
-    return list(conditions.values())
+        text = ""
+        for coefficient, *atoms in sorted(formula, key=lambda term: (len(term) == 1, -abs(term[0]))):
+            factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not atoms)
+            sign = (" - " if coefficient < 0 else " + ") if text else "-" * (coefficient < 0)
+            text += sign + "*".join(factors + sorted(atom(*each) for each in atoms))
+        return text or "0"
 
 
-def _listed(sizes: Mapping[Any, Index]) -> str:
-    return ", ".join(f"{size} is {length}" for size, length in sizes.items())
+def _value(formula: Formula, sizes: Mapping[int, int]) -> int | None:
+    """None if it holds a size that is no input's length."""
 
+    def total(terms: Formula) -> int:
+        return sum(math.prod((atom(*each) for each in atoms), start=factor) for factor, *atoms in terms)
 
-def _all_conditions(module: tvm.IRModule, body: relax.SeqExpr, called: _Called) -> Iterator[Requirement]:
-    """The branches of an `If` are left out: what one needs must hold only when it is taken."""
-    for binding in (binding for block in body.blocks for binding in block.bindings):
-        try:
-            if packed_name(binding.value) == REQUIRE:
-                _, sides, text = binding.value.args
-                (low, high), (exact, why, words) = parse_shape(sides.values), json.loads(text.value)
-                yield Requirement(low, high, exact, why, words)
-            elif op_name(binding.value) and known_shape(binding.value) is not None:
-                yield from _conditions(binding.value, f"{op_name(binding.value)} {binding.var.name!r} needs")
-            elif isinstance(getattr(binding.value, "op", None), tvm.ir.GlobalVar):
-                yield from _of_callee(module, binding.value, called)
-        except Unreadable:
-            continue  # such a shape is left to TVM's own code
+    def atom(kind: str, *operands: Any) -> int:
+        if kind == "size":
+            return sizes[operands[0]]
+        first, second = map(total, operands)
+        return min(first, second) if kind == "min" else first // second if second else 0
 
-
-def _of_callee(module: tvm.IRModule, call: relax.Call, called: _Called) -> Iterator[Requirement]:
-    """In terms of the caller's sizes."""
-    if not isinstance(callee := module[call.op], relax.Function):
-        return
-    if call.op not in called:
-        called[call.op] = []  # for a recursive call
-        called[call.op] = list(dict.fromkeys(_all_conditions(module, callee.body, called)))
-    sizes = {Size(own): parse_size(given) for own, given in callee_sizes(callee, call).items()}
-    for each in called[call.op]:
-        low, high = substitute([each.low, each.high], sizes)
-        yield replace(each, low=low, high=high)
-
-
-def _conditions(call: relax.Call, why: str) -> Iterator[Requirement]:
-    result = parse_shape(call.ty.shape.values)
-    yield from (Requirement(as_index(0), extent, False, why) for extent in result)
-    yield Requirement(product(result), as_index(MAX_ELEMENTS), False, why)
-    operands = [parse_shape(shape) for shape in map(known_shape, call.args) if shape is not None]
-    name = op_name(call)
-    if name == "reshape" and operands:
-        yield Requirement(product(operands[0]), product(result), True, why)
-    elif name == "matmul" and len(operands) == 2:
-        yield Requirement(operands[0][-1], operands[1][-min(len(operands[1]), 2)], True, why)
-    elif name in ("argmax", "argmin") and operands:
-        searched = product(operands[0]) if call.attrs.axis is None else operands[0][int(call.attrs.axis)]
-        yield Requirement(least(product(result), 1), searched, False, why, "an element to choose")
-    elif name == "nn.group_norm" and operands:
-        channels, groups = operands[0][int(call.attrs.channel_axis)], int(call.attrs.num_groups)
-        yield Requirement(channels, channels // groups * groups, True, why, f"{groups} to divide {channels}")
-    elif name == "squeeze" and operands:
-        yield Requirement(product(operands[0]), product(result), True, why)
-    elif re.fullmatch(r"nn\.conv\dd(_transpose)?", str(name)) and len(operands) == 2:
-        layouts = str(call.attrs.data_layout), str(call.attrs.kernel_layout)
-        if all(layout.isalpha() for layout in layouts):
-            groups = 1 if str(name).endswith("transpose") else int(call.attrs.groups)
-            yield Requirement(
-                operands[0][layouts[0].index("C")], operands[1][layouts[1].index("I")] * groups, True, why
-            )
-    elif name == "strided_slice" and operands and call.attrs.assume_inbound:
-        for axis, begin, end in zip(*(argument.fields for argument in call.args[1:4]), strict=True):
-            for bound in (parse_size(begin), parse_size(end)):
-                if bound.value is None:
-                    yield Requirement(as_index(0), bound, False, why)
-                yield Requirement(bound, operands[0][int(axis)], False, why)
+    try:
+        return total(formula)
+    except KeyError:
+        return None

@@ -7,9 +7,9 @@ import os
 import threading
 from numbers import Integral
 
-import tvm
+import psutil
 
-from apollo_tvm.hardware import core_count, usable_cpus
+from apollo_tvm.runtime import native
 
 _SHARE_LISTED_CPUS = -3
 
@@ -21,6 +21,17 @@ class _Pool(threading.local):
 
 
 _pool = _Pool()
+
+
+def usable_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def core_count() -> int:
+    """Physical cores that this process may use: hyper-threads share the vector units."""
+    return min(len(usable_cpus()), psutil.cpu_count(logical=False) or 1)
 
 
 def thread_count(threads: int | None) -> int:
@@ -37,7 +48,7 @@ def use_threads(threads: int) -> None:
     if _pool.threads != threads:
         cpus = usable_cpus()
         listed = itertools.islice(itertools.cycle(cpus), max(threads, len(cpus)))  # it sizes a new pool
-        tvm.get_global_func("runtime.config_threadpool")(_SHARE_LISTED_CPUS, threads, list(map(str, listed)))
+        native.function("runtime.config_threadpool")(_SHARE_LISTED_CPUS, threads, list(map(str, listed)))
         _pool.threads = threads
 
 

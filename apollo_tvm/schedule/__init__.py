@@ -1,1 +1,1 @@
-"""Layer I: one schedule per canonical form per target, each under the tile-loop contract."""
+"""Tile loops, as far as all targets have them alike."""

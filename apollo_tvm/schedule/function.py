@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 from tvm import tirx
 
-from apollo_tvm.codegen.cuda.writer import CudaWriter
-from apollo_tvm.codegen.vector_writer import VectorWriter
-from apollo_tvm.codegen.writer import Storage
-from apollo_tvm.hardware import Cpu, Hardware
-from apollo_tvm.schedule.cpu.body import CpuSchedule, schedule_for_cpu
-from apollo_tvm.schedule.cpu.packing import Packing
-from apollo_tvm.schedule.cuda.body import CudaSchedule, schedule_for_cuda
-from apollo_tvm.schedule.cuda.parameters import block_threads
-from apollo_tvm.schedule.layout import ThreadBuffer, TileBuffer, TileGroup, tile_layout
-from relay_passes.expr.index import Size, as_index
+from apollo_tvm.codegen.writer import Storage, Writer
+from apollo_tvm.mdh.scatter import Scatter
+from apollo_tvm.schedule.layout import ThreadBuffer, TileBuffer, TiledStage, TileGroup
+from apollo_tvm.schedule.packing import Packing
+from relay_passes.expr.index import Index, Size, as_index
 from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import find
 
@@ -33,28 +29,58 @@ class Scheduled:
     """How to make those inputs that are re-laid constants."""
 
 
-def schedule(group: TileGroup, hardware: Hardware) -> Scheduled:
-    tiled = tile_layout(group)
-    schedules: Sequence[CpuSchedule | CudaSchedule] = (
-        schedule_for_cpu(tiled, replace(hardware, parameters=group.parameters))
-        if isinstance(hardware, Cpu)
-        else schedule_for_cuda(tiled, block_threads(group), hardware)
-    )
+class StageSchedule(Protocol):
+    @property
+    def stage(self) -> TiledStage: ...
+
+    @property
+    def packing(self) -> Packing | None: ...
+
+    def write(self, writer: Writer) -> None: ...
+
+
+class ScatterSchedule(Protocol):
+    """Each of `owners` takes some of the rows, in `strips` of columns, unless updates are `atomic`."""
+
+    @property
+    def scatter(self) -> Scatter: ...
+
+    @property
+    def owners(self) -> int: ...
+
+    @property
+    def strips(self) -> Index | int: ...
+
+    @property
+    def atomic(self) -> bool: ...
+
+    @property
+    def bytes_per_second(self) -> float: ...
+
+    def write(self, writer: Writer) -> None: ...
+
+
+NewWriter = Callable[[dict[Size, tirx.Var]], Writer]
+
+
+def write_function(
+    group: TileGroup, schedules: Sequence[StageSchedule], new_writer: NewWriter, threads: int
+) -> Scheduled:
     stages = [each.stage.mdh for each in schedules]
     buffers = find([store for mdh in stages for store in mdh.stores], Buffer)
     inputs = [b for b in buffers if not isinstance(b, TileBuffer) and b not in group.outputs]
     extents = [axis.extent for mdh in stages for axis in mdh.axes] + [buffer.size for buffer in buffers]
     sizes = find([*extents, *(store for mdh in stages for store in mdh.stores)], Size)
     variables = {size: tirx.Var(f"size{n}", "int64") for n, size in enumerate(sizes)}
-    writer = (VectorWriter if isinstance(hardware, Cpu) else CudaWriter)(variables)
+    writer = new_writer(variables)
     parameters = [*inputs, *group.outputs]
     for buffer in parameters:
         writer.storage[buffer] = Storage(writer.declare(buffer, [writer.extent(buffer.size)]))
     rows = {}
     for buffer in (b for b in buffers if isinstance(b, TileBuffer)):
         if buffer.name not in rows:
-            threads = [as_index(block_threads(group))] if isinstance(buffer, ThreadBuffer) else []
-            shape = [writer.extent(extent) for extent in (group.tiles, *threads, buffer.size)]
+            own = [as_index(threads)] if isinstance(buffer, ThreadBuffer) else []
+            shape = [writer.extent(extent) for extent in (group.tiles, *own, buffer.size)]
             rows[buffer.name] = writer.declare(buffer, shape)
             writer.add(tirx.AllocBuffer(rows[buffer.name]))
         writer.storage[buffer] = Storage(rows[buffer.name])
@@ -65,3 +91,14 @@ def schedule(group: TileGroup, hardware: Hardware) -> Scheduled:
     )
     packings = [each.packing for each in schedules if each.packing]
     return Scheduled(function.with_attr("tirx.noalias", True), sizes, inputs, group.outputs, packings)
+
+
+def write_scatter(schedule: ScatterSchedule, new_writer: NewWriter, sizes: list[Size]) -> tirx.PrimFunc:
+    variables = {size: tirx.Var(f"size{n}", "int64") for n, size in enumerate(sizes)}
+    writer = new_writer(variables)
+    buffers = [*schedule.scatter.inputs, schedule.scatter.result]
+    for buffer in buffers:
+        writer.storage[buffer] = Storage(writer.declare(buffer, [writer.extent(buffer.size)]))
+    schedule.write(writer)
+    parameters = [*variables.values(), *(writer.storage[buffer].buffer for buffer in buffers)]
+    return tirx.PrimFunc(parameters, writer.finish()).with_attr("tirx.noalias", True)

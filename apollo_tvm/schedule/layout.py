@@ -6,12 +6,23 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from apollo_tvm.hardware import Parameters
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.tiles import Cut, tile_count
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, product
 from relay_passes.expr.scalar import Buffer, Load, load
 from relay_passes.expr.term import Term
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Of a schedule, beside the tile. None changes the order of a sum. 0 is its own choice."""
+
+    vectors: int = 0
+    """Across a contraction's register tile."""
+    unroll: int = 0
+    """Vectors in one turn of a pointwise loop."""
+    prefetch: bool = True
+    """Whether a tile fetches the next one's data."""
 
 
 @dataclass(frozen=True)

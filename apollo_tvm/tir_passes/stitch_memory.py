@@ -10,8 +10,7 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.codegen.cuda.shared_memory import SHARED
-from apollo_tvm.codegen.cuda.writer import barrier
+from apollo_tvm.codegen.threads import SHARED, barrier
 from apollo_tvm.tir_passes.tile_loops import (
     Touch,
     drop_rows,
@@ -39,8 +38,8 @@ def StitchMemory(capacity: int) -> tvm.transform.Pass:
     The pass proves that each tile touches only its own row of each intermediate, and that the
     rows fit once those that are never live together share memory.
 
-    On CUDA a row is shared memory, and stages that meet in it get a barrier between them. A buffer
-    `[tiles, threads, n]` of which each thread touches only its own part becomes registers.
+    Where a tile has threads, a row is shared memory, and stages that meet in it get a barrier between
+    them. A buffer `[tiles, threads, n]` of which each thread touches only its own part becomes registers.
     """
     return stitching_pass("StitchMemory", lambda function: _stitch(function, capacity))
 
@@ -64,9 +63,9 @@ def _stitch(function: tirx.PrimFunc, capacity: int) -> tirx.PrimFunc | Refusal:
     touched = [touches(loop.body) for loop in loops]
     if refusal := _crosses_tiles(loops, touched, intermediates):
         return refusal
-    on_gpu = thread_loop(loops[0]) is not None
+    has_threads = thread_loop(loops[0]) is not None
     slots = _share_by_liveness([buffer for buffer in intermediates if len(buffer.shape) == 2], touched)
-    if on_gpu and any(slot.size.value is None for slot in slots):
+    if has_threads and any(slot.size.value is None for slot in slots):
         return Refusal("footprint", "the size of a tile's intermediates is known only at run time")
     footprint = sum(slot.size.hint * bytes_of(slot.dtype) for slot in slots)
     if footprint > capacity:
@@ -74,7 +73,7 @@ def _stitch(function: tirx.PrimFunc, capacity: int) -> tirx.PrimFunc | Refusal:
             "footprint", f"a tile needs {footprint // 1024} KiB; fast memory holds {capacity // 1024} KiB"
         )
 
-    scope = SHARED if on_gpu else "local"
+    scope = SHARED if has_threads else "local"
     shared = [declare(f"tile{n}", slot.dtype, [slot.extent], scope, 64) for n, slot in enumerate(slots)]
     in_tile = {buffer: new for slot, new in zip(slots, shared, strict=True) for buffer in slot.buffers}
     private = {
@@ -82,7 +81,7 @@ def _stitch(function: tirx.PrimFunc, capacity: int) -> tirx.PrimFunc | Refusal:
         for buffer in intermediates
         if len(buffer.shape) == 3
     }
-    barriers = _barriers(touched, in_tile) if on_gpu else set()
+    barriers = _barriers(touched, in_tile) if has_threads else set()
 
     def body(tile: tirx.Var, thread: tirx.Var) -> tirx.Stmt:
         statements = [tirx.AllocBuffer(buffer) for buffer in (*shared, *private.values())]

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from apollo_tvm.codegen.cuda.writer import ATOMIC_ADD
+from apollo_tvm.codegen.threads import ATOMIC_ADD
 from relay_passes.refusal import Refusal
 
 REFUSAL = "apollo.refusal"

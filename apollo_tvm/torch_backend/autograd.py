@@ -11,10 +11,10 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from apollo_tvm.runtime.memory import resident_bytes, return_freed_memory
+from apollo_tvm.build.memory import resident_bytes, return_freed_memory
+from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.decompositions import decompositions, rewrite_before_autograd
 from apollo_tvm.torch_backend.library import SEPARATE_GRADIENTS
-from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.random import SEEDED
 from apollo_tvm.torch_backend.report import report
 from apollo_tvm.torch_backend.retreat import all_in_torch, compile_what_we_can

@@ -11,20 +11,19 @@ from typing import Any
 import torch
 import tvm
 
-from apollo_tvm.cost.records import read_tuning
-from apollo_tvm.passes import fusion_passes, run_passes
-from apollo_tvm.plan.report import Plan
-from apollo_tvm.runtime.requirements import uncertain_conditions
-from apollo_tvm.storage.cache import open_cache
+from apollo_tvm.build.cache import open_cache
+from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.frontend.sizes.conditions import uncertain_conditions
+from apollo_tvm.options import Options
+from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.importer import import_segments, try_import
-from apollo_tvm.torch_backend.kernel_steps import Launch, dense_step, launch_step, read_launches
+from apollo_tvm.torch_backend.kernel_steps import SlottedLaunch, dense_step, launch_step, read_launches
 from apollo_tvm.torch_backend.layouts import Layouts
-from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.segments import Segment, cut
 from apollo_tvm.torch_backend.sizes import GraphSizes
-from apollo_tvm.torch_backend.steps import CALL_SECONDS, Program, Step
+from apollo_tvm.torch_backend.steps import Program, Step
 from apollo_tvm.torch_backend.torch_steps import TorchSteps
 from relay_passes.bindings import entry_functions
 from relay_passes.refusal import Refusal
@@ -57,7 +56,8 @@ def compile_graph(
     conditions = [
         c for _, each in entry_functions(imported) for c in uncertain_conditions(imported, each.body)
     ]
-    fused = fuse(imported, options, device)
+    target = device.target(options)
+    fused = fuse(imported, target, options)
 
     slots = _Slots(module, placeholders, device)
     in_torch = TorchSteps(slots.of, roles, layouts, sizes)
@@ -67,21 +67,14 @@ def compile_graph(
     fused = _update_in_place(fused, graph, items, slots, layouts)
 
     cache = open_cache(options.cache)
-    kernels = device.load(fused, cache) if segments else {}
+    kernels = device.load(fused, target, cache) if segments else {}
     if cache:
         cache.evict()
     steps = [
-        launch_step(item, kernels, sizes, device) if isinstance(item, Launch) else item for item in items
+        launch_step(item, kernels, sizes, device) if isinstance(item, SlottedLaunch) else item
+        for item in items
     ]
     return Program(steps, slots.initial, slots.of[graph.output_node()], sizes, device, conditions)
-
-
-def fuse(module: tvm.IRModule, options: Options, device: Device) -> tvm.IRModule:
-    target, tuning = device.target, read_tuning(options.tuning_log)
-    passes = fusion_passes(
-        target, options.layers, options.atomics, torch.get_num_threads(), tuning, None, CALL_SECONDS
-    )
-    return run_passes(passes, module, target)
 
 
 class _Slots:
@@ -105,7 +98,7 @@ def _launches(
     roles: Roles,
     layouts: Layouts,
     sizes: GraphSizes,
-) -> Iterator[tuple[Segment, list[Launch | Step]]]:
+) -> Iterator[tuple[Segment, list[SlottedLaunch | Step]]]:
     given = dict.fromkeys(
         n for segment in segments.values() for n in segment.inputs if roles[n] is Role.TORCH
     )
@@ -115,23 +108,23 @@ def _launches(
         segment = segments[name.name_hint]
         inputs = [slots.dense.get(node, slots.of[node]) for node in segment.inputs]
         outputs = [(slots.of[node], layouts[node]) for node in segment.outputs]
-        found[segment] = read_launches(fused, function, inputs, outputs, kernels, slots.new)
+        found[segment] = read_launches(function, inputs, outputs, kernels, slots.new)
     waiting = {
         slot: dense_step(n, slots.of[n], slot, layouts[n], sizes, slots.device)
         for n, slot in slots.dense.items()
     }
     for segment in segments.values():
-        items: list[Launch | Step] = []
+        items: list[SlottedLaunch | Step] = []
         for launch in found[segment]:
             items += [*(waiting.pop(slot) for slot in launch.inputs if slot in waiting), launch]
         yield segment, items
 
 
 def _update_in_place(
-    fused: tvm.IRModule, graph: Any, items: Sequence[Launch | Step], slots: _Slots, layouts: Layouts
+    fused: tvm.IRModule, graph: Any, items: Sequence[SlottedLaunch | Step], slots: _Slots, layouts: Layouts
 ) -> tvm.IRModule:
     """Where the graph ends with `input.copy_(result)`, have the kernel write the result over the input."""
-    launches = [item for item in items if isinstance(item, Launch)]
+    launches = [item for item in items if isinstance(item, SlottedLaunch)]
     last_reader = {slot: launch for launch in launches for slot in launch.inputs}
     read_by_torch = Counter(slot for item in items if isinstance(item, Step) for slot in item.reads)
     changed = set()

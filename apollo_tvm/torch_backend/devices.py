@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,16 +17,21 @@ import tvm
 import tvm_ffi
 from torch.utils._pytree import tree_leaves
 
-from apollo_tvm.codegen.build import build_kernel, split_kernels
-from apollo_tvm.hardware import core_count, cuda_target, resolve_target
+from apollo_tvm.build.cache import Cache
+from apollo_tvm.build.kernel_objects import build_objects
+from apollo_tvm.build.kernels import split_kernels
+from apollo_tvm.build.link import can_link_objects
+from apollo_tvm.options import Options
 from apollo_tvm.runtime.cuda import KERNEL_ALIGNMENT
-from apollo_tvm.runtime.library import can_link
-from apollo_tvm.storage.cache import Cache
-from apollo_tvm.storage.kernel_objects import build_objects
+from apollo_tvm.runtime.threads import core_count
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cuda.target import CudaTarget
+from apollo_tvm.targets.target import Target
 from apollo_tvm.torch_backend.openmp import load_on_torchs_threads
 from apollo_tvm.torch_backend.sizes import example
 
 HUGE_PAGE = 2 << 20
+CALL_SECONDS = 4e-6  # of a step in Python, with its allocations
 Kernels = Mapping[str, Callable[..., Any]]
 
 
@@ -37,17 +43,17 @@ class Device:
     def __init__(self, place: torch.device) -> None:
         self.place = place
 
-    @property
-    def target(self) -> tvm.target.Target:
-        return resolve_target("cpu")
+    def target(self, options: Options) -> Target:
+        return target_of("cpu", replace(options, threads=torch.get_num_threads())).with_call_seconds(
+            CALL_SECONDS
+        )
 
-    def load(self, fused: tvm.IRModule, cache: Cache | None) -> Kernels:
-        target = self.target
-        if target.kind.name == "llvm" and can_link(target):
+    def load(self, fused: tvm.IRModule, target: Target, cache: Cache | None) -> Kernels:
+        if can_link_objects(target):
             return load_on_torchs_threads(build_objects(fused, target, cache)[1])
         kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
         with ThreadPoolExecutor(core_count()) as pool:
-            built = pool.map(lambda function: build_kernel(function, target), kernels.values())
+            built = pool.map(target.build_kernel, kernels.values())
             return {name: module[name] for name, module in zip(kernels, built, strict=True)}
 
     def allocator(
@@ -55,7 +61,7 @@ class Device:
     ) -> Callable[[], Any]:
         empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.place)
         size = math.prod(shape) * dtype.itemsize
-        if self.place.type != "cpu" or size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+        if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
             return empty
         advise = ctypes.CDLL(None).madvise
         advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -79,9 +85,14 @@ class Device:
 class CudaDevice(Device):
     alignment = KERNEL_ALIGNMENT
 
-    @property
-    def target(self) -> tvm.target.Target:
-        return cuda_target("sm_{}{}".format(*torch.cuda.get_device_capability(self.place)))
+    def target(self, options: Options) -> Target:
+        arch = "sm_{}{}".format(*torch.cuda.get_device_capability(self.place))
+        return target_of(CudaTarget.spec_of(arch), options)
+
+    def allocator(
+        self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+    ) -> Callable[[], Any]:
+        return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.place)
 
     @contextmanager
     def entered(self) -> Iterator[None]:

@@ -13,16 +13,16 @@ from tvm.relax import op as R
 
 import relay_passes
 from apollo_tvm.errors import ModelError
-from apollo_tvm.frontend.aten.graph import GraphConverter, dtype_name
-from apollo_tvm.frontend.sizes import emit_named, shape_expr
+from apollo_tvm.frontend.sizes.lengths import emit_named, shape_expr
+from apollo_tvm.frontend.torch.graph import GraphConverter, dtype_name
 from apollo_tvm.plan.sizes import TYPICAL_SIZES
 from apollo_tvm.torch_backend.layouts import Order, channels_last, inverse
 from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.segments import Segment
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
 from relay_passes.bindings import op_name
-from relay_passes.channels_last import CHANNEL_AXIS
 from relay_passes.expr.parse import Unreadable
+from relay_passes.prepare.channels_last import CHANNEL_AXIS
 from relay_passes.refusal import Refusal
 
 _REFUSED = (ModelError, NotImplementedError, Unreadable)

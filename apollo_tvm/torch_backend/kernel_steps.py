@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import tvm
 from tvm import relax
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.frontend.sizes import shape_of
-from apollo_tvm.kernels import MAY_OVERWRITE
-from apollo_tvm.plan.report import Kernel
+from apollo_tvm.frontend.sizes.lengths import shape_of
+from apollo_tvm.runtime.plan import Kernel
 from apollo_tvm.torch_backend.devices import Device
 from apollo_tvm.torch_backend.layouts import Order, dense_strides, inverse
 from apollo_tvm.torch_backend.sizes import GraphSizes, Values, example
 from apollo_tvm.torch_backend.steps import Action, Step
-from relay_passes.bindings import is_constant, op_name
+from relay_passes.bindings import is_constant
 from relay_passes.expr.index import Index, product
-from relay_passes.expr.parse import dtype_of, parse_shape, parse_size
+from relay_passes.expr.parse import parse_shape, parse_size
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,9 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Launch:
+class SlottedLaunch:
+    """A launch of the plan, with the slots of its tensors."""
+
     kernel: Kernel
     sizes: Sequence[Index]
     inputs: Sequence[int]
@@ -47,13 +46,12 @@ class Launch:
 
 
 def read_launches(
-    module: tvm.IRModule,
     function: relax.Function,
     inputs: Sequence[int],
     outputs: Sequence[tuple[int, Order]],
     kernels: Iterator[Kernel],
     new_slot: Callable[[Any], int],
-) -> list[Launch]:
+) -> list[SlottedLaunch]:
     """`kernels` has the plan's next entries. `new_slot` takes what the slot starts with."""
     values = relax.analysis.get_var2val(function)
 
@@ -77,32 +75,28 @@ def read_launches(
             slots[origin(expr)] = new_slot(torch.from_dlpack(expr.value))
         return slots[origin(expr)]
 
-    def result(key: Any, ty: Any) -> Result:
+    def result(key: Any, ty: Any, dtype: str) -> Result:
         stored = parse_shape(ty.shape.values)
         slots[key], order = returned.get(key) or (new_slot(None), tuple(range(len(stored))))
-        dtype = getattr(torch, dtype_of(relax.Var("result", ty)))
-        return Result(slots[key], dtype, [stored[at] for at in inverse(order)], order)
+        return Result(slots[key], getattr(torch, dtype), [stored[at] for at in inverse(order)], order)
 
     launches = []
     for binding in (binding for block in function.body.blocks for binding in block.bindings):
         if isinstance(call := binding.value, relax.Call):
             kernel = next(kernels)
-            if op_name(call) != "call_dps_packed" or kernel.fallback:
+            if (launch := kernel.launch) is None:
                 raise ModelError(f"cannot make a kernel of {kernel.operators[0].name}: {kernel.fallback}")
-            sizes = [parse_size(each) for each in call.args[1].fields if tvm.ir.is_prim_expr(each)]
-            operands = list(map(operand, call.args[1].fields[len(sizes) :]))
-            elements = [product(shape_of(each)) for each in call.args[1].fields[len(sizes) :]]
-            types = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
-            results = [result((binding.var, n), ty) for n, ty in enumerate(types)]
-            order = [*[-1] * len(sizes), *operands, *(each.slot for each in results)]
-            pairs = json.loads(module[kernel.name].attrs.get(MAY_OVERWRITE, "[]"))
-            launches.append(
-                Launch(kernel, sizes, operands, elements, results, [(order[a], order[b]) for a, b in pairs])
-            )
+            arguments = list(call.args[1].fields)
+            sizes, tensors = list(map(parse_size, arguments[: launch.sizes])), arguments[launch.sizes :]
+            operands, elements = list(map(operand, tensors)), [product(shape_of(each)) for each in tensors]
+            types = call.ty.fields if len(launch.writes) > 1 else [call.ty]
+            results = [result((binding.var, n), types[n], dtype) for n, dtype in enumerate(launch.writes)]
+            pairs = [(operands[read], results[write].slot) for read, write in launch.may_overwrite]
+            launches.append(SlottedLaunch(kernel, sizes, operands, elements, results, pairs))
     return launches
 
 
-def launch_step(launch: Launch, kernels: Mapping[str, Any], sizes: GraphSizes, device: Device) -> Step:
+def launch_step(launch: SlottedLaunch, kernels: Mapping[str, Any], sizes: GraphSizes, device: Device) -> Step:
     function = kernels[launch.kernel.name]
     inputs, results = launch.inputs, [each.slot for each in launch.results]
     tensors, overwrites = [*inputs, *results], list(launch.overwrites.items())

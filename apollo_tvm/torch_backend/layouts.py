@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from apollo_tvm.frontend.aten.graph import operator_name
-from apollo_tvm.frontend.aten.symbols import expression
+from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.frontend.torch.symbols import expression
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
 

@@ -15,13 +15,14 @@ from torch import backends
 from torch.fx.node import map_arg
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from apollo_tvm.frontend.aten.graph import operator_name
-from apollo_tvm.storage.cache import open_cache
-from apollo_tvm.storage.keys import COMPILER, digest
+from apollo_tvm.build.cache import open_cache
+from apollo_tvm.build.keys import COMPILER
+from apollo_tvm.frontend.digest import digest
+from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.compiler import LibraryChooser, compile_graph
 from apollo_tvm.torch_backend.devices import Device
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, dense_strides
-from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.report import LIBRARY
 from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
@@ -74,7 +75,9 @@ def library_chooser(options: Options) -> LibraryChooser:
             return None
         facts = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
         machine = torch.__version__, torch.get_num_threads(), [each.fp32_precision for each in _PRECISIONS]
-        key = digest([COMPILER, str(device.target), repr((node.target, facts, node.kwargs, machine))])
+        key = digest(
+            [COMPILER, str(device.target(options).spec), repr((node.target, facts, node.kwargs, machine))]
+        )
         if key not in gains:
             kept = cache.kernel(key) if cache else None
             gains[key] = float(kept) if kept else _gain(node, arguments, options, device)

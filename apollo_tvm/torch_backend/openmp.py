@@ -12,7 +12,7 @@ import torch
 import tvm
 from tvm.support import cc
 
-from apollo_tvm.runtime.library import KernelObject
+from apollo_tvm.build.link import KernelObject
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's have them too
 

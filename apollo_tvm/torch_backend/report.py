@@ -6,9 +6,9 @@ import logging
 from collections import Counter
 from typing import Any
 
-from apollo_tvm.frontend.aten.graph import operator_name
-from apollo_tvm.plan.report import Kernel, Operator, Plan
-from apollo_tvm.torch_backend.options import Options
+from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.options import Options
+from apollo_tvm.runtime.plan import Kernel, Operator, Plan
 from relay_passes.refusal import Refusal
 
 LIBRARY = "PyTorch's library"  # how the reason starts when a fallback was a choice

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.errors import InputError
-from apollo_tvm.plan.report import Plan
-from apollo_tvm.torch_backend.compiler import compile_graph, fuse
+from apollo_tvm.options import Options
+from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.torch_backend.compiler import compile_graph
 from apollo_tvm.torch_backend.devices import Device
 from apollo_tvm.torch_backend.importer import import_alone, try_import
 from apollo_tvm.torch_backend.library import library_chooser
-from apollo_tvm.torch_backend.options import Options
 from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.steps import Program
 from relay_passes.refusal import Refusal
@@ -48,10 +49,11 @@ def _try_compiling(options: Options, sizes: GraphSizes, device: Device, node: An
     try:
         if why := try_import(sizes, node):
             return why
-        fused = fuse(import_alone(sizes, node), options, device)
+        target = device.target(options)
+        fused = fuse(import_alone(sizes, node), target, options)
         if fallbacks := Plan.of(fused).fallbacks:
             return Refusal("opaque", f"no kernel can be made of it: {fallbacks[0].fallback}")
-        device.load(fused, None)
+        device.load(fused, target, None)
     except _NOT_OURS:
         raise
     except Exception as error:  # as above

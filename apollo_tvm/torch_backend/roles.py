@@ -11,7 +11,7 @@ import torch
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from apollo_tvm.frontend.aten.graph import CONVERTERS, operator_name
+from apollo_tvm.frontend.torch.graph import CONVERTERS, operator_name
 from apollo_tvm.torch_backend.sizes import SYMBOLIC, GraphSizes, example
 from relay_passes.refusal import Refusal
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from tvm import tirx
 
-from apollo_tvm.frontend.aten.symbols import Symbols, expression
+from apollo_tvm.frontend.torch.symbols import Symbols, expression
 from relay_passes.expr.index import Index, Size, as_index
 from relay_passes.expr.term import substitute
 

@@ -10,15 +10,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from apollo_tvm.plan.report import Kernel, Plan
-from apollo_tvm.runtime.requirements import Requirement
+from apollo_tvm.frontend.sizes.conditions import Requirement
+from apollo_tvm.runtime.plan import Kernel, Plan
 from apollo_tvm.torch_backend.devices import Device
 from apollo_tvm.torch_backend.sizes import GraphSizes, Values
 from apollo_tvm.torch_backend.timing import watcher
 
 Action = Callable[[list[Any]], None]
 SIZES_REMEMBERED = 64
-CALL_SECONDS = 4e-6  # of a step in Python, with its allocations
 
 
 @dataclass(frozen=True, eq=False)

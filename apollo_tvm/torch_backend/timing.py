@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from apollo_tvm.plan.report import Kernel
+from apollo_tvm.runtime.plan import Kernel
 
 Watcher = Callable[[Kernel, Callable[[], None], Callable[[Any], None], Any], None]
 _watchers: list[Watcher] = []  # of the process: autograd runs CUDA's backward graphs on threads of its own

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from apollo_tvm.frontend.aten.graph import operator_name
+from apollo_tvm.frontend.torch.graph import operator_name
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, channels_last, dense_strides
 from apollo_tvm.torch_backend.random import SEED
 from apollo_tvm.torch_backend.report import describe_in_torch

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from tvm.target import Target
 
-from apollo_tvm.codegen.build import lower_kernel
-from apollo_tvm.hardware import core_count
-from apollo_tvm.kernels import Argument, KernelTable, Launch
+from apollo_tvm.build.link import link
+from apollo_tvm.compiler.kernels import Argument, KernelTable
 from apollo_tvm.plan.choices import Choice, Site
-from apollo_tvm.runtime.library import link
-from apollo_tvm.schedule.cpu.packing import Packing
+from apollo_tvm.runtime.threads import core_count
+from apollo_tvm.schedule.packing import Packing
+from apollo_tvm.targets.target import Target
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer, Weight, is_float
 from relay_passes.refusal import Refusal
@@ -42,6 +41,7 @@ class Call:
 class Runnable:
     library: Path
     calls: tuple[Call, ...]
+    fatbins: Mapping[str, bytes] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -61,10 +61,10 @@ class Builder:
     def __init__(self, site: Site, target: Target, folder: Path) -> None:
         self._target, self._folder = target, folder / site.key
         self._folder.mkdir(exist_ok=True)
-        self._table = KernelTable(site.hardware)
+        self._table = KernelTable(target)
         self._written = {buffer for stage in site.stages for buffer in stage.mdh.outputs}
         self._tensors: dict[Buffer | Packing, Tensor] = {}
-        self._built: dict[tuple[str, ...], Path] = {}
+        self._built: dict[tuple[str, ...], Runnable] = {}
         self._lock = threading.Lock()
         self.results = [self._tensor(buffer) for buffer in site.default[0].outputs]
 
@@ -78,10 +78,10 @@ class Builder:
         calls = []
         for group in choice:
             lowered = self._table.lower(group)
-            launch = lowered if isinstance(lowered, Refusal) else self._table.launch([group], [lowered])
-            if not isinstance(launch, Launch):
-                return launch
-            calls.append(Call(launch.name, tuple(map(self._argument, (*launch.arguments, *launch.outputs)))))
+            call = lowered if isinstance(lowered, Refusal) else self._table.call([group], [lowered])
+            if isinstance(call, Refusal):
+                return call
+            calls.append(Call(call.name, tuple(map(self._argument, (*call.arguments, *call.outputs)))))
         return calls
 
     def _runnable(self, calls: list[Call] | Refusal) -> Runnable | Refusal:
@@ -90,12 +90,13 @@ class Builder:
         names = tuple(call.function for call in calls)
         if names not in self._built:
             modules = [
-                lower_kernel(self._table.functions[name], self._target) for name in dict.fromkeys(names)
+                self._target.lower_kernel(self._table.functions[name]) for name in dict.fromkeys(names)
             ]
             path = self._folder / f"{self._folder.name}-{'-'.join(names)}.so"
-            path.write_bytes(link(modules, self._target).code)
-            self._built[names] = path
-        return Runnable(self._built[names], tuple(calls))
+            library = link(modules, self._target)
+            path.write_bytes(library.code)
+            self._built[names] = Runnable(path, (), library.fatbins)
+        return replace(self._built[names], calls=tuple(calls))
 
     def _argument(self, argument: Argument) -> int | Tensor:
         return argument.hint if isinstance(argument, Size) else self._tensor(argument)

@@ -7,16 +7,12 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from tvm.target import Target
-
-from apollo_tvm.cost.features import FEATURE_SET, features_of
-from apollo_tvm.cost.learned import SHORTLIST, prior_of
-from apollo_tvm.cost.model import CostModel
-from apollo_tvm.cost.records import Measured, Record, Verdict
+from apollo_tvm.cost.model import SHORTLIST, CostModel
+from apollo_tvm.cost.records import FEATURE_SET, Measured, Record, Verdict
 from apollo_tvm.errors import MeasuringError
-from apollo_tvm.hardware import Cpu
 from apollo_tvm.mdh.canonical import form_of
 from apollo_tvm.plan.choices import Choice, Site, choice_text
+from apollo_tvm.targets.target import Target
 from apollo_tvm.tuning.jobs import Builder, Job, Runnable
 from apollo_tvm.tuning.timing import Outcome
 from apollo_tvm.tuning.workers import Worker
@@ -31,7 +27,7 @@ class Search:
     def __init__(self, site: Site, uses: int, source: str, target: Target, folder: Path, cold: bool) -> None:
         self.site, self.uses, self.default = site, uses, choice_text(site.default)
         self._source, self._cold, self._builder = source, cold, Builder(site, target, folder)
-        self._prior = prior_of(site.hardware)
+        self._target, self._prior = target, target.prior()
         self._candidates: dict[str, Choice] = {}
         self._ratios: dict[str, list[float]] = {}
         """Each choice's times over the default's; empty for one that failed or is being measured."""
@@ -117,10 +113,9 @@ class Search:
         return self._candidates
 
     def _record(self, text: str, choice: Choice, outcome: Outcome, baseline: Outcome) -> Measured:
-        hardware = self.site.hardware
         return Measured(
             kernel=self.site.key,
-            hardware=hardware.key,
+            hardware=self._target.key,
             choice=text,
             time=round(time.time(), 1),
             source=self._source,
@@ -128,9 +123,7 @@ class Search:
             baseline=self.default,
             baseline_seconds=None if isinstance(baseline, str) else _round(baseline),
             prior_seconds=[_round(self._prior.seconds([loop])) for loop in choice],
-            features=[
-                list(features_of(loop, hardware)) if isinstance(hardware, Cpu) else [] for loop in choice
-            ],
+            features=[list(self._target.features(loop)) for loop in choice],
             feature_set=FEATURE_SET,
             failure=outcome if isinstance(outcome, str) else None,
         )

@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import rpc
 
-from apollo_tvm.codegen.cuda.nvcc import without_fast_math
+from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.threads import use_threads
 from apollo_tvm.tuning.jobs import Job, Runnable, Tensor
 from relay_passes.expr.scalar import bytes_of, is_float
@@ -37,7 +37,8 @@ class Place:
     """Where jobs run."""
 
     threads: int
-    cuda_arch: str | None = None
+    device: str = "cpu"
+    on_host: bool = True
     tracker: Tracker | None = None
 
 
@@ -51,11 +52,10 @@ class Bench:
             self._session = tracker.request(
                 place.tracker.key, session_timeout=int(lease_seconds), max_retry=1
             )
-            if not place.cuda_arch:
-                self._session.get_function("runtime.config_threadpool")(1, place.threads)
+            self._session.get_function("runtime.config_threadpool")(1, place.threads)
         else:
             use_threads(place.threads)
-        self._device = (self._session or tvm).device("cuda" if place.cuda_arch else "cpu")
+        self._device = (self._session or tvm).device(place.device)
         self._tensors: dict[tuple[Tensor, int], Any] = {}
 
     def run(self, job: Job, starting: Callable[[int], None]) -> list[Outcome]:
@@ -88,7 +88,7 @@ class Bench:
         module = self._load(candidate)
         tensors = {a for call in candidate.calls for a in call.arguments if isinstance(a, Tensor)}
         weights = sum(tensor.size * bytes_of(tensor.dtype) for tensor in tensors if tensor.is_weight)
-        by_evaluator = self._session is not None or self._place.cuda_arch is not None
+        by_evaluator = self._session is not None or not self._place.on_host
         copies = (
             min(math.ceil(COLD_BYTES / weights), MOST_COPIES) if cold and weights and not by_evaluator else 1
         )
@@ -112,10 +112,7 @@ class Bench:
         if self._session is not None:
             self._session.upload(str(candidate.library))
             return self._session.load_module(candidate.library.name)
-        if self._place.cuda_arch is None:
-            return tvm.runtime.load_module(str(candidate.library))
-        with without_fast_math(self._place.cuda_arch):
-            return tvm.runtime.load_module(str(candidate.library))
+        return Library(candidate.library.read_bytes(), candidate.fatbins).open()[0]
 
     def _tensor(self, tensor: Tensor, copy: int) -> Any:
         key = tensor, copy * tensor.is_weight

@@ -12,16 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import tvm
-from tvm.target import Target
 
-from apollo_tvm.cost.learned import Learned, default_cost_model, shipped_correction
+from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.cost.records import Record, Verdict, append, prepare_for_appending, read_logs
 from apollo_tvm.errors import MeasuringError
-from apollo_tvm.hardware import Cpu, Hardware
-from apollo_tvm.passes import fusion_passes, run_passes
+from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Site
+from apollo_tvm.targets.target import Target
 from apollo_tvm.tuning.search import Search
-from apollo_tvm.tuning.training import fit, samples_by_kernel
 from apollo_tvm.tuning.workers import Worker
 from relay_passes.expr.scalar import Weight
 
@@ -37,19 +35,17 @@ class Outcome:
     verdict: Verdict
 
 
-def sites_of(module: tvm.IRModule, target: Target, layers: int, threads: int | None) -> list[Site]:
+def sites_of(module: tvm.IRModule, target: Target, options: Options) -> list[Site]:
     sites: list[Site] = []
-    run_passes(fusion_passes(target, layers, False, threads, observe=sites.append), module, target)
+    fuse(module, target, options, sites.append)
     return sites
 
 
 class Tuner:
     """Every measurement is in the log as soon as it is made, so a later run goes on from there."""
 
-    def __init__(
-        self, sites: Sequence[Site], source: str, target: Target, hardware: Hardware, log: Path
-    ) -> None:
-        self._hardware, self._log = hardware, log
+    def __init__(self, sites: Sequence[Site], source: str, target: Target, log: Path) -> None:
+        self._target, self._log = target, log
         self._records = read_logs(log) if log.exists() else []
         prepare_for_appending(log)
         self._folder = tempfile.TemporaryDirectory(prefix="apollo-tune-")
@@ -57,7 +53,7 @@ class Tuner:
         self._stopping = False
         self.skipped: list[str] = []
         """Kernels whose default could not be measured, each with the reason."""
-        self._cost = self._start = default_cost_model(hardware)
+        self._cost = target.cost_model()
         weights = {b for site in sites for loop in site.default for b in loop.inputs if isinstance(b, Weight)}
         cold = sum(buffer.byte_count for buffer in weights) > CACHED_WEIGHT_BYTES
         uses, distinct = Counter(site.key for site in sites), {site.key: site for site in sites}
@@ -134,9 +130,6 @@ class Tuner:
         self._records += records
 
     def _refit(self) -> None:
-        if isinstance(self._hardware, Cpu):
-            keys = {search.site.key for search in self._searches}
-            own = (r for r in self._records if r.hardware == self._hardware.key and r.kernel in keys)
-            start = shipped_correction() if isinstance(self._start, Learned) else None
-            correction = fit(samples_by_kernel(own).values(), start, for_these=True)
-            self._cost = Learned(self._hardware, correction) if correction else self._start
+        keys = {search.site.key for search in self._searches}
+        own = (r for r in self._records if r.hardware == self._target.key and r.kernel in keys)
+        self._cost = self._target.cost_model_after(own)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,6 +25,8 @@ from apollo_tvm.cli import main as command_line
 
 CASES = Path(__file__).parents[2] / "tests" / "cases"
 LANGUAGES = {"cpu": "llvm", "cuda": "cuda"}
+# Addresses in LLVM's alias metadata, and the attributes of a fallback.
+NOT_CODE = re.compile(r'(?<=!")0x[0-9a-f]+|^ *T\.func_attr.*', re.MULTILINE)
 
 
 def explained(model: str) -> Iterator[tuple[str, str]]:
@@ -81,7 +84,7 @@ def standard_set(scratch: Path) -> Iterator[str]:
 def main(folder: Path, models: list[str]) -> None:
     def write(model: str, kernels: Iterator[tuple[str, str]]) -> None:
         for name, source in kernels:
-            (folder / f"{Path(model).stem}.{name}").write_text(source, encoding="utf-8")
+            (folder / f"{Path(model).stem}.{name}").write_text(NOT_CODE.sub("", source), encoding="utf-8")
 
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch:

@@ -7,9 +7,9 @@ import pytest
 import tvm
 
 import apollo_tvm
-from apollo_tvm.codegen.cuda.nvcc import compile_source, has_nvcc
-from apollo_tvm.compiler import to_relax
-from apollo_tvm.emulator import emulate, has_compiler
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.targets.cuda.codegen.nvcc import compile_source, has_nvcc
+from devtools.emulator import emulate, has_compiler
 
 needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="nvcc is not installed")
 needs_emulator = pytest.mark.skipif(not has_compiler(), reason="the emulator needs g++")
@@ -18,7 +18,7 @@ needs_gpu = pytest.mark.skipif(not tvm.cuda().exist, reason="this machine has no
 
 def emulated(source, **options):
     """Planned without asking ptxas about spills, which would take most of a test's time."""
-    with mock.patch("apollo_tvm.codegen.cuda.nvcc.has_nvcc", lambda: False):
+    with mock.patch("apollo_tvm.targets.cuda.codegen.nvcc.has_nvcc", lambda: False):
         return emulate(source, **options)
 
 

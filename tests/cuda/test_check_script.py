@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 import pytest
 
-from apollo_tvm.codegen.cuda import nvcc
-from apollo_tvm.emulator import check, emulate, has_compiler, toolchain
+from apollo_tvm.targets.cuda.codegen import nvcc
+from devtools.emulator import check, emulate, has_compiler, toolchain
 from tests.helpers import onnx_text
 
 pytestmark = [

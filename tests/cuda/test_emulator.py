@@ -10,14 +10,14 @@ from tvm import tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm.emulator import EmulationError, Launch, emulate, has_compiler
-from apollo_tvm.emulator.device import Device, Span
 from apollo_tvm.errors import InputError
+from devtools.emulator import EmulationError, Launch, emulate, has_compiler
+from devtools.emulator.device import Device, Span
 from tests.helpers import assert_close, normal, relax_module
 
 pytestmark = pytest.mark.skipif(not has_compiler(), reason="g++ is not installed")
 
-PRELUDE = (Path(apollo_tvm.__file__).parent / "codegen/cuda/prelude.cuh").read_text()
+PRELUDE = (Path(apollo_tvm.__file__).parent / "targets/cuda/codegen/prelude.cuh").read_text()
 SHARED_LIMIT = 4096
 
 

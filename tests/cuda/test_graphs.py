@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import apollo_tvm
 from apollo_tvm.bench import workloads as w
-from apollo_tvm.fuzz.generate import RandomGraph
+from devtools.fuzz.generate import RandomGraph
 from tests.case_graphs import CASES, check_case
 from tests.cuda.devices import needs_nvcc, on_each_device, resources, sources_and_plan
 from tests.helpers import assert_close

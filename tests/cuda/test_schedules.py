@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm.hardware import cuda_target
+from apollo_tvm.targets.cuda.target import CudaTarget
 from tests.cuda.devices import (
     emulated,
     kernel_bodies,
@@ -163,7 +163,7 @@ def test_a_deep_matmul_with_few_results_is_split(device):
 )
 def test_half_matmuls_use_tensor_cores(dtype, arch, on_tensor_cores):
     x = normal(2048, 2048, dtype=dtype)
-    sources, _ = sources_and_plan(relax_module(lambda _, x: R.matmul(x + x, x), x), cuda_target(arch))
+    sources, _ = sources_and_plan(relax_module(lambda _, x: R.matmul(x + x, x), x), CudaTarget.spec_of(arch))
     assert ("apollo::multiply" in kernel_bodies(sources)) == on_tensor_cores
     assert not any(used.spilled_bytes for used in resources(sources, arch).values())
 
@@ -226,4 +226,4 @@ def test_nvcc_neither_assumes_away_an_overflow_nor_fuses_a_product(tmp_path):
 def test_a_matmul_fits_the_shared_memory_of_an_old_gpu():
     x = normal(130, 20, dtype=np.float64)
     module = relax_module(lambda _, x: R.matmul(R.nn.softmax(R.matmul(x, R.permute_dims(x))), x), x)
-    assert_close(emulated(module, target=cuda_target("sm_70"))(x), run_stock(module, x))
+    assert_close(emulated(module, target=CudaTarget.spec_of("sm_70"))(x), run_stock(module, x))

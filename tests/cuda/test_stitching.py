@@ -9,15 +9,15 @@ import tvm
 from tvm.relax import op as R
 
 from apollo_tvm.bench import workloads as w
-from apollo_tvm.codegen.cuda import nvcc
-from apollo_tvm.emulator import EmulationError
-from apollo_tvm.hardware import cuda_target, describe
-from apollo_tvm.kernels import _joined
+from apollo_tvm.compiler.kernels import _joined
 from apollo_tvm.mdh.form import Mdh, store
-from apollo_tvm.schedule.function import schedule
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.target import CudaTarget
 from apollo_tvm.tir_passes.stitch_parallel import StitchParallel
 from apollo_tvm.tir_passes.tile_loops import refusal_of
+from devtools.emulator import EmulationError
 from relay_passes.expr.index import ZERO, Axis, as_index
 from relay_passes.expr.scalar import Buffer, Fold, load
 from tests.cuda.devices import emulated, kernel_bodies, needs_emulator, needs_nvcc, sources_and_plan
@@ -74,7 +74,7 @@ def test_a_removed_bounds_guard_is_caught():
 @needs_emulator
 def test_shared_memory_is_within_the_limit_of_the_architecture():
     workload = w.attention(heads=1, length=1024, depth=16)
-    model = emulated(workload.to_onnx(), target=cuda_target("sm_75"))
+    model = emulated(workload.to_onnx(), target=CudaTarget.spec_of("sm_75"))
     assert_close(model(**workload.inputs), workload.reference())
     assert max(launch.shared_bytes for launch in model.launches) <= 64 << 10
 
@@ -112,7 +112,9 @@ def test_branches_with_unequal_blocks_are_refused():
         axis = Axis("i", as_index(length))
         x, y = Buffer("x", "float32", axis.extent), Buffer("y", "float32", as_index(1))
         mdh = Mdh((), (axis,), (store(y, ZERO, Fold("add", load(x, axis.index))),))
-        return schedule(TileGroup((TiledStage(mdh, ()),), (y,)), describe(cuda_target("sm_90"))).function
+        return (
+            target_of(CudaTarget.spec_of("sm_90")).schedule(TileGroup((TiledStage(mdh, ()),), (y,))).function
+        )
 
     both = tvm.IRModule({"both": _joined([total(100), total(30_000)], [(0, 1), (2, 3)])})
     assert refusal_of(StitchParallel()(both)["both"]).code == "block-size"
@@ -131,4 +133,4 @@ def test_a_launch_stays_within_the_limit_on_arguments():
 @pytest.mark.parametrize("arch", ["sm_7", "90", "sm_83"])
 def test_an_unknown_architecture_is_named(arch):
     with pytest.raises(ValueError, match=f"{arch}.*sm_75"):
-        cuda_target(arch)
+        CudaTarget.spec_of(arch)

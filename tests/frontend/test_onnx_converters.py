@@ -3,10 +3,10 @@
 import pytest
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from apollo_tvm.frontend.onnx_operators import CONVERTERS
-from apollo_tvm.fuzz.findings import REFUSED, RIGHT
-from apollo_tvm.fuzz.node_trial import NodeCase
-from apollo_tvm.fuzz.nodes import NODES
+from apollo_tvm.frontend.onnx.ops import CONVERTERS
+from devtools.fuzz.findings import REFUSED, RIGHT
+from devtools.fuzz.node_trial import NodeCase
+from devtools.fuzz.nodes import NODES
 
 # TVM's converters were wrong for these seeds.
 FOUND = {

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import apollo_tvm
-from apollo_tvm.compiler import to_relax
+from apollo_tvm.frontend.sources import to_relax
 from tests.helpers import assert_close, normal, onnx_text
 
 

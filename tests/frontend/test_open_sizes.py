@@ -10,9 +10,9 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm.frontend.views import clamped_range
-from apollo_tvm.fuzz.findings import RIGHT
-from apollo_tvm.fuzz.open_programs import ENTRIES, OpenCase
+from apollo_tvm.frontend.ops.views import clamped_range
+from devtools.fuzz.findings import RIGHT
+from devtools.fuzz.open_programs import ENTRIES, OpenCase
 from relay_passes.expr.evaluate import evaluate_index
 from relay_passes.expr.index import Size, as_index
 from tests.cuda.devices import emulated, needs_emulator

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import apollo_tvm
-from apollo_tvm.frontend.torch_module import torch_fingerprint
+from apollo_tvm.frontend.torch.source import torch_fingerprint
 from tests.frontend.torch_helpers import Function, assert_as_torch, random, torch
 
 nn, Dim = torch.nn, torch.export.Dim

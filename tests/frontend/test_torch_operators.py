@@ -221,7 +221,7 @@ def test_operators_match_torch_without_fallbacks(name):
 
 
 def test_every_converter_has_a_case():
-    from apollo_tvm.frontend.aten.graph import CONVERTERS, decompositions, operator_name
+    from apollo_tvm.frontend.torch.graph import CONVERTERS, decompositions, operator_name
     from tests.training.test_operators import operators_with_cases
 
     graphs = (exported(name).run_decompositions(decompositions()).graph for name in CASES)

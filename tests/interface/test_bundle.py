@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from apollo_tvm.bundle.fatbins import fatbin
-from apollo_tvm.bundle.manifest import Manifest, Module
-from apollo_tvm.bundle.pack import pack
-from apollo_tvm.bundle.report import Report, Result
-from apollo_tvm.codegen.cuda.nvcc import has_nvcc
 from apollo_tvm.errors import InputError
-from apollo_tvm.hardware import resolve_target
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cuda.codegen.nvcc import has_nvcc
+from devtools.bundle.fatbins import fatbin
+from devtools.bundle.manifest import Manifest, Module
+from devtools.bundle.pack import pack
+from devtools.bundle.report import Report, Result
 
 needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="nvcc is not installed")
 
@@ -20,7 +20,9 @@ WITHOUT_TVM = """
 import pathlib, sys
 sys.modules.update(tvm=None, onnx=None, relay_passes=None, torch=None)
 import numpy as np, tvm_ffi
-from apollo_tvm.bundle import modules, report, rows
+from devtools.bundle import modules
+from devtools.bundle import report
+from devtools.bundle import rows
 workload = rows.ROWS["bias_add_grad"]()
 main = modules.load_main(pathlib.Path.cwd(), "bias_add_grad", "apollo", None)
 result = np.from_dlpack(main(*map(tvm_ffi.from_dlpack, workload.inputs.values())))
@@ -31,7 +33,7 @@ print(np.abs(result - workload.reference()[0]).max())
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    pack(folder, resolve_target("cpu"), ["bias_add_grad", "mdh_mask"], print)
+    pack(folder, target_of("cpu"), ["bias_add_grad", "mdh_mask"], print)
     return folder
 
 
@@ -50,14 +52,14 @@ def test_a_module_runs_without_tvm_or_onnx(bundle):
 
 def test_packing_refuses_a_used_folder_and_an_unknown_workload(bundle, tmp_path):
     with pytest.raises(InputError, match="name a new or empty folder"):
-        pack(bundle, resolve_target("cpu"), ["adam"], print)
+        pack(bundle, target_of("cpu"), ["adam"], print)
     with pytest.raises(InputError, match="unknown workload 'adan'"):
-        pack(tmp_path, resolve_target("cpu"), ["adan"], print)
+        pack(tmp_path, target_of("cpu"), ["adan"], print)
 
 
 @needs_nvcc
 def test_a_cuda_bundle_has_machine_code_for_both_compilers(tmp_path):
-    pack(tmp_path, resolve_target("cuda"), ["mdh_mask"], print)
+    pack(tmp_path, target_of("cuda"), ["mdh_mask"], print)
     assert {path.name.split("-")[0] for path in (tmp_path / "fatbins").iterdir()} == {"apollo", "stock"}
     assert all(module.kernels for module in Manifest.read(tmp_path).rows["mdh_mask"].values())
 

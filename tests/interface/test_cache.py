@@ -12,9 +12,11 @@ from tvm import relax
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm import compiler, sources
-from apollo_tvm.storage import cache, kernel_objects, keys
-from apollo_tvm.storage.cache import Cache, default_folder
+from apollo_tvm.build import cache, keys
+from apollo_tvm.build import program as building
+from apollo_tvm.build.cache import Cache, default_folder
+from apollo_tvm.frontend import sources
+from apollo_tvm.targets.target import Target
 from tests.helpers import assert_close, machine, normal, onnx_text, relax_module
 
 X = normal(3, 40)
@@ -28,7 +30,7 @@ def scaled(factor):
 
 @contextmanager
 def spy(module, name):
-    with mock.patch.object(module, name, wraps=getattr(module, name)) as watched:
+    with mock.patch.object(module, name, autospec=True, side_effect=getattr(module, name)) as watched:
         yield watched
 
 
@@ -93,7 +95,7 @@ def test_a_packages_data_files_are_in_the_key_but_not_its_bytecode(tmp_path):
 def test_changed_external_weights_are_seen_and_reuse_the_kernel(tmp_path):
     path = tmp_path / "a.onnx"
     onnx.save(scaled(2), path, save_as_external_data=True, location="weights", size_threshold=0)
-    with spy(kernel_objects, "lower_kernel") as lower:
+    with spy(Target, "lower_kernel") as lower:
         for factor in (2, 3):
             (tmp_path / "weights").write_bytes((factor * normal(40)).tobytes())
             assert_close(apollo_tvm.compile(path)(X), factor * X * normal(40))
@@ -106,7 +108,7 @@ def test_relax_modules_that_differ_in_a_sign_or_a_name_are_told_apart():
     def module(zero):
         return relax_module(lambda _, x: R.divide(x, relax.const(np.float32(zero))), X)
 
-    with spy(compiler, "build_objects") as build:
+    with spy(building, "build_objects") as build:
         for zero in (0.0, -0.0, 0.0):
             assert np.all(apollo_tvm.compile(module(zero))(abs(X)) == np.copysign(np.inf, zero))
     assert build.call_count == 2
@@ -116,7 +118,7 @@ def test_relax_modules_that_differ_in_a_sign_or_a_name_are_told_apart():
 
 def test_a_kernel_is_shared_whatever_its_place_in_a_model():
     first = apollo_tvm.compile(relax_module(lambda _, x: R.sum(x, 1), X))
-    with spy(kernel_objects, "lower_kernel") as lower:
+    with spy(Target, "lower_kernel") as lower:
         second = apollo_tvm.compile(relax_module(lambda _, x: R.sum(R.cumsum(R.exp(x), 1), 1), X))
     assert (second.plan.kernels[-1].name != first.plan.kernels[0].name, lower.call_count) == (True, 1)
     assert_close(second(X), np.cumsum(np.exp(X), 1).sum(1))
@@ -129,7 +131,7 @@ def test_a_damaged_entry_is_replaced(default_cache, damage):
     imports(scaled(2))
     for path in default_cache.iterdir():
         path.write_bytes(damage(path.read_bytes()))
-    with spy(kernel_objects, "lower_kernel") as lower:
+    with spy(Target, "lower_kernel") as lower:
         assert [imports(scaled(2)), imports(scaled(2)), imports(scaled(3))] == [1, 0, 1]
     assert lower.call_count == 1
 

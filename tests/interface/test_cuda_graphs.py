@@ -3,29 +3,29 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 from apollo_tvm.bench import workloads
-from apollo_tvm.compiler import to_relax
-from apollo_tvm.hardware import resolve_target
-from apollo_tvm.passes import building_passes, fusion_passes, run_passes
-from apollo_tvm.plan.report import Plan
-from apollo_tvm.runtime.cuda_graphs import can_replay
+from apollo_tvm.build.program import building_passes
+from apollo_tvm.compiler.passes import fusion_passes
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
+from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cuda.graphs import CaptureCudaGraphs, can_replay
 from relay_passes.bindings import op_name
 from tests.helpers import relax_module
 
-CUDA = resolve_target("cuda")
+CUDA = target_of("cuda")
 
 
 def fuse(source, layers=3):
     module, signature = to_relax(source)
-    return run_passes(fusion_passes(CUDA, layers), module, CUDA), signature
+    return CUDA.run(fusion_passes(CUDA, Options(layers)), module), signature
 
 
 def captured(fused):
     """The module just after the capture; its kernels are not built."""
-    passes = building_passes(CUDA, cuda_graphs=True)
+    passes = building_passes(CUDA, [CaptureCudaGraphs()])
     names = [each.info.name for each in passes]
-    return run_passes(
-        passes[names.index("ToNonDataflow") : names.index("CaptureCudaGraphs") + 1], fused, CUDA
-    )
+    return CUDA.run(passes[names.index("ToNonDataflow") : names.index("CaptureCudaGraphs") + 1], fused)
 
 
 def values(function):

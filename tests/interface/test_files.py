@@ -186,4 +186,4 @@ def test_any_name_runs_as_cuda():
 def test_no_name_reaches_the_cuda_of_a_fallback(tmp_path):
     model = apollo_tvm.compile(oddly_named(), target="cuda", cache=False)
     assert model.plan.fallbacks
-    assert len(model._program.library().fatbins) == 2
+    assert len(model._program.code.linked().fatbins) == 2

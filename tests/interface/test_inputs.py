@@ -9,8 +9,8 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm import InputError
-from apollo_tvm.compiler import to_relax
-from apollo_tvm.runtime.requirements import Requirements
+from apollo_tvm.frontend.sizes.requirements import requirements_of
+from apollo_tvm.frontend.sources import to_relax
 from tests.cuda.devices import emulated, needs_emulator, on_each_device
 from tests.helpers import assert_close, normal, onnx_text
 from tests.interface.test_model import misaligned, read_only
@@ -94,8 +94,8 @@ def test_a_bad_index_that_the_model_computes_still_stops_the_kernel():
 )
 def test_the_host_checks_only_inputs_that_are_indices_throughout(body, bounds):
     module, _ = to_relax(onnx_text("(float[5, 7] t, int64[n, 3] i) => (float[] y)", body))
-    assert Requirements.of(module).index_bounds([(5, 7), (2, 3)]) == bounds
-    assert Requirements.of(module).index_bounds([(5, 7), (0, 3)]) == []
+    assert requirements_of(module).index_bounds([(5, 7), (2, 3)]) == bounds
+    assert requirements_of(module).index_bounds([(5, 7), (0, 3)]) == []
 
 
 def test_a_torch_embedding_takes_no_negative_token():

@@ -57,7 +57,7 @@ def test_a_torch_program_has_the_same_limits(monkeypatch):
     program = torch.export.export(torch.nn.ReLU(), (torch.ones([1] * (MAX_RANK + 1)),))
     with pytest.raises(ModelError, match="33 dimensions"):
         apollo_tvm.compile(program)
-    monkeypatch.setattr("apollo_tvm.limits.MAX_NODES", 2)
+    monkeypatch.setattr("apollo_tvm.frontend.limits.MAX_NODES", 2)
     with pytest.raises(ModelError, match="has 3 nodes"):
         apollo_tvm.compile(program)
 

@@ -12,10 +12,11 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm import passes, sources
-from apollo_tvm.bench import deployment
-from apollo_tvm.hardware import usable_cpus
-from apollo_tvm.runtime.memory import resident_bytes
+from apollo_tvm.build.memory import resident_bytes
+from apollo_tvm.compiler import passes
+from apollo_tvm.frontend import sources
+from apollo_tvm.runtime.threads import usable_cpus
+from devtools import deployment
 from tests.helpers import assert_close, normal, onnx_model, relax_module
 
 WEIGHT = normal(96, 96) / 10
@@ -71,7 +72,7 @@ def test_a_model_keeps_neither_its_source_nor_a_weight_twice():
         opened.append(weakref.ref(source))
         return source
 
-    with mock.patch("apollo_tvm.compiler.open_source", open_source):
+    with mock.patch("apollo_tvm.compiler.entries.open_source", open_source):
         model = apollo_tvm.compile(chain(50))
     gc.collect()
     assert opened[0]() is None
@@ -114,7 +115,7 @@ def test_each_model_runs_on_its_own_number_of_threads(model, tmp_path, monkeypat
 def test_the_planner_takes_the_threads_as_its_cores():
     with mock.patch.object(passes, "FuseKernels", wraps=passes.FuseKernels) as fuse:
         apollo_tvm.compile(chain(50), threads=7)
-    assert fuse.call_args.args[0].cores == 7
+    assert fuse.call_args.args[0].hardware.cores == 7
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5])

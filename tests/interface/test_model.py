@@ -10,6 +10,7 @@ from tvm import relax
 from tvm.relax import op as R
 
 import apollo_tvm
+from apollo_tvm.targets.cpu.target import CpuTarget
 from tests.helpers import assert_close, normal, onnx_text, relax_module, run_relax
 
 ADD = onnx_text("(float[n, 300] a, float[n, 300] b) => (float[n, 300] y)", "y = Add(a, b)")
@@ -136,7 +137,7 @@ def test_a_derived_dimension_is_checked(shapes):
 def test_the_pipeline_works_in_a_users_own_script_and_exports(tmp_path):
     x, w = normal(7, 33), normal(33, 20)
     module = relax_module(lambda _, x: R.nn.relu(R.matmul(x, relax.const(w))), x)
-    target = apollo_tvm.hardware.resolve_target("cpu")
+    target = CpuTarget.spec_of()
     built = tvm.compile(module, target, relax_pipeline=apollo_tvm.pipeline(target))
     built.export_library(str(tmp_path / "model.so"))
     for executable in (built, tvm.runtime.load_module(str(tmp_path / "model.so"))):

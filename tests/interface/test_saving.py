@@ -19,9 +19,9 @@ from tvm.target import Target
 
 import apollo_tvm
 from apollo_tvm import InputError, ModelError
-from apollo_tvm.codegen.cuda import nvcc
 from apollo_tvm.runtime.library import Library
-from apollo_tvm.storage.model_file import MANIFEST, read_program
+from apollo_tvm.runtime.model_file import MANIFEST, read_program
+from apollo_tvm.targets.cuda.codegen import nvcc
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 
 WEIGHT = (np.arange(72 * 64) % 7 - 3).astype(np.float32).reshape(72, 64)
@@ -162,7 +162,7 @@ def test_missing_instructions_are_named_before_any_code_is_loaded(tmp_path):
     model = apollo_tvm.compile(pairs_module(), target=Target({"kind": "llvm", "mcpu": "x86-64-v4"}))
     model.save(tmp_path / "file")
     with (
-        mock.patch("apollo_tvm.runtime.machine.absent_features", lambda: {"avx512f", "avx512bw", "pku"}),
+        mock.patch("apollo_tvm.runtime.machine.absent_features", {"avx512f", "avx512bw", "pku"}.intersection),
         mock.patch.object(Library, "open", side_effect=AssertionError),
     ):
         for attempt in (lambda: apollo_tvm.load(tmp_path / "file"), lambda: model(normal(2, 36))):

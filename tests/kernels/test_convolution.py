@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import apollo_tvm
-from apollo_tvm.fuzz.trial import older_cpu
+from devtools.fuzz.trial import older_cpu
 from tests.cuda.devices import on_each_back_end
 from tests.helpers import as_tuple, assert_close, normal, onnx_model, onnx_text
 

@@ -9,7 +9,7 @@ from tvm.relax import op as R
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.arrays import float64_functions
-from apollo_tvm.fuzz.trial import older_cpu
+from devtools.fuzz.trial import older_cpu
 from tests.helpers import assert_close, machine, normal, relax_module, run_relax, tiny_tiles
 
 CPUS = pytest.mark.parametrize("cpu", ["host", "haswell"])

@@ -154,7 +154,7 @@ def test_offsets_past_two_billion_are_64_bit_on_cuda():
     module = relax_module(
         lambda _, *x: scatter_add(R.zeros((3_000_000, 768), "float32"), *x), indices, updates
     )
-    with mock.patch("apollo_tvm.codegen.cuda.nvcc.has_nvcc", lambda: False):
+    with mock.patch("apollo_tvm.targets.cuda.codegen.nvcc.has_nvcc", lambda: False):
         body = kernel_bodies(sources_and_plan(module)[0])
     offsets = set(re.findall(r"result\w*\[(\w+)\]", body))
     assert offsets and all(f"int64_t {offset} =" in body for offset in offsets)

@@ -5,7 +5,7 @@ import pytest
 from tvm import relax
 from tvm.relax import op as R
 
-from apollo_tvm.fuzz.trial import older_cpu
+from devtools.fuzz.trial import older_cpu
 from tests.helpers import run_relax
 
 FUNCTIONS = {

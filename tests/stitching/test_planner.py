@@ -10,8 +10,8 @@ from tvm.relax import op as R
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.arrays import float64_functions
-from apollo_tvm.fuzz.trial import older_cpu
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
+from devtools.fuzz.trial import older_cpu
 from tests.helpers import assert_close, codes, machine, normal, onnx_model, run_relax
 
 softmax = float64_functions().softmax
@@ -183,7 +183,7 @@ def test_stitching_never_makes_a_cycle():
 
 def test_a_group_that_the_pass_refuses_is_split_and_the_reason_kept():
     x = normal(64, 2000)
-    with mock.patch("apollo_tvm.kernels.StitchMemory", lambda capacity: StitchMemory(1024)):
+    with mock.patch("apollo_tvm.compiler.kernels.StitchMemory", lambda capacity: StitchMemory(1024)):
         got, plan = run_relax(lambda _, x: R.nn.softmax(x), x)
     assert_close(got, softmax(x.astype(float)))
     assert len(plan.kernels) > 1

@@ -5,8 +5,7 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.codegen.build import build_kernel
-from apollo_tvm.hardware import resolve_target
+from apollo_tvm.targets import target_of
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
 from apollo_tvm.tir_passes.stitch_parallel import StitchParallel
 from apollo_tvm.tir_passes.tile_loops import refusal_of
@@ -31,7 +30,7 @@ def apply(transform, intermediates, *loops):
 def run(function):
     x = normal(TILES * WIDTH)
     y, z = np.zeros_like(x), np.zeros_like(x)
-    build_kernel(function.with_attr("global_symbol", "f"), resolve_target("cpu"))["f"](x, y, z)
+    target_of("cpu").build_kernel(function.with_attr("global_symbol", "f"))["f"](x, y, z)
     return x, y, z
 
 

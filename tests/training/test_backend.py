@@ -17,12 +17,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
 from tvm.relax import op as R
 
-from apollo_tvm.emulator.kernels import emulate_kernels
-from apollo_tvm.frontend.aten.graph import CONVERTERS
-from apollo_tvm.frontend.sizes import require
-from apollo_tvm.hardware import cuda_target
+from apollo_tvm.frontend.sizes.lengths import require
+from apollo_tvm.frontend.torch.graph import CONVERTERS
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cuda.target import CudaTarget
 from apollo_tvm.torch_backend import devices, library
 from apollo_tvm.torch_backend.random import uniform
+from devtools.emulator.kernels import emulate_kernels
 from tests.cuda.devices import needs_emulator
 
 assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
@@ -204,7 +205,10 @@ def test_what_cannot_be_imported_runs_in_torch_and_is_reported(caplog):
     ("broken", "left"),
     [
         (lambda: mock.patch.dict(CONVERTERS, tanh=mock.Mock(side_effect=KeyError("planted"))), ["tanh"]),
-        (lambda: mock.patch("apollo_tvm.fuse.stages_of", side_effect=KeyError("planted")), ["tanh", "exp"]),
+        (
+            lambda: mock.patch("apollo_tvm.compiler.fuse.stages_of", side_effect=KeyError("planted")),
+            ["tanh", "exp"],
+        ),
     ],
 )
 def test_what_we_fail_on_runs_in_torch_and_is_reported(broken, left, caplog):
@@ -232,7 +236,7 @@ def test_sizes_that_break_what_the_kernels_assume_run_in_torch():
 
 def test_an_interrupt_and_a_damaged_log_are_not_taken_for_our_failures(tmp_path):
     with (
-        mock.patch("apollo_tvm.fuse.stages_of", side_effect=KeyboardInterrupt),
+        mock.patch("apollo_tvm.compiler.fuse.stages_of", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         compiled(torch.tanh)[0](torch.ones(3))
@@ -313,10 +317,12 @@ def test_no_argument_outlives_its_call():
 
 class EmulatedGpu(devices.Device):
     alignment = devices.CudaDevice.alignment
-    target = cuda_target("sm_90")
 
-    def load(self, fused, cache):
-        kernels = emulate_kernels(fused, self.target)
+    def target(self, options):
+        return target_of(CudaTarget.spec_of("sm_90"), options)
+
+    def load(self, fused, target, cache):
+        kernels = emulate_kernels(fused, target)
 
         def call(name, *arguments):
             kernels.call(

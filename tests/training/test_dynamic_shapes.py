@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from apollo_tvm.fuzz.findings import IN_TORCH, RIGHT
-from apollo_tvm.fuzz.torch_programs import TorchCase
-from apollo_tvm.fuzz.torch_trial import judge
+from devtools.fuzz.findings import IN_TORCH, RIGHT
+from devtools.fuzz.torch_programs import TorchCase
+from devtools.fuzz.torch_trial import judge
 
 
 def assigned(x):

@@ -167,7 +167,7 @@ def traced_operators(function, *tensors):
     """The names in the forward and backward graphs, which are not compiled."""
     from functorch.compile import aot_function, make_boxed_func
 
-    from apollo_tvm.frontend.aten.graph import operator_name
+    from apollo_tvm.frontend.torch.graph import operator_name
     from apollo_tvm.torch_backend.decompositions import decompositions
     from apollo_tvm.torch_backend.random import SEEDED
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from apollo_tvm.fuzz.findings import IN_TORCH, RIGHT
-from apollo_tvm.fuzz.opinfo import Sample, attempt
+from devtools.fuzz.findings import IN_TORCH, RIGHT
+from devtools.fuzz.opinfo import Sample, attempt
 
 FOUND = [
     Sample("cumprod", "float32", 6, False),

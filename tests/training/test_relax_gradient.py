@@ -11,7 +11,7 @@ from tvm.relax.training import SetupTrainer, Trainer, loss, optimizer
 
 import apollo_tvm
 from apollo_tvm.errors import InputError
-from apollo_tvm.hardware import resolve_target
+from apollo_tvm.targets.cpu.target import CpuTarget
 from tests.cuda.devices import on_each_back_end
 from tests.helpers import assert_close, normal, relax_module
 
@@ -144,7 +144,7 @@ def test_tvms_trainer_takes_the_steps_that_pytorch_takes():
     module = tvm.IRModule({"backbone": backbone.with_attr("global_symbol", "backbone")})
     types = [relax.TensorType((6, 7), "float32"), relax.TensorType((6,), "int64")]
     setup = SetupTrainer(loss.CrossEntropyLoss("mean"), Adam(0.1), types, legalize=False)
-    module, target = setup(module.with_attrs({"param_num": 2, "state_num": 0})), resolve_target("cpu")
+    module, target = setup(module.with_attrs({"param_num": 2, "state_num": 0})), CpuTarget.spec_of()
     built = apollo_tvm.pipeline(target)(module.without_attr("optim_state"))
     machine = relax.VirtualMachine(tvm.compile(built, target, relax_pipeline=None), tvm.cpu())
     trainer = Trainer(module, machine, tvm.cpu(), zero_init_param_state=False)

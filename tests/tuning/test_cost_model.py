@@ -9,14 +9,15 @@ from hypothesis import strategies as st
 
 import apollo_tvm
 from apollo_tvm.bench import workloads
-from apollo_tvm.compiler import to_relax
-from apollo_tvm.cost.learned import prior_of, shipped_correction, shipped_hardware
 from apollo_tvm.cost.records import read_logs
-from apollo_tvm.fuzz.generate import RandomGraph
-from apollo_tvm.hardware import resolve_target
-from apollo_tvm.tuning.evaluation import held_out_scores
-from apollo_tvm.tuning.training import fit, samples_by_kernel
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
+from apollo_tvm.targets import target_of
+from apollo_tvm.targets.cpu.cost.evaluation import held_out_scores
+from apollo_tvm.targets.cpu.cost.learned import shipped_correction, shipped_hardware
+from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel
 from apollo_tvm.tuning.tuner import sites_of
+from devtools.fuzz.generate import RandomGraph
 from tests.helpers import assert_close, learned_model, normal, onnx_model
 
 
@@ -65,9 +66,7 @@ def test_it_never_takes_a_tile_that_the_roofline_finds_far_slower():
         )
 
     with learned_model():
-        (site, *_) = sites_of(
-            to_relax(onnx_model(layers, normal(784, 128)))[0], resolve_target("cpu"), 3, None
-        )
-    prior = prior_of(site.hardware)
+        (site, *_) = sites_of(to_relax(onnx_model(layers, normal(784, 128)))[0], target_of("cpu"), Options())
+    prior = site.hardware.prior()
     assert prior.seconds(site.default) < 1.3 * min(prior.seconds([loop]) for loop in site.loops(site.stages))
     assert (shipped_correction().rates > 0).all()

@@ -14,10 +14,12 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.cost.records import Verdict, append, prepare_for_appending, read_logs
-from apollo_tvm.fuzz.generate import RandomGraph
-from apollo_tvm.hardware import resolve_target
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import choice_text
+from apollo_tvm.targets import target_of
 from apollo_tvm.tuning.tuner import sites_of
+from devtools.fuzz.generate import RandomGraph
 from tests.helpers import assert_close, codes, machine, normal, relax_module
 
 X, W = normal(96, 64), normal(64, 200)
@@ -36,7 +38,7 @@ def module():
 
 
 def only_site():
-    (site,) = sites_of(module(), resolve_target("cpu"), 3, None)
+    (site,) = sites_of(module(), target_of("cpu"), Options())
     return site
 
 
@@ -93,7 +95,8 @@ def test_a_miss_has_its_reason(change, reason, tmp_path):
 
 
 def test_a_kernel_has_one_key_in_every_process():
-    code = "from tests.tuning.test_logs import *\nwith machine(): print(only_site().key)"
+    code = "import sys; sys.path.append('scripts')\n"
+    code += "from tests.tuning.test_logs import *\nwith machine(): print(only_site().key)"
     root = Path(__file__).parents[2]
     printed = subprocess.run(
         [sys.executable, "-c", code], cwd=root, capture_output=True, text=True, check=True
@@ -107,7 +110,7 @@ def test_a_kernel_has_one_key_in_every_process():
 def test_every_candidate_is_right(seed, tmp_path_factory):
     graph, random = RandomGraph(seed, 8), np.random.default_rng(seed)
     verdicts = []
-    for site in sites_of(apollo_tvm.compiler.to_relax(graph.model)[0], resolve_target("cpu"), 3, None):
+    for site in sites_of(to_relax(graph.model)[0], target_of("cpu"), Options()):
         choices = [(loop,) for loop in site.loops(site.stages)]
         verdicts.append(verdict(site, choice_text(choices[random.integers(len(choices))])))
     log = written(tmp_path_factory.mktemp("logs") / "log", *verdicts)

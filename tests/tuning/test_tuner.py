@@ -21,10 +21,11 @@ from typer.testing import CliRunner
 
 import apollo_tvm
 from apollo_tvm.bench import workloads
-from apollo_tvm.cli import app
-from apollo_tvm.compiler import to_relax
+from apollo_tvm.cli import application
 from apollo_tvm.cost.records import Measured, Verdict, read_logs
-from apollo_tvm.hardware import resolve_target
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
+from apollo_tvm.targets import target_of
 from apollo_tvm.tuning import search, timing
 from apollo_tvm.tuning.jobs import Builder, Call, Job, Runnable
 from apollo_tvm.tuning.tuner import sites_of
@@ -43,7 +44,7 @@ def model(tmp_path):
 
 def tune(*arguments):
     with mock.patch("apollo_tvm.cli.tune.CHECK_SECONDS", 0.1):
-        return CliRunner().invoke(app, ["tune", *map(str, arguments)], catch_exceptions=False)
+        return CliRunner().invoke(application(), ["tune", *map(str, arguments)], catch_exceptions=False)
 
 
 def measured(log):
@@ -104,8 +105,8 @@ def test_a_slower_model_goes_back_to_the_defaults(model, tmp_path):
 
 
 def test_a_wrong_a_crashing_and_a_hanging_candidate_each_cost_only_themselves(tmp_path):
-    target = resolve_target("cpu")
-    (site,) = sites_of(to_relax(WORKLOAD.to_onnx())[0], target, 3, None)
+    target = target_of("cpu")
+    (site,) = sites_of(to_relax(WORKLOAD.to_onnx())[0], target, Options())
     builder = Builder(site, target, tmp_path)
     (good,) = builder.build([site.default])
     bodies = {"wrong": "return 0;", "crash": "__builtin_trap();", "hang": "for (volatile int n = 1; n;);"}
@@ -113,7 +114,7 @@ def test_a_wrong_a_crashing_and_a_hanging_candidate_each_cost_only_themselves(tm
     subprocess.run(
         ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "bad.so"], input=source, text=True, check=True
     )
-    bad = [Runnable(tmp_path / "bad.so", (Call(name, ()),)) for name in bodies]
+    bad = [Runnable(tmp_path / "bad.so", (Call(name, ()),), {}) for name in bodies]
     worker = Worker(timing.Place(threads=1), limit_seconds=3)
     outcomes = worker.measure(Job([good, *bad, replace(good)], builder.results, 1, cold_weights=False))
     worker.close()

@@ -13,7 +13,7 @@ import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch._inductor import inductor_prims
 
-from apollo_tvm.frontend.aten.graph import CONVERTERS, operator_name
+from apollo_tvm.frontend.torch.graph import CONVERTERS, operator_name
 from apollo_tvm.torch_backend.decompositions.attention import ATTENTION
 from apollo_tvm.torch_backend.decompositions.before_autograd import rewrite_before_autograd
 from apollo_tvm.torch_backend.decompositions.dropout import DROPOUT

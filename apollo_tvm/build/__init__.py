@@ -1,0 +1,1 @@
+"""From scheduled kernels to machine code, and the cache that keeps it."""

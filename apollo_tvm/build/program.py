@@ -1,0 +1,108 @@
+"""From a fused module to the `Program` that the runtime calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from apollo_tvm.build.cache import Cache
+from apollo_tvm.build.empty_constants import AllocateEmptyConstants
+from apollo_tvm.build.entry import AddRelease, SkipEntryChecks
+from apollo_tvm.build.kernel_objects import build_objects
+from apollo_tvm.build.kernels import BuildKernels
+from apollo_tvm.build.link import Unlinked, can_link_objects, link
+from apollo_tvm.build.memory import RoundUpAllocations
+from apollo_tvm.build.scratch import bytes_written_by
+from apollo_tvm.build.weights import lift_weights
+from apollo_tvm.frontend.sizes.checks import GuardSizeDivisions, LowerSizeChecks
+from apollo_tvm.runtime.model import Model
+from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.requirements import Requirements
+from apollo_tvm.runtime.signature import Signature
+from apollo_tvm.runtime.threads import thread_count
+from apollo_tvm.targets.target import Passes, Target
+
+
+def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -> Passes:
+    return [
+        BuildKernels(target),
+        *target.fallback_passes(),
+        relax.transform.ToNonDataflow(),
+        relax.transform.RemovePurityChecking(),
+        LowerSizeChecks(),
+        relax.transform.CallTIRRewrite(),
+        AllocateEmptyConstants(),
+        relax.transform.StaticPlanBlockMemory(),
+        *replay,
+        relax.transform.LowerAllocTensor(),
+        RoundUpAllocations(),
+        relax.transform.KillAfterLastUse(),
+        relax.transform.LowerRuntimeBuiltin(),
+        relax.transform.ComputePrimValue(),
+        relax.transform.VMShapeLower(),
+        GuardSizeDivisions(),
+        relax.transform.AttachGlobalSymbol(),
+    ]
+
+
+def build_program(
+    fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target, cache: Cache | None
+) -> Program:
+    """Linked if it can be: LLVM then emits each kernel once, for running, the cache and saving."""
+    if not can_link_objects(target):
+        return _unlinked(
+            fused, signature, requirements, target, target.replay_passes(signature, Plan.of(fused))
+        )
+    rest, kernels = build_objects(fused, target, cache)
+    program = _unlinked(rest, signature, requirements, target)
+    return replace(program, code=link(program.code.open(), target, kernels))
+
+
+def model_to_watch(
+    fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target
+) -> Model:
+    """With no cache, no linker and no replay, so that every launch can be seen."""
+    return Model(_unlinked(fused, signature, requirements, target), thread_count(None))
+
+
+def build_executable(fused: tvm.IRModule, target: Target) -> Any:
+    """With its weights inside, for TVM's own `export_library`."""
+    return _executable(_lowered(fused, target, ()), target)
+
+
+def _unlinked(
+    fused: tvm.IRModule,
+    signature: Signature,
+    requirements: Requirements,
+    target: Target,
+    replay: Sequence[tvm.transform.Pass] = (),
+) -> Program:
+    module = _lowered(fused, target, replay)
+    # For a device the weights stay constants, which the virtual machine uploads and a replay may read.
+    module, weights = lift_weights(module) if target.on_host else (module, ())
+    executable = _executable(module, target).mod
+    bytecode, code = bytes_written_by(executable, "bin"), Unlinked(_code_modules(executable.imports), target)
+    return Program(signature, requirements, Plan.of(fused), target.machine, bytecode, code, weights)
+
+
+def _code_modules(imports: Sequence[tvm.runtime.Module]) -> tuple[tvm.runtime.Module, ...]:
+    """Where a module has no fallbacks, TVM puts a C source of one semicolon in their place."""
+    return tuple(
+        module
+        for each in imports
+        for module in (each.imports if each.kind == "c" and each.inspect_source() == ";" else [each])
+    )
+
+
+def _lowered(fused: tvm.IRModule, target: Target, replay: Sequence[tvm.transform.Pass]) -> tvm.IRModule:
+    return target.run([AddRelease(), *building_passes(target, replay), SkipEntryChecks()], fused)
+
+
+def _executable(lowered: tvm.IRModule, target: Target) -> Any:
+    with target.compiling():
+        return tvm.compile(lowered, target.spec, relax_pipeline=None)

@@ -1,0 +1,182 @@
+"""The pass that plans, schedules and stitches micro-graphs into kernels."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import tvm
+from tvm import relax
+
+from apollo_tvm.codegen.buffers import size_expression
+from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
+from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
+from apollo_tvm.cost.model import CostModel
+from apollo_tvm.errors import FIX_SHAPES, ModelError
+from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
+from apollo_tvm.plan.choices import Chooser
+from apollo_tvm.plan.describe import describe_fallback, describe_launch
+from apollo_tvm.plan.packing import pack
+from apollo_tvm.plan.sizes import typical_sizes
+from apollo_tvm.plan.stages import stages_of
+from apollo_tvm.plan.stitching import Group, Stitcher
+from apollo_tvm.plan.tiler import Tiler
+from apollo_tvm.runtime.plan import PLAN, Kernel, Plan
+from apollo_tvm.schedule.function import Scheduled
+from apollo_tvm.schedule.packing import Packing
+from apollo_tvm.targets.target import Target
+from relay_passes import Backend
+from relay_passes.bindings import op_name, packed_name, rewrite_blocks
+from relay_passes.effects import IDENTITY
+from relay_passes.expr.index import Size
+from relay_passes.expr.scalar import Buffer
+from relay_passes.extract import fusible
+from relay_passes.micrograph import calls_micro_graph, read_micro_graphs
+from relay_passes.operations import Tensors
+from relay_passes.refusal import Refusal
+
+_RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
+_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES)
+
+
+def FuseKernels(
+    target: Target, cost: CostModel, backend: Backend, layers: int, chooser: Chooser
+) -> tvm.transform.Pass:
+    """Replace micro-graphs by calls of scheduled kernels, and record the plan in the module."""
+
+    def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        driver = _Driver(module, target, cost, backend, layers, chooser)
+        fused = relax.transform.DeadCodeElimination()(
+            rewrite_blocks(relax.BlockBuilder(module), driver.rewrite)
+        )
+        if driver.shapeless:
+            raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
+        fused.update(tvm.IRModule(driver.table.functions))
+        return fused.with_attr(PLAN, Plan(tuple(driver.kernels)).to_json())
+
+    return tvm.transform.module_pass(fuse, 0, "FuseKernels")
+
+
+class _Driver:
+    def __init__(
+        self,
+        module: tvm.IRModule,
+        target: Target,
+        cost: CostModel,
+        backend: Backend,
+        layers: int,
+        chooser: Chooser,
+    ) -> None:
+        self.table = KernelTable(target)
+        self.kernels: list[Kernel] = []
+        self.shapeless: list[str] = []
+        self._scatters = ScatterTable(target, self.table.functions)
+        self._module, self._target, self._cost, self._backend = module, target, cost, backend
+        self._layers, self._chooser = layers, chooser
+        self._tiler, self._tensors = Tiler(target, cost), Tensors()
+        self._tensors.sizes |= typical_sizes(module)
+        self._packed: dict[Packing, relax.Expr] = {}
+        self._partials: dict[Buffer, relax.Var] = {}
+
+    def rewrite(self, block: relax.BindingBlock) -> list[relax.BindingBlock]:
+        calls = {b.var for b in block.bindings if calls_micro_graph(self._module, b.value)}
+
+        def is_ours(binding: relax.Binding) -> bool:
+            return getattr(binding.value, "tuple_value", binding.var) in calls
+
+        runs = [(ours, list(run)) for ours, run in itertools.groupby(block.bindings, is_ours)]
+        last_use = {
+            v: n for n, (_, run) in enumerate(runs) for b in run for v in relax.analysis.free_vars(b.value)
+        }
+        bindings: list[relax.Binding] = []
+        for n, (ours, run) in enumerate(runs):
+            needed = [
+                b.var for b in run if last_use.get(b.var, n) > n or not isinstance(b.var, relax.DataflowVar)
+            ]
+            bindings += self._fused(run, needed) if ours else map(self._left_to_tvm, run)
+        return [type(block)(bindings)]
+
+    def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
+        if is_scatter(binding.value):
+            binding, kernel = self._scatters.call(binding, self._tensors)
+            self.kernels.append(kernel)
+        elif (
+            isinstance(binding.value, relax.Call)
+            and (packed_name(binding.value) or op_name(binding.value)) not in _BOOKKEEPING
+        ):
+            name = op_name(binding.value)
+            if name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None:
+                self.shapeless.append(f"{name} {binding.var.name!r}")
+            why = fusible(self._module, binding, self._tensors, self._backend)
+            why = why if isinstance(why, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
+            self.kernels.append(describe_fallback(self._module, binding, why))
+        return binding
+
+    def _fused(
+        self, bindings: Sequence[relax.Binding], needed: Sequence[relax.Var]
+    ) -> Iterator[relax.Binding]:
+        graphs = read_micro_graphs(self._module, bindings, self._tensors)
+        live = {self._tensors.buffer(variable) for variable in needed}
+        stitcher = Stitcher(stages_of(graphs, self._target), live, self._tiler)
+        if self._layers >= 2:
+            stitcher.stitch()
+        lowered = self._lowered(
+            stitcher, [part for g in stitcher.groups for part in self._chooser.settle(stitcher, g)]
+        )
+        pending = (
+            pack(list(lowered), self._target, self._cost)
+            if self._layers >= 3
+            else [[group] for group in lowered]
+        )
+        pending.reverse()
+        while pending:
+            branches = pending.pop()
+            tilings = [branch.tiling for branch in branches]
+            call = self.table.call(tilings, [lowered[branch] for branch in branches])
+            if isinstance(call, Refusal):
+                pending += [branches[len(branches) // 2 :], branches[: len(branches) // 2]]
+                continue
+            self.kernels.append(
+                describe_launch(
+                    call.name, call.launch, branches, stitcher.refusals, self._tensors, self._cost
+                )
+            )
+            yield from self._bindings(call)
+
+    def _lowered(self, stitcher: Stitcher, groups: list[Group]) -> dict[Group, Scheduled]:
+        """Upward feedback: a group that a lower layer refuses is split, and tried again."""
+        lowered = {}
+        pending = groups[::-1]
+        while pending:
+            group = pending.pop()
+            result = self.table.lower(group.tiling)
+            if isinstance(result, Refusal):
+                pending += stitcher.split(group, result)[::-1]
+            else:
+                lowered[group] = result
+        return lowered
+
+    def _bindings(self, kernel: KernelCall) -> Sequence[relax.Binding]:
+        results = [self._operand(buffer) for buffer in kernel.outputs]
+        operands = [self._operand(argument) for argument in kernel.arguments]
+        call = relax.call_dps_packed(kernel.name, operands, [result.ty for result in results])
+        if len(results) == 1:
+            return [relax.VarBinding(results[0], call)]
+        whole = relax.DataflowVar("results", relax.TupleType([result.ty for result in results]))
+        picks = (relax.VarBinding(result, relax.TupleGetItem(whole, n)) for n, result in enumerate(results))
+        return [relax.VarBinding(whole, call), *picks]
+
+    def _operand(self, argument: Argument) -> relax.Expr:
+        if isinstance(argument, Size):
+            return argument.variable
+        if isinstance(argument, Packing):
+            if argument not in self._packed:
+                arrays = {b: self._tensors.tensor(b).value.numpy() for b in argument.sources}
+                self._packed[argument] = relax.const(tvm.runtime.tensor(argument.array(arrays)))
+            return self._packed[argument]
+        if argument in self._tensors:
+            return self._tensors.tensor(argument)
+        if argument not in self._partials:
+            size = size_expression(argument.size, lambda size: size.variable)
+            self._partials[argument] = relax.DataflowVar("partial", relax.TensorType([size], argument.dtype))
+        return self._partials[argument]

@@ -1,0 +1,48 @@
+"""From an imported module to scheduled kernels, as one list of TVM passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relax
+
+import relay_passes as partition
+from apollo_tvm.compiler.fuse import FuseKernels
+from apollo_tvm.compiler.legalize import LegalizeOrRefuse
+from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
+from apollo_tvm.options import Options
+from apollo_tvm.plan.choices import Chooser, Site
+from apollo_tvm.targets.target import Passes, Target
+from relay_passes.prepare.channels_last import ChannelsLast
+from relay_passes.prepare.fold_scales import FoldScales
+from relay_passes.prepare.inline import InlineFunctions
+
+
+def fuse(
+    module: tvm.IRModule, target: Target, options: Options, observe: Callable[[Site], None] | None = None
+) -> tvm.IRModule:
+    """`observe` sees each kernel that could be tuned."""
+    return target.run(fusion_passes(target, options, observe), module)
+
+
+def fusion_passes(target: Target, options: Options, observe: Callable[[Site], None] | None = None) -> Passes:
+    cost = target.cost_model()
+    backend = partition.Backend(recompute_pays=cost.recompute_pays)
+    return [
+        InlineFunctions(),
+        partition.Decompose(),
+        partition.Simplify(),
+        FoldScales(),
+        *target.graph_passes(),
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        ClaimScatters(),
+        LegalizeOrRefuse(),
+        InlineScatterFills(),
+        ChannelsLast(),
+        partition.SeparateOutputs(),
+        partition.ExtractSubgraphs(backend),
+        partition.Aggregate(backend),
+        FuseKernels(target, cost, backend, options.layers, Chooser(target, cost, options.tuning, observe)),
+    ]

@@ -1,0 +1,134 @@
+"""Take scatter-adds out of TVM's hands, and give each a kernel of ours."""
+
+from __future__ import annotations
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from apollo_tvm.mdh.scatter import Scatter
+from apollo_tvm.plan.describe import describe_scatter
+from apollo_tvm.runtime.plan import Kernel, Launch
+from apollo_tvm.schedule.function import write_scatter
+from apollo_tvm.targets.target import KERNEL, Target
+from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
+from relay_passes.expr.index import Size, product
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import Buffer, Constant, Load, constant, value_type
+from relay_passes.expr.term import find
+from relay_passes.operations import Operation, Tensors, read_operation, read_signature
+from relay_passes.refusal import Refusal
+
+SCATTER_ADD = "apollo.scatter_add"  # stands for the kernel until FuseKernels writes it
+
+
+def ClaimScatters() -> tvm.transform.Pass:
+    """Before: `y = scatter_nd(data, indices, updates, "add")`
+    After:  `y = call_dps_packed("apollo.scatter_add", (data, indices, updates))`
+
+    Half types are summed into float32, and rounded by a cast that fuses with what reads it.
+    """
+
+    def claim(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+        if op_name(value) != "scatter_nd" or value.attrs.reduction != "add":
+            return None
+        signature, dtype = read_signature([*value.args, variable], Tensors()), dtype_of(variable)
+        if isinstance(signature, Refusal) or dtype == "bool" or not _names_axes(value.args[1]):
+            return None
+        wide = relax.TensorType(variable.ty.shape, value_type(dtype))
+        call = relax.call_dps_packed(SCATTER_ADD, list(value.args), wide)
+        if value_type(dtype) == dtype:
+            return call
+        return relax.op.astype(editor.emit(call, f"{variable.name}/sum"), dtype)
+
+    return tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, claim), 0, "ClaimScatters")
+
+
+def InlineScatterFills() -> tvm.transform.Pass:
+    """Before: `z = call_tir(zeros); y = scatter_add(z, indices, updates)`
+    After:  `y = scatter_add(0, indices, updates)`
+    """
+
+    def inline(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+        if not is_scatter(value):
+            return None
+        data, *rest = value.args[1].fields
+        fill = _fill_of(editor, data)
+        if fill is None:
+            return None
+        return relax.call_dps_packed(SCATTER_ADD, [relax.const(fill, dtype_of(variable)), *rest], variable.ty)
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        return relax.transform.DeadCodeElimination()(rewrite_bindings(module, inline))
+
+    return tvm.transform.module_pass(run, 0, "InlineScatterFills")
+
+
+def is_scatter(value: relax.Expr) -> bool:
+    callee = value.args[0] if op_name(value) == "call_dps_packed" else None
+    return isinstance(callee, relax.ExternFunc) and callee.global_symbol == SCATTER_ADD
+
+
+class ScatterTable:
+    """Adds a kernel to `functions` for each distinct scatter-add."""
+
+    def __init__(self, target: Target, functions: dict[str, tirx.PrimFunc]) -> None:
+        self._target, self._functions = target, functions
+        self._names: dict[Scatter, str] = {}
+
+    def call(self, binding: relax.Binding, tensors: Tensors) -> tuple[relax.Binding, Kernel]:
+        """The call of the kernel that replaces `binding`, and its entry in the plan."""
+        scatter = _read(binding, tensors)
+        schedule = self._target.schedule_scatter(scatter)
+        sizes = find([scatter.count, *scatter.limits, scatter.columns], Size)
+        if scatter not in self._names:
+            name = self._names[scatter] = f"scatter_add_{len(self._functions)}"
+            function = write_scatter(schedule, self._target.writer, sizes)
+            self._functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
+        name, operands = self._names[scatter], list(binding.value.args[1].fields)[-len(scatter.inputs) :]
+        call = relax.call_dps_packed(name, [*(size.variable for size in sizes), *operands], binding.var.ty)
+        labels = [tensors.name(tensors.buffer(tensor)) for tensor in (*operands, binding.var)]
+        launch = Launch(len(sizes), tuple(b.dtype for b in scatter.inputs), (scatter.result.dtype,))
+        return relax.VarBinding(binding.var, call), describe_scatter(name, launch, schedule, labels)
+
+
+def _names_axes(indices: relax.Expr) -> bool:
+    """Whether the length of an index tuple is fixed, and not 0."""
+    last = list(indices.ty.shape.values)[-1:]
+    return any(isinstance(length, tirx.IntImm) and length.value > 0 for length in last)
+
+
+def _fill_of(editor: Editor, tensor: relax.Expr) -> np.ndarray | None:
+    """The one number that a tensor holds everywhere, seen through views."""
+    tensors = Tensors()
+    while isinstance(tensor, relax.Var) and tensor in editor.values:
+        value = editor.values[tensor]
+        operation = read_operation(editor.module, relax.VarBinding(tensor, value), tensors)
+        element = operation.primitive.value if isinstance(operation, Operation) else None
+        if isinstance(element, Constant):
+            return np.array(element.value, element.dtype)
+        tensor = tensors.tensor(element.buffer) if isinstance(element, Load) else value
+    if not is_constant(tensor) or 0 in tensor.value.shape:
+        return None
+    array = tensor.value.numpy().reshape(-1)
+    bits = array.view(f"uint{8 * array.itemsize}")
+    return np.array(array[0], value_type(dtype_of(tensor))) if (bits == bits[0]).all() else None
+
+
+def _read(binding: relax.Binding, tensors: Tensors) -> Scatter:
+    data, indices, updates = binding.value.args[1].fields
+    *positions, depth = tensors.shape(indices)
+    shape, result = tensors.shape(binding.var), tensors.buffer(binding.var)
+
+    def anonymous(name: str, tensor: relax.Expr) -> Buffer:
+        return Buffer(name, dtype_of(tensor), tensors.buffer(tensor).size)
+
+    return Scatter(
+        anonymous("data", data) if data.ty.ndim else constant(data.value.numpy(), result.dtype),
+        anonymous("indices", indices),
+        anonymous("updates", updates),
+        anonymous("result", binding.var),
+        count=product(positions),
+        limits=shape[: depth.hint],
+        columns=product(shape[depth.hint :]),
+    )

@@ -1,0 +1,34 @@
+"""Our converters for ONNX's operators, by family. What none of them takes goes to TVM's."""
+
+from apollo_tvm.frontend.onnx.ops.contrib import CONTRIB
+from apollo_tvm.frontend.onnx.ops.control import CONTROL
+from apollo_tvm.frontend.onnx.ops.creation import CREATION
+from apollo_tvm.frontend.onnx.ops.elementwise import ELEMENTWISE
+from apollo_tvm.frontend.onnx.ops.indexing import INDEXING
+from apollo_tvm.frontend.onnx.ops.norms import NORMS
+from apollo_tvm.frontend.onnx.ops.pooling import POOLING
+from apollo_tvm.frontend.onnx.ops.products import PRODUCTS
+from apollo_tvm.frontend.onnx.ops.quantized import QUANTIZED
+from apollo_tvm.frontend.onnx.ops.recurrent import RECURRENT
+from apollo_tvm.frontend.onnx.ops.reductions import REDUCTIONS
+from apollo_tvm.frontend.onnx.ops.resize import RESIZE
+from apollo_tvm.frontend.onnx.ops.shaping import SHAPING
+from apollo_tvm.frontend.onnx.ops.vision import VISION
+
+FAMILIES = (
+    CONTRIB,
+    CONTROL,
+    CREATION,
+    ELEMENTWISE,
+    INDEXING,
+    NORMS,
+    POOLING,
+    PRODUCTS,
+    QUANTIZED,
+    RECURRENT,
+    REDUCTIONS,
+    RESIZE,
+    SHAPING,
+    VISION,
+)
+CONVERTERS = {name: converter for family in FAMILIES for name, converter in family.items()}

@@ -1,0 +1,175 @@
+"""Operators that read or write by index. A write is a `scatter_nd` whose indices are known to be valid."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from apollo_tvm.frontend.onnx.node import Converter, Node
+from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.run_time_slice import slice_at_run_time
+from apollo_tvm.frontend.sizes.lengths import (
+    require,
+    shape_expr,
+    shape_of,
+)
+from relay_passes.bindings import is_constant
+from relay_passes.expr.index import ZERO, Size, as_index, product
+from relay_passes.expr.term import find
+
+
+def _slice(node: Node) -> relax.Expr | None:
+    """TVM's is wrong for some backward slices, and for negative bounds given at run time."""
+    if not node.shapes_known:
+        return None
+    if node.opset < 10:
+        named = (node.attrs.get(name) for name in ("starts", "ends", "axes"))
+        node = replace(
+            node, inputs=[node.inputs[0], *(each and relax.const(list(each), "int64") for each in named)]
+        )
+    x, count = node.inputs[0], int(node.inputs[1].ty.shape[0])
+    defaults = {3: np.arange(count), 4: np.ones(count)}
+    bounds = [
+        relax.const(defaults[n], "int64") if node.optional(n) is None else node.inputs[n] for n in range(1, 5)
+    ]
+    starts, ends, axes, steps = map(replace(node, inputs=bounds).lengths, range(4))
+    if starts is None or ends is None or axes is None or steps is None or find([*axes, *steps], Size):
+        return slice_at_run_time(node.builder, x, *bounds)
+    shape = shape_of(x)
+    firsts, strides = [ZERO] * len(shape), [1] * len(shape)
+    for start, end, axis, step in zip(starts, ends, (a.hint for a in axes), steps, strict=True):
+        firsts[axis], strides[axis], taken = views.clamped_range(start, end, step.hint, shape[axis])
+        shape[axis] = node.derived.named(taken)
+    if node.is_symbolic and shape == shape_of(x) and set(firsts) == {ZERO} and set(strides) == {1}:
+        return x
+    return views.window(node.builder, x, firsts, strides, shape)
+
+
+def _gather(node: Node) -> Expr | None:
+    """One primitive, so that the index is normalised where it is used."""
+    if not node.shapes_known:
+        return None
+    x, indices = node.inputs
+    return views.gather(node.builder, x, [indices], node.attrs.get("axis", 0) % x.ty.ndim)
+
+
+def _gather_elements(node: Node) -> Expr | None:
+    if not node.shapes_known:
+        return None
+    x, indices = node.inputs
+    return views.gather_elements(node.builder, x, indices, node.attrs.get("axis", 0) % x.ty.ndim)
+
+
+def _gather_nd(node: Node) -> Expr | None:
+    if not node.shapes_known:
+        return None
+    if node.attrs.get("batch_dims"):
+        return _gather_nd_in_batches(node)
+    (x, indices), last = node.inputs, node.inputs[1].ty.ndim - 1
+    count = shape_of(indices)[last].value
+    if not count:
+        return None
+    columns = (views.take_range(indices, last, as_index(n), as_index(n + 1)) for n in range(count))
+    return views.gather(node.builder, x, [node.builder.emit(R.squeeze(each, [last])) for each in columns], 0)
+
+
+def _gather_nd_in_batches(node: Node) -> Expr:
+    (x, indices), batch = node.inputs, node.attrs["batch_dims"]
+    for taken, length in zip(shape_of(indices)[:batch], shape_of(x), strict=False):
+        require(node.builder, taken, length, "gather's indices")
+
+    def gather(data: te.Tensor, positions: te.Tensor) -> te.Tensor:
+        last, count = len(positions.shape) - 1, int(positions.shape[-1])
+
+        def element(*i: Any) -> Any:
+            found = (views.from_the_end(positions(*i[:last], n), data.shape[batch + n]) for n in range(count))
+            return data(*i[:batch], *found, *i[last:])
+
+        return te.compute([*positions.shape[:last], *data.shape[batch + count :]], element, "gather")
+
+    return node.builder.call_te(gather, x, indices)
+
+
+def _reverse_sequence(node: Node) -> Expr:
+    (x, lengths), time, batch = node.inputs, node.attrs.get("time_axis", 0), node.attrs.get("batch_axis", 1)
+    require(node.builder, shape_of(x)[batch], shape_of(lengths)[0], "sequence_lens")
+
+    def reverse(data: te.Tensor, used: te.Tensor) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            step = tirx.Select(i[time] < used[i[batch]], used[i[batch]] - 1 - i[time], i[time])
+            return data(*i[:time], step, *i[time + 1 :])
+
+        return te.compute(data.shape, element, "reverse_sequence")
+
+    return node.builder.call_te(reverse, x, lengths)
+
+
+def _reduction(node: Node) -> str:
+    return str(node.attrs.get("reduction", b"none").decode()).replace("none", "update")
+
+
+def _scatter_nd(node: Node) -> Expr:
+    x, indices, _ = node.inputs
+    (*positions, depth), shape = shape_of(indices), shape_of(x)
+    if not depth.value:
+        raise NotImplementedError("its indices must name a fixed number of axes, and at least one")
+    updates = node.shaped(2, [*positions, *shape[depth.value :]])
+    if _reduction(node) == "add":  # our own kernel wraps and checks
+        return R.scatter_nd(x, indices, updates, "add")
+    for axis in range(depth.value):
+        if is_constant(indices):
+            column = relax.const(indices.value.numpy()[..., axis], "int64")
+        else:
+            column = views.take_range(indices, len(positions), as_index(axis), as_index(axis + 1))
+        node.require_positions(column, shape[axis], True, "its indices")
+
+    def from_the_start(given: te.Tensor, lengths: Any) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            length = sum(n * (i[-1] == axis).astype("int64") for axis, n in enumerate(lengths))
+            return views.from_the_end(given(*i), length)
+
+        return te.compute(given.shape, element, "indices")
+
+    rows = node.builder.emit_te(from_the_start, indices, shape_expr(shape[: depth.value]))
+    return R.scatter_nd(x, rows, updates, _reduction(node))
+
+
+def _scatter_elements(node: Node) -> Expr:
+    x, indices, _ = node.inputs
+    shape, covered = shape_of(x), shape_of(indices)
+    axis, count = range(len(shape))[node.attrs.get("axis", 0)], product(covered)
+    for other, (taken, length) in enumerate(zip(covered, shape, strict=True)):
+        if other != axis:
+            require(node.builder, taken, length, node.title)
+    node.require_positions(indices, shape[axis], True, "its indices")
+
+    def offsets(given: te.Tensor, lengths: Any) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            offset = 0
+            for n, length in enumerate(lengths):
+                offset = offset * length + (views.from_the_end(given(*i), length) if n == axis else i[n])
+            return offset
+
+        return te.compute(given.shape, element, "offsets")
+
+    rows = views.reshape(node.builder, node.builder.emit_te(offsets, indices, shape_expr(shape)), [count, 1])
+    updates = views.reshape(node.builder, node.shaped(2, covered), [count])
+    flat = R.scatter_nd(views.reshape(node.builder, x, [product(shape)]), rows, updates, _reduction(node))
+    return views.reshape(node.builder, flat, shape)
+
+
+INDEXING: dict[str, Converter] = {
+    "Slice": _slice,
+    "Gather": _gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "ReverseSequence": _reverse_sequence,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+}

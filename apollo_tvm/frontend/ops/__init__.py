@@ -1,0 +1,1 @@
+"""Operators that several front ends need, each written once."""

@@ -1,0 +1,80 @@
+"""Resizing, one axis at a time, as gathers by tables. The importers supply the coordinates."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from apollo_tvm.frontend.ops.late_array import as_tensor, number
+from apollo_tvm.frontend.ops.views import gather
+from apollo_tvm.frontend.sizes.lengths import shape_of
+from relay_passes.expr.parse import dtype_of
+
+
+@dataclass(frozen=True)
+class Filter:
+    reach: int
+    weight: Callable[[np.ndarray], np.ndarray]
+    """Of a sample at a distance below `reach`."""
+
+
+LINEAR = Filter(1, lambda d: 1 - d)
+
+
+def cubic(a: float) -> Filter:
+    return Filter(
+        2, lambda d: np.where(d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4))
+    )
+
+
+def pick(builder: relax.BlockBuilder, x: Expr, axis: int, positions: Any) -> Expr:
+    """`x` at whole positions, which are clamped to the axis."""
+    length = shape_of(x)[axis]
+    positions = np.minimum(np.maximum(positions, 0), number(builder, length - 1))
+    if isinstance(positions, np.ndarray) and length.value:
+        times = len(positions) // length.value
+        if times and np.array_equal(positions, np.arange(length.value).repeat(times)):  # needs no table
+            return x if times == 1 else builder.emit(R.repeat(x, times, axis))
+    return builder.emit(gather(builder, x, [as_tensor(builder, positions, "int64")], axis, wraps=False))
+
+
+def along(builder: relax.BlockBuilder, values: Any, x: Expr, axis: int, dtype: str) -> Expr:
+    """A table, ready to be broadcast against `x`."""
+    return R.expand_dims(as_tensor(builder, values, dtype), list(range(1, x.ty.ndim - axis)))
+
+
+def interpolate(
+    builder: relax.BlockBuilder,
+    x: Expr,
+    axis: int,
+    positions: Any,
+    kernel: Filter,
+    *,
+    stretch: float = 1,
+    exclude_outside: bool = False,
+) -> Expr:
+    """`x` between its samples. A `stretch` above 1 widens the filter, against aliasing."""
+    reach = math.ceil(kernel.reach * stretch)
+    taps, weights = [np.floor(positions) + step for step in range(1 - reach, reach + 1)], []
+    for tap in taps:
+        distance = np.abs(tap - positions) / stretch
+        counts = distance < kernel.reach
+        if exclude_outside:
+            counts = counts & (tap >= 0) & (tap < number(builder, shape_of(x)[axis]))
+        weights.append(np.where(counts, kernel.weight(distance), 0))
+    total = functools.reduce(operator.add, weights)
+    terms = [
+        R.multiply(pick(builder, x, axis, tap), along(builder, weight / total, x, axis, dtype_of(x)))
+        for tap, weight in zip(taps, weights, strict=True)
+        if not isinstance(weight, np.ndarray) or weight.any() or not weight.size
+    ]
+    return builder.emit(functools.reduce(R.add, terms))

@@ -1,0 +1,1 @@
+"""Open sizes: their arithmetic, and what a graph takes for granted about them."""

@@ -1,0 +1,98 @@
+"""Lengths such as `min(n, 8)`, as sizes of their own. Every later step then sees plain polynomials."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Sequence
+
+import tvm
+from tvm import relax, tirx
+
+from apollo_tvm.frontend.sizes.checks import where_sizes_are_known
+from apollo_tvm.frontend.sizes.lengths import shape_expr
+from relay_passes.effects import IDENTITY
+from relay_passes.expr.index import Index, Least, Size, greatest, least, product
+from relay_passes.expr.term import find, substitute
+
+_LONGEST_NAME = 80
+Members = frozenset[Index]
+
+
+class DerivedSizes:
+    def __init__(self) -> None:
+        self._definitions: dict[Size, Index] = {}
+        self._named: dict[Index, Index] = {}
+        self._members: dict[Index, Members] = {}
+        self.settled: dict[Members, Index] = {}
+        """For lengths that are broadcast together, the one that the rest of the graph takes to win."""
+
+    def expanded(self, length: Index) -> Index:
+        return substitute([length], self._definitions)[0] if self._definitions else length
+
+    def named(self, length: Index, name: str = "") -> Index:
+        """`length` must not be negative."""
+        if not find([length], Least):
+            return length
+        definition = self.expanded(length)
+        if definition not in self._named and find([definition], Least):
+            size = Size(tirx.Var((name or _spelled(length))[:_LONGEST_NAME], "int64"))
+            self._definitions[size], self._named[definition] = definition, size.index
+        return self._named.get(definition, definition)
+
+    def broadcast(self, lengths: Collection[Index]) -> Index:
+        """The length that is not 1, if there is one."""
+        members = frozenset(each for length in lengths for each in self._members.get(length, [length]))
+        if members in self.settled:
+            return self.settled[members]
+        ordered = sorted(members, key=str)
+        longest, shortest = (functools.reduce(pick, ordered) for pick in (greatest, least))
+        result = self.named(longest * least(shortest, 1), f"max({', '.join(map(str, ordered))})")
+        self._members.setdefault(result, members)
+        return result
+
+    def settle(self, first: Sequence[Index], second: Sequence[Index]) -> None:
+        """The two shapes hold equally many elements.
+
+        If one has `max(n, m)` where the other has `n`, then `n` is never the one that is broadcast.
+        """
+        for own, other in ((first, second), (second, first)):
+            only_there, winners = set(find(other, Size)) - set(find(own, Size)), {}
+            for size in set(find(own, Size)) - set(find(other, Size)):
+                members = self._members.get(size.index, frozenset())
+                parts = [*members, *(each for each, fewer in self._members.items() if fewer < members)]
+                fitting = (part for part in parts if only_there.issuperset(find([part], Size)))
+                winners[size] = min(fitting, key=str, default=size.index)
+            # Or another length could take up the difference.
+            if product(substitute(own, winners)) is product(other):
+                for size, part in winners.items():
+                    self.settled.setdefault(self._members[size.index], part)
+
+    def defined_in(self, module: tvm.IRModule) -> tvm.IRModule:
+        """Bind each as soon as it can be, for no kernel reaches across such a binding."""
+
+        def define(known: set[Size], new: set[Size], _: object) -> list[relax.Binding]:
+            due = {
+                size: definition
+                for size, definition in self._definitions.items()
+                if known.issuperset(sources := find([definition], Size)) and not new.isdisjoint(sources)
+            }
+            if not due:
+                return []
+            # Behind a call, or TVM would put the definitions back in their place.
+            lengths, ty = (
+                relax.Var("derived", relax.ShapeType(ndim=len(due))),
+                relax.ShapeType([size.variable for size in due]),
+            )
+            call = relax.call_pure_packed(IDENTITY, shape_expr(list(due.values())), ty_args=lengths.ty)
+            return [relax.VarBinding(lengths, call), relax.MatchCast(relax.Var("sizes", ty), lengths, ty)]
+
+        return where_sizes_are_known(module, define) if self._definitions else module
+
+
+def _spelled(length: Index) -> str:
+    (atom, *_) = length.children
+    return (
+        f"max({-atom.first}, {-atom.second})"
+        if isinstance(atom, Least) and length is -atom.index
+        else str(length)
+    )

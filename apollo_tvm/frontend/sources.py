@@ -1,0 +1,104 @@
+"""The kinds of model that `compile` takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import onnx
+import tvm
+
+from apollo_tvm.errors import ModelError
+from apollo_tvm.frontend.digest import digest
+from apollo_tvm.frontend.limits import check_nodes, check_shape, check_tensors, count_nodes
+from apollo_tvm.frontend.onnx.checks import check_model
+from apollo_tvm.frontend.onnx.file import load_onnx, onnx_content, onnx_signature
+from apollo_tvm.frontend.onnx.importer import import_onnx
+from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
+from apollo_tvm.frontend.relax.source import relax_signature, specialize
+from apollo_tvm.frontend.sizes.checks import check_sizes
+from apollo_tvm.frontend.torch.source import import_torch, is_torch_source, torch_fingerprint
+from apollo_tvm.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    import torch
+
+Source: TypeAlias = (
+    "str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule | torch.nn.Module | torch.export.ExportedProgram"
+)
+Examples = Sequence[Any] | Mapping[str, Any] | None
+Shapes = Mapping[str, Sequence[int]] | None
+
+
+@dataclass(frozen=True)
+class OpenSource:
+    fingerprint: Callable[[], bytes | None]
+    """Of the content and the shapes, without importing. None if they cannot be told."""
+    to_relax: Callable[[], tuple[tvm.IRModule, Signature]]
+
+
+def open_source(source: Source, examples: Examples, shapes: Shapes) -> OpenSource:
+    if isinstance(source, tvm.IRModule):
+        return _open_relax(source, examples, shapes)
+    if is_torch_source(source):
+        return _open_torch(source, examples, shapes)
+    model = load_onnx(source) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(model, onnx.ModelProto):
+        raise ModelError(
+            f"cannot compile a {type(source).__name__}: give an ONNX path or model, a Relax IRModule, "
+            "or a torch module or ExportedProgram"
+        )
+    return _open_onnx(model, examples, shapes)
+
+
+def to_relax(
+    source: Source, examples: Examples = None, shapes: Shapes = None
+) -> tuple[tvm.IRModule, Signature]:
+    return open_source(source, examples, shapes).to_relax()
+
+
+def _open_relax(source: tvm.IRModule, examples: Examples, shapes: Shapes) -> OpenSource:
+    signature = relax_signature(source).fixed(examples, shapes)
+    check_nodes(count_nodes(source))
+    module = specialize(source, signature)
+    return OpenSource(
+        lambda: _relax_fingerprint(module),
+        lambda: (_checked(resolve_open_sizes(module)), relax_signature(module)),
+    )
+
+
+def _open_torch(source: Any, examples: Examples, shapes: Shapes) -> OpenSource:
+    def to_relax() -> tuple[tvm.IRModule, Signature]:
+        module, signature = import_torch(source, examples, shapes)
+        return _checked(module), signature
+
+    return OpenSource(lambda: torch_fingerprint(source, examples, shapes), to_relax)
+
+
+def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> OpenSource:
+    check_model(model)
+    signature = onnx_signature(model).fixed(examples, shapes)
+    for each in signature.inputs:
+        check_shape(each.name, each.shape or ())
+
+    return OpenSource(
+        lambda: _onnx_fingerprint(model, signature),
+        lambda: (_checked(import_onnx(model, signature)), signature),
+    )
+
+
+def _checked(module: tvm.IRModule) -> tvm.IRModule:
+    check_tensors(module)
+    return check_sizes(module, checked_by_caller="main")
+
+
+def _onnx_fingerprint(model: onnx.ModelProto, signature: Signature) -> bytes:
+    """Of what was read, so a file that changes meanwhile cannot be filed under the wrong key."""
+    return digest([digest(onnx_content(model)), repr(signature)]).encode()
+
+
+def _relax_fingerprint(module: tvm.IRModule) -> bytes | None:
+    """`structural_hash` has 64 bits, and ignores the names that the signature and the plan show."""
+    return None if "external_mods" in module.attrs else digest([tvm.ir.save_json(module)]).encode()

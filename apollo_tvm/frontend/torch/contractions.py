@@ -1,0 +1,72 @@
+"""Matmul and attention. Half types are multiplied as stored and summed in float32."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.sizes.lengths import shape_of
+from apollo_tvm.frontend.torch.call import Call, Converter
+from apollo_tvm.frontend.torch.reductions import softmax_or_zeros
+from relay_passes.bindings import is_constant
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import value_type
+
+
+def _matmul(c: Call, a: Expr, b: Expr) -> Expr:
+    return R.matmul(a, b, out_dtype=value_type(c.dtype))
+
+
+def _linear(c: Call, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
+    if is_constant(weight):
+        transposed = relax.const(tvm.runtime.tensor(np.ascontiguousarray(weight.value.numpy().T)))
+    else:
+        transposed = R.permute_dims(weight)
+    result = _matmul(c, x, transposed)
+    return result if bias is None else R.add(result, c.operand(bias))
+
+
+def _addmm(c: Call, bias: Expr, a: Expr, b: Expr, beta: float, alpha: float) -> Expr:
+    def scaled(x: Expr, factor: float) -> Expr:
+        return x if factor == 1 else R.multiply(x, c.operand(factor))
+
+    result = scaled(_matmul(c, a, b), alpha)
+    return result if beta == 0 else R.add(result, scaled(c.operand(bias), beta))  # 0 ignores even NaN
+
+
+def _attention(c: Call, q: Expr, k: Expr, v: Expr, mask: Expr | None, *options: Any) -> Expr:
+    dropout, causal, scale, grouped = options
+    if dropout:
+        raise NotImplementedError("dropout is random; call .eval() on the module")
+    if grouped and any(shape_of(x)[-3].value is None for x in (q, k, v)):
+        raise NotImplementedError("the numbers of grouped heads must be fixed")
+    if grouped:
+        k, v = (c.emit(R.repeat(x, shape_of(q)[-3].hint // shape_of(x)[-3].hint, -3)) for x in (k, v))
+    (*_, queries, depth), (*leading, keys, _) = shape_of(q), shape_of(k)
+    if scale is None:
+        scale = R.rsqrt(c.operand(depth)) if depth.value is None else depth.value**-0.5
+    swapped = [*range(len(leading)), len(leading) + 1, len(leading)]
+    scores = R.multiply(_matmul(c, q, R.permute_dims(k, swapped)), c.operand(scale))
+    hidden = c.operand(-math.inf)
+    if causal:
+        query, key = (c.emit(views.arange(c.builder, 0, 1, count)) for count in (queries, keys))
+        scores = R.where(R.less_equal(key, R.expand_dims(query, 1)), scores, hidden)
+    if mask is None:
+        return _matmul(c, R.nn.softmax(scores), c.operand(v))
+    bias = R.where(mask, c.operand(0), hidden) if dtype_of(mask) == "bool" else c.operand(mask)
+    return _matmul(c, softmax_or_zeros(c, c.emit(R.add(scores, bias))), c.operand(v))
+
+
+CONTRACTIONS: dict[str, Converter] = {
+    **dict.fromkeys(("matmul", "mm", "bmm"), _matmul),
+    "linear": _linear,
+    "addmm": _addmm,
+    "scaled_dot_product_attention": _attention,
+}

@@ -1,0 +1,34 @@
+"""What a user may choose, beside the model and the target. Each entry point makes one `Options`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
+from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.runtime.threads import thread_count
+
+
+@dataclass(frozen=True)
+class Options:
+    """docs/api.md and docs/training.md say what each means."""
+
+    layers: int = 3
+    atomics: bool = False
+    threads: int | None = None
+    cache: str | os.PathLike[str] | bool = True
+    tuning_log: LogPaths | None = None
+    library: str = "measured"
+    on_plan: Callable[[Plan], object] | None = None
+    tuning: Tuning | None = field(init=False, repr=False)
+    """What the logs held when the options were made."""
+
+    def __post_init__(self) -> None:
+        for name, choices in (("layers", (1, 2, 3)), ("library", ("measured", "never", "always"))):
+            if (value := getattr(self, name)) not in choices:
+                *others, last = map(repr, choices)
+                raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+        thread_count(self.threads)
+        object.__setattr__(self, "tuning", read_tuning(self.tuning_log))

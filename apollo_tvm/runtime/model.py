@@ -1,0 +1,159 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from apollo_tvm.errors import BAD_INDEX, InputError
+from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, to_tvm, value_range
+from apollo_tvm.runtime.cuda import CudaCaller
+from apollo_tvm.runtime.model_file import read_program, write_program
+from apollo_tvm.runtime.native import CPU, ffi
+from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.threads import thread_count, use_threads
+from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """A model that `Model.save` wrote. The file holds machine code: load only what you would run."""
+    running_threads = thread_count(threads)
+    model = Model(read_program(Path(path)), running_threads)
+    model._open()  # so that a machine that cannot run it is told now
+    return model
+
+
+class Model:
+    """Call it with arrays, by position or by name. Made by `apollo_tvm.compile` and `load`."""
+
+    def __init__(self, program: Program, threads: int) -> None:
+        self.plan = program.plan
+        self._program, self._threads = program, threads
+        self._signature = signature = program.signature
+        self._cuda = CudaCaller(program) if program.machine.gpu else None
+        self._expected = [(each.shape, np.dtype(each.dtype)) for each in signature.inputs]
+        special = any(dtype.isbuiltin == 2 or 0 in (shape or ()) for shape, dtype in self._expected)
+        self._is_plain = not special
+        # A program uses few shapes, and each is checked once.
+        self._check_sizes = lru_cache(1024)(partial(program.requirements.check, self.input_names))
+        self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
+        self._local = threading.local()
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self._signature.inputs)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self._signature.outputs
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        """NumPy in, NumPy out; torch in, torch out. Several results come as a tuple."""
+        arrays = self._signature.ordered(inputs, named)
+        try:
+            return (
+                self._run_on_cpu(arrays)
+                if self._cuda is None
+                else self._cuda(self._with_good_indices(arrays))
+            )
+        except RuntimeError as error:
+            if "bad_alloc" not in str(error) and "out of memory" not in str(error):
+                raise
+            raise MemoryError("there is not enough memory for the model's results at these sizes") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `apollo_tvm.load`. A file that is already there is replaced only by a whole."""
+        try:
+            write_program(self._program, Path(path).resolve())
+        except OSError as error:  # it would name the temporary file
+            raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
+
+    def _open(self) -> object:
+        return self._cuda.open() if self._cuda else self._program.modules
+
+    def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
+        use_threads(self._threads)
+        main, release = getattr(self._local, "functions", None) or self._start()
+        tensors = self._usual(arrays)
+        as_torch = tensors is None and any(map(is_torch, arrays))
+        tensors = tensors or self._on_cpu(self._checked(arrays))
+        try:
+            return from_tvm(main(*tensors), as_torch)
+        except IndexError as error:
+            if BAD_INDEX not in str(error):  # from a function of the user's
+                raise
+            arrays = self._with_good_indices(arrays)
+            raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
+        except InputError as error:  # from a check of sizes that the graph computed
+            raise InputError(f"{error}{self._integer_ranges(self._checked(arrays))}") from None
+        finally:
+            release()
+
+    def _start(self, instrument: Instrument | None = None) -> Any:
+        """A virtual machine is not thread-safe, so each thread has one. They share the weights."""
+        machine = self._program.start(CPU, instrument)
+        main, weights = machine["main"], self._program.weights
+        self._local.functions = partial(main, ffi.Array(weights)) if weights else main, machine[RELEASE]
+        return self._local.functions
+
+    def _watched(self, instrument: Instrument) -> Model:
+        """A copy for this thread, whose virtual machine reports every call to `instrument`."""
+        twin = copy.copy(self)
+        if self._cuda:
+            twin._cuda = CudaCaller(self._program, instrument)
+        else:
+            twin._local = threading.local()
+            twin._start(instrument)
+        return twin
+
+    def _usual(self, arrays: Sequence[Any]) -> list[Any] | None:
+        """The quick way for plain arrays of exactly the compiled shapes; None for all else."""
+        for array, (shape, dtype) in zip(arrays, self._expected, strict=True):
+            if (
+                type(array) is not np.ndarray
+                or array.dtype != dtype
+                or array.shape != shape
+                or not array.flags.carray
+            ):
+                return None
+        return list(map(ffi.from_dlpack, arrays)) if self._is_plain else None
+
+    def _checked(self, arrays: Sequence[Any]) -> list[Any]:
+        sizes: dict[str, tuple[int, str]] = {}
+        arrays = list(map(as_array, arrays, self._signature.inputs))
+        for expected, array in zip(self._signature.inputs, arrays, strict=True):
+            expected.check_dtype(dtype_name(array))
+            expected.check_shape(array.shape, sizes)
+        if sizes:
+            self._check_sizes(tuple(tuple(array.shape) for array in arrays))
+        return arrays
+
+    def _with_good_indices(self, arrays: Sequence[Any]) -> list[Any]:
+        """On a GPU this comes before the kernels. A CPU's kernels check, and this then names the input."""
+        arrays = self._checked(arrays)
+        for number, low, high in self._index_bounds(tuple(tuple(array.shape) for array in arrays)):
+            for value in value_range(arrays[number]):
+                if not low <= value <= high:
+                    raise InputError(
+                        f"{BAD_INDEX}: input {self.input_names[number]!r} "
+                        f"holds {value}, and only {low} to {high} are valid"
+                    ) from None
+        return arrays
+
+    def _on_cpu(self, arrays: Sequence[Any]) -> list[Any]:
+        for each, array in zip(self._signature.inputs, arrays, strict=True):
+            if is_torch(array) and not array.is_cpu:
+                raise InputError(f"input {each.name!r}: expected a CPU tensor, got one on {array.device}")
+        return list(map(to_tvm, arrays))
+
+    def _integer_ranges(self, arrays: Sequence[Any]) -> str:
+        inputs = zip(self._signature.inputs, arrays, strict=True)
+        integers = [(each.name, np.asarray(array)) for each, array in inputs if "int" in each.dtype]
+        return "".join(f"; input {name!r} holds {a.min()} to {a.max()}" for name, a in integers if a.size)

@@ -1,0 +1,74 @@
+"""Start TVM's virtual machine, with the functions that its bytecode expects of Python."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.native import CPU, Module, Tensor, copy_from_numpy, copy_to_numpy, ffi
+
+RELEASE = "apollo_release"  # a function of every model's, which makes the machine drop its last result
+Instrument = Callable[..., int]
+
+_POOLED_ALLOCATOR = 2
+_DEBUGGING = (b"relax.run.print", b"relax.run.assert_op", b"vm.builtin.debug_print")
+_starting = threading.Lock()
+
+
+def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Instrument | None) -> Module:
+    """Each machine gets an executable of its own, since it writes to it when it starts."""
+    if any(name in bytecode for name in _DEBUGGING):
+        importlib.import_module("tvm.relax")
+    executable = ffi.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(bytecode)
+    for module in code:
+        executable.import_module(module)
+    machine = executable["vm_load_executable"]()
+    places = dict.fromkeys((each.dlpack_device_type(), each.index) for each in (device, CPU))
+    # The machine looks its functions up now. Ours do not stay, or `import tvm` would find its names taken.
+    with _starting:
+        absent = [name for name in _HOST_FUNCTIONS if ffi.get_global_func(name, allow_missing=True) is None]
+        try:
+            for name in absent:
+                ffi.register_global_func(name, _HOST_FUNCTIONS[name])
+            machine["vm_initialization"](*(n for place in places for n in (*place, _POOLED_ALLOCATOR)))
+        finally:
+            for name in absent:
+                ffi.remove_global_func(name)
+    if instrument is not None:
+        machine["set_instrument"](instrument)
+    return machine
+
+
+def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, axis: int | None = None) -> Any:
+    values, first, groups, sizes = np.unique(copy_to_numpy(x), True, True, True, axis)
+    order = np.arange(len(first)) if ascending else np.argsort(first)
+    extras = [(first[order], index), (np.argsort(order)[groups], inverse), (sizes[order], counts)]
+    results = [np.take(values, order, axis), *(array for array, wanted in extras if wanted)]
+    return tuple(map(copy_from_numpy, results)) if results[1:] else copy_from_numpy(results[0])
+
+
+def _nonzero(x: Tensor) -> Tensor:
+    return copy_from_numpy(np.stack(np.nonzero(np.atleast_1d(copy_to_numpy(x)))))
+
+
+def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
+    """Models that earlier releases saved call it before an `If`."""
+    value = copy_to_numpy(condition) if isinstance(condition, ffi.Tensor) else condition
+    if min(slacks) < 0 and bool(value) == taken:
+        broken = next(need for need, slack in zip(json.loads(needs), slacks, strict=True) if slack < 0)
+        raise InputError(f"in the branch that these inputs take, {broken}")
+    return condition
+
+
+_HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "relax.run.unique": _unique,
+    "relax.run.nonzero": _nonzero,
+    "relax.run.shape_to_tensor": lambda shape: copy_from_numpy(np.array(list(shape), np.int64)),
+    "apollo_tvm.check_branch": _check_branch,
+}

@@ -1,1 +1,0 @@
-"""What lies on disk: saved models, and the cache of compiled models and kernels."""

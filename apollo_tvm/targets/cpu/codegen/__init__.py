@@ -1,0 +1,1 @@
+"""From tile loops to vector TIR."""

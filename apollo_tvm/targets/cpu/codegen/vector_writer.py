@@ -1,0 +1,167 @@
+"""Expressions as vector TIR, for CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from apollo_tvm.codegen import instructions as ins
+from apollo_tvm.codegen.buffers import ON_STACK, declare
+from apollo_tvm.codegen.instructions import Expr, number, spread
+from apollo_tvm.codegen.writer import Scope, Writer
+from apollo_tvm.mdh.form import Store
+from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, Lane, Permute, Table, lane_of, width_of
+from apollo_tvm.targets.cpu.codegen.memory import Access
+from relay_passes.expr import scalar
+from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
+from relay_passes.expr.term import Term, substitute
+
+CACHE_LINE = 64
+_FOR_READING_INTO_L2 = (0, 2, 1)  # llvm.prefetch's arguments
+
+
+@dataclass(frozen=True, eq=False)
+class Prefetch(Store):
+    """Travels through a schedule like a store, but only asks for the address to be cached."""
+
+
+class VectorWriter(Writer):
+    def declare(self, buffer: Buffer, shape: Sequence[Expr], scope: str = "global") -> Any:
+        return declare(buffer.name, buffer.dtype, shape, scope, 0 if scope == "global" else CACHE_LINE)
+
+    def assign(self, stores: Sequence[Store]) -> None:
+        self._prefetch([store for store in stores if isinstance(store, Prefetch)])
+        stores = [store for store in stores if store.guard is not FALSE and not isinstance(store, Prefetch)]
+        self._evaluate([part for store in stores for part in (store.value, store.guard)])
+        scope = self._scopes[-1]
+        for store in stores:
+            access = self._access(store.buffer, store.offset, store.guard)
+            value = ins.to_storage(self._get(store.value), store.buffer.dtype)
+            scope.statements += access.store(value, lambda expr: self._name(expr, scope))
+        self._volatile.clear()
+
+    def _prefetch(self, requests: Sequence[Prefetch]) -> None:
+        """One instruction for each cache line, into the second level. Any address is safe."""
+        lines: dict[tuple[Buffer, Index], None] = {}
+        for request in requests:
+            offset = substitute([request.offset], {lane_of(request.offset) or Lane("", ONE): ZERO})[0]
+            constant, line = (
+                dict(offset.terms).get((), 0),
+                CACHE_LINE // scalar.bytes_of(request.buffer.dtype),
+            )
+            lines[request.buffer, offset - constant % line] = None
+        for buffer, offset in lines:
+            address = tirx.address_of(self._access(buffer, offset, TRUE).load(lambda expr: expr))
+            hints = (tirx.IntImm("int32", hint) for hint in _FOR_READING_INTO_L2)
+            self.add(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", address, *hints)))
+
+    def _name(self, expr: Expr, scope: Scope, name: str = "v") -> Expr:
+        """Indices are bound. Other values live in one-element buffers, which LLVM turns into
+        registers: TVM analyses every `Bind`, slowly on chains and fatally on vector conditions.
+        """
+        if isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
+            return expr
+        if name != "v" and dtype_of(expr) == "int64":
+            variable = tirx.Var(name, expr.ty)
+            scope.statements.append(tirx.Bind(variable, expr))
+            return variable
+        if ins.split_type(expr)[0] == "bool":  # TVM stores and loads a vector of bool differently
+            return ins.convert(self._name(ins.convert(expr, "int32"), scope), "bool")
+        register = tirx.decl_buffer((1,), dtype_of(expr), name, scope="local", layout=None)
+        scope.statements += [tirx.AllocBuffer(register, ON_STACK), tirx.BufferStore(register, expr, [0])]
+        return tirx.BufferLoad(register, [0])
+
+    def _emit(self, term: Term, scope: Scope) -> Expr:
+        def name(expr: Expr) -> Expr:
+            return self._name(expr, scope)
+
+        width = width_of(term)
+
+        def operands() -> list[Expr]:
+            return [spread(self._get(child), width) for child in term.children]
+
+        match term:
+            case Constant():
+                return number(term.value, term.dtype)
+            case Apply():
+                return self._apply(term, operands(), name)
+            case Load():
+                value = self._access(term.buffer, term.offset, term.guard).load(name)
+                return ins.from_storage(value, term.buffer.dtype)
+            case Index():
+                return self._index(term)
+            case Lane():
+                return tirx.Ramp(number(0, "int64"), number(1, "int64"), width)
+            case Quotient():
+                return ins.floor_divide(term, *operands())
+            case Least():
+                return tirx.Min(*operands())
+            case scalar.IndexValue():
+                return ins.convert(self._get(term.index), term.dtype)
+            case scalar.NotNegative():
+                return self._not_negative(term.index)
+            case scalar.Lookup():
+                return self._lookup(scope, *operands())
+            case AcrossLanes():
+                return ins.across_lanes(term.op, self._get(term.vector), name)
+            case Table():
+                return ins.table_entry(term.entries, self._get(term.number))
+            case Permute():
+                return tirx.Shuffle(operands(), list(term.picks))
+        raise TypeError(f"{term} has no value here")
+
+    @staticmethod
+    def _apply(term: Apply, operands: list[Expr], name: ins.Name) -> Expr:
+        op = term.op
+        bounds = [n for n, x in enumerate(term.operands) if isinstance(x, Constant) and x.value == x.value]
+        if op in ("min", "max") and bounds and scalar.is_float(term.dtype):
+            op = "clamp_low" if op == "max" else "clamp_high"
+            operands = [operands[bounds[0]], operands[1 - bounds[0]]]
+        result = ins.instruction(op, term.dtype, operands, name)
+        negates = any(isinstance(x, Constant) and x.value == -1 for x in term.operands)
+        return ins.rounded(result) if op == "mul" and scalar.is_float(term.dtype) and not negates else result
+
+    def _index(self, index: Index) -> Expr:
+        width, result = width_of(index), None
+        for atoms, coefficient in reversed(index.terms):
+            factors = [spread(self._get(atom), width) for atom in atoms]
+            factors += [number(coefficient, "int64", width)] * (coefficient != 1 or not atoms)
+            term = factors[0]
+            for factor in factors[1:]:
+                term = tirx.Mul(term, factor)
+            result = term if result is None else tirx.Add(result, term)
+        return number(0, "int64") if result is None else result
+
+    def _not_negative(self, index: Index) -> Expr:
+        lane = lane_of(index)
+        stride = index.stride(lane) if lane else None
+        if lane is None or stride is None or stride.value is None or abs(stride.value) >= 1 << 20:
+            return tirx.GE(self._get(index), number(0, "int64", width_of(index)))
+        # Narrow lanes keep a tail's mask to one instruction; saturating keeps it right.
+        first = self._get(index - stride * lane.index)
+        first = tirx.Max(tirx.Min(first, number(1 << 30, "int64")), number(-1 << 30, "int64"))
+        ramp = tirx.Ramp(ins.convert(first, "int32"), number(stride.value, "int32"), lane.extent.hint)
+        return tirx.GE(ramp, number(0, "int32", lane.extent.hint))
+
+    def _lookup(self, scope: Scope, position: Expr, limit: Expr, guard: Expr) -> Expr:
+        inside = self._name(tirx.LT(ins.convert(position, "uint64"), ins.convert(limit, "uint64")), scope)
+        fine = self._name(tirx.Or(inside, tirx.Not(guard)), scope)
+        fine = ins.across_lanes("and", fine, lambda expr: self._name(expr, scope))
+        scope.statements.append(ins.index_error(fine))
+        return tirx.Select(inside, position, number(0, "int64", ins.split_type(position)[1]))
+
+    def _access(self, buffer: Buffer, offset: Index, guard: Scalar) -> Access:
+        lane = lane_of(offset) or lane_of(guard)
+        width = lane.extent.hint if lane else 1
+        stride = (offset.stride(lane) or offset).value if lane else 0
+        if lane and stride is not None:
+            offset = substitute([offset], {lane: ZERO})[0]
+        storage = self.storage[buffer]
+        prefix = () if storage.row is None else (self._get(storage.row),)
+        mask = None if guard is TRUE else spread(self._get(guard), width)
+        return Access(storage.buffer, prefix, self._get(offset), stride, width, mask)

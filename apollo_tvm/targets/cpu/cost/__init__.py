@@ -1,0 +1,1 @@
+"""The roofline for CPUs, and xgboost's correction of it."""

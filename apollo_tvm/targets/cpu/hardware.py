@@ -1,0 +1,71 @@
+"""What a CPU offers, and every threshold that its schedules and costs take from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import tvm
+from tvm.target import codegen
+
+from apollo_tvm.runtime.threads import core_count
+from apollo_tvm.schedule.layout import Parameters
+
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Cpu:
+    lanes: int
+    """float32 values in a vector register."""
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int
+    avx512: bool = False
+    name: str = "generic"
+    parameters: Parameters = Parameters()
+
+    cycles_per_second: float = 3e9
+    flops_per_cycle: int = 32
+    l2_bytes_per_cycle: float = 32
+    memory_bytes_per_cycle: float = 10
+    """For one core, from the last cache level or beyond."""
+    launch_cycles: float = 5000
+    call_seconds: float = 0
+    """What the caller adds to every launch, if it is slower than TVM's virtual machine."""
+    tile_elements: int = 4096
+    """Iterations in a tile of a memory-bound kernel."""
+    brief: bool = False
+    """Set for a stage so short that unrolling would cost far more in compiling than it can ever save."""
+
+    @property
+    def key(self) -> str:
+        caches = f"l1={self.l1_bytes // KIB}K l2={self.l2_bytes // KIB}K"
+        return f"{self.name} lanes={self.lanes} {caches} cores={self.cores}"
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.l2_bytes * 3 // 4
+
+
+def describe(target: tvm.target.Target) -> Cpu:
+    """Vector width comes from the target; caches and cores come from this machine."""
+    triple = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
+    x86 = triple.startswith("x86")
+    avx512 = x86 and codegen.target_has_features("avx512f", target)
+    lanes = 16 if avx512 else 8 if x86 and codegen.target_has_features("avx", target) else 4
+    return Cpu(
+        lanes=lanes,
+        registers=16 if x86 and not avx512 else 32,
+        l1_bytes=_cache_bytes(0) or 32 * KIB,
+        l2_bytes=_cache_bytes(2) or 512 * KIB,
+        cores=core_count(),
+        avx512=avx512,
+        name=str(target.attrs.get("mcpu", "generic")),
+    )
+
+
+def _cache_bytes(index: int) -> int | None:
+    size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size")
+    return int(size.read_text().strip().removesuffix("K")) * KIB if size.exists() else None

@@ -1,0 +1,154 @@
+"""Element-wise, broadcast, transpose and window tiles: every output from a few inputs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.mdh.canonical import transposed_loads
+from apollo_tvm.mdh.form import Mdh, store
+from apollo_tvm.mdh.window import unrolled
+from apollo_tvm.schedule.tile_loop import nest
+from apollo_tvm.targets.cpu.codegen.lanes import Permute
+from apollo_tvm.targets.cpu.hardware import Cpu
+from apollo_tvm.targets.cpu.schedule.loops import (
+    Point,
+    blocks,
+    emit,
+    fold_values,
+    unroll_for,
+    vector_at,
+    vectors,
+    width_for,
+)
+from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index
+from relay_passes.expr.scalar import (
+    Load,
+    NotNegative,
+    Scalar,
+    guarded,
+    load,
+    not_negative,
+    work,
+)
+from relay_passes.expr.term import find, substitute
+
+ROWS_TOGETHER = 4
+
+
+def pointwise(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
+    """for outer axes:  for vectors of the last axis:  out[…] = f(in[…])"""
+    mdh = without_unit_axes(mdh)
+    if not mdh.kept:
+        emit(writer, mdh.stores, cpu)
+    elif transposed := transposed_loads(mdh):
+        _transpose(writer, mdh, *next(iter(transposed.items())), cpu)
+    else:
+        with nest(writer, mdh.kept[:-1]) as point:
+            for piece in _pieces(mdh):
+                _row(writer, piece, point, cpu)
+
+
+def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
+    """The few reduced points are unrolled, which leaves a pointwise tile.
+
+    Where the windows of neighbouring rows overlap, several rows go together and share their loads.
+    """
+    mdh = without_unit_axes(unrolled(mdh, fold_values))
+    if len(mdh.kept) < 2 or transposed_loads(mdh):
+        pointwise(writer, mdh, cpu)
+        return
+    *outer, down, along = mdh.kept
+    below = find(substitute(mdh.stores, {down: down.index + 1}), Load)
+    overlap = any(read in below and down in read.varies_with for read in mdh.loads)
+    with nest(writer, outer) as point:
+        for top, height in blocks(writer, down.extent, ROWS_TOGETHER if overlap else 1):
+            with writer.loop(ONE if height.value else height) as row:
+                rows = [
+                    substitute(mdh.stores, point | {down: top + row + n}) for n in range(height.value or 1)
+                ]
+                pointwise(writer, Mdh((along,), (), tuple(itertools.chain(*rows))), cpu)
+
+
+def without_unit_axes(mdh: Mdh) -> Mdh:
+    units = [axis for axis in mdh.kept if axis.extent is ONE]
+    return mdh.substituted(dict.fromkeys(units, ZERO)).with_axes(dict.fromkeys(units, ()))
+
+
+def _row(writer: Writer, mdh: Mdh, point: Point, cpu: Cpu) -> None:
+    axis = mdh.kept[-1]
+    unroll = cpu.parameters.unroll or unroll_for(
+        work([store.value for store in mdh.stores]) + len(mdh.loads), cpu
+    )
+    for group in vectors(writer, axis.extent, width_for(axis.extent, cpu), unroll):
+        emit(writer, [store for vector in group for store in vector.stores(mdh.stores, axis, point)], cpu)
+
+
+def _pieces(mdh: Mdh) -> list[Mdh]:
+    """Cut the last axis where a concat or pad changes source, so that each piece needs no mask."""
+    axis = mdh.kept[-1]
+    if axis.extent.value is None:
+        return [mdh]
+    edges = {0, axis.extent.value}
+    for condition in find(mdh.stores, NotNegative):
+        stride = condition.index.coefficient(axis).value
+        constant = (condition.index - axis.index * (stride or 0)).value
+        if stride and constant is not None:
+            edges.add(-(constant // stride) if stride > 0 else constant // -stride + 1)
+    pieces = []
+    for start, end in itertools.pairwise(sorted(edge for edge in edges if 0 <= edge <= axis.extent.value)):
+        part = Axis(axis.name, as_index(end - start))
+        pieces.append(mdh.substituted({axis: part.index + start}).with_axes({axis: [part]}))
+    return pieces
+
+
+def _transpose(writer: Writer, mdh: Mdh, down: Axis, loads: Sequence[Load], cpu: Cpu) -> None:
+    """for square blocks:  block = transpose(vectors of in);  for its rows:  out[…] = f(block[row])"""
+    across, width = mdh.kept[-1], cpu.lanes
+    with nest(writer, [axis for axis in mdh.kept[:-1] if axis is not down]) as point:
+        for top, height in blocks(writer, down.extent, width):
+            for left, length in blocks(writer, across.extent, width):
+                row, column = Axis("row", height), Axis("column", length)
+                staged: dict[Load, Scalar] = {}
+                for read in loads:
+                    block = writer.scratch("block", read.dtype, width * width)
+                    columns = [
+                        _column(read, {**point, across: left + n}, down, top, height, length - n, width)
+                        for n in range(width)
+                    ]
+                    rows = enumerate(_transposed(columns))
+                    emit(
+                        writer,
+                        [
+                            store(block, vector_at(as_index(n * width), ONE, width).position, v)
+                            for n, v in rows
+                        ],
+                        cpu,
+                    )
+                    staged[read] = load(block, row.index * width + column.index)
+                corner = {**point, down: top + row.index, across: left + column.index}
+                inside = replace(mdh.substituted(staged).substituted(corner), kept=(row, column))
+                with nest(writer, [row]) as here:
+                    emit(writer, vector_at(ZERO, length, width).stores(inside.stores, column, here), cpu)
+
+
+def _column(
+    read: Load, point: Point, down: Axis, top: Index, height: Index, remaining: Index, width: int
+) -> Scalar:
+    return guarded(vector_at(top, height, width).of(read, down, point), not_negative(remaining - 1))
+
+
+def _transposed(rows: list[Scalar]) -> list[Scalar]:
+    """Swap the off-diagonal 1×1 blocks, then the 2×2 ones, and so on."""
+    width, size = len(rows), 1
+    while size < width:
+        upper = tuple(n + width - size if n & size else n for n in range(width))
+        lower = tuple(n + width if n & size else n + size for n in range(width))
+        rows = [
+            Permute(rows[n - size], rows[n], lower) if n & size else Permute(rows[n], rows[n + size], upper)
+            for n in range(width)
+        ]
+        size *= 2
+    return rows

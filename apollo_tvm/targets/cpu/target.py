@@ -1,0 +1,140 @@
+"""The CPU as a target."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import tvm
+from tvm import tirx
+from tvm.target import codegen
+
+from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.cost.model import CostModel
+from apollo_tvm.cost.records import Record
+from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.scatter import Scatter
+from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
+from apollo_tvm.options import Options
+from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
+from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_layout
+from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
+from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
+from apollo_tvm.targets.cpu.cost.features import features_of
+from apollo_tvm.targets.cpu.cost.learned import Learned, shipped_correction, shipped_hardware
+from apollo_tvm.targets.cpu.cost.roofline import Roofline
+from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
+from apollo_tvm.targets.cpu.hardware import Cpu, describe
+from apollo_tvm.targets.cpu.schedule import parameters
+from apollo_tvm.targets.cpu.schedule.body import schedule_for_cpu
+from apollo_tvm.targets.cpu.schedule.scatter import CpuScatter
+from apollo_tvm.targets.target import Passes, Target
+from relay_passes.expr.index import Size
+from relay_passes.prepare.winograd import Winograd
+
+
+def _has_few_outputs(reduction: Reduction) -> bool:
+    """Below so many iterations, a second launch costs more than it can gain."""
+    outer, outputs = reduction.outer, reduction.outputs
+    return outer < 4 and outputs // outer < WIDE_OUTPUT and reduction.iterations >= 1 << 17
+
+
+class CpuTarget(Target):
+    name, languages, has_object_files, on_host = "cpu", ("llvm", "asm"), True, True
+    hardware: Cpu
+
+    @classmethod
+    def of(cls, spec: tvm.target.Target, options: Options) -> CpuTarget:
+        cpu = describe(spec)
+        return cls(spec, replace(cpu, cores=options.threads or cpu.cores))
+
+    @staticmethod
+    def spec_of(model: str | None = None) -> tvm.target.Target:
+        here = tvm.target.Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
+        if model is None:
+            return here
+        if model not in (known := codegen.llvm_get_cpu_archlist(here)):
+            raise ValueError(f"unknown CPU {model!r}; choose from {', '.join(known)}")
+        return tvm.target.Target({"kind": "llvm", "mcpu": model})
+
+    @staticmethod
+    def completed(spec: tvm.target.Target) -> tvm.target.Target:
+        """One that says nothing about its machine is this one."""
+        if {"mcpu", "mattr"} & set(spec.attrs.keys()) or _is_foreign(spec):
+            return spec
+        return tvm.target.Target({**spec.export(), "mcpu": codegen.llvm_get_system_cpu()})
+
+    def with_call_seconds(self, seconds: float) -> CpuTarget:
+        return CpuTarget(self.spec, replace(self.hardware, call_seconds=seconds))
+
+    def graph_passes(self) -> Passes:
+        return [Winograd()]
+
+    @property
+    def key(self) -> str:
+        return self.hardware.key
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.hardware.tile_bytes
+
+    @property
+    def split_rule(self) -> SplitRule:
+        return SplitRule(_has_few_outputs, lanes=64, block_iterations=1 << 15, shortest_block=32)
+
+    def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
+        return parameters.tilings_alone(mdh, self.hardware, every)
+
+    def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
+        return parameters.parameter_choices(group, self.hardware)
+
+    def tile_threads(self, group: TileGroup) -> int:
+        return 1
+
+    def prior(self) -> CostModel:
+        return Roofline(self.hardware)
+
+    def cost_model(self) -> CostModel:
+        """The learned one, on hardware that it has data for."""
+        return Learned(self.hardware) if self.key in shipped_hardware() else self.prior()
+
+    def features(self, group: TileGroup) -> Sequence[float]:
+        return features_of(group, self.hardware)
+
+    def cost_model_after(self, records: Iterable[Record]) -> CostModel:
+        from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel  # xgboost is slow to import
+
+        before = self.cost_model()
+        start = shipped_correction() if isinstance(before, Learned) else None
+        correction = fit(samples_by_kernel(records).values(), start, for_these=True)
+        return Learned(self.hardware, correction) if correction else before
+
+    def schedule(self, group: TileGroup) -> Scheduled:
+        cpu = replace(self.hardware, parameters=group.parameters)
+        return write_function(group, schedule_for_cpu(tile_layout(group), cpu), self.writer, 1)
+
+    def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
+        return CpuScatter(scatter, self.hardware)
+
+    def writer(self, variables: dict[Size, tirx.Var]) -> Writer:
+        return VectorWriter(variables)
+
+    def kernel_passes(self) -> tuple[Passes, Passes]:
+        bound = tirx.transform.BindTarget(self.spec.with_host(self.host))
+        return [LowerCpuTiles(), bound, tirx.transform.SplitHostDevice()], []
+
+    def fallback_passes(self) -> Passes:
+        return [AcceptAnyAlignment()]
+
+    def build_kernel(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
+        built = self.lower_kernel(function)
+        if not _is_foreign(self.spec):  # LLVM emits machine code on first use; do that in this thread
+            built.get_function(str(function.attrs["global_symbol"]))
+        return built
+
+    def source(self, function: tirx.PrimFunc, language: str) -> str:
+        return str(self.build_kernel(function).inspect_source("ll" if language == "llvm" else language))
+
+
+def _is_foreign(spec: tvm.target.Target) -> bool:
+    return spec.attrs.get("mtriple") not in (None, codegen.llvm_get_system_triple())

@@ -1,0 +1,217 @@
+"""Expressions as the scalar TIR of one CUDA thread."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from apollo_tvm.codegen.buffers import declare
+from apollo_tvm.codegen.instructions import Expr, convert, floor_divide, index_error, number
+from apollo_tvm.codegen.threads import ATOMIC_ADD, barrier
+from apollo_tvm.codegen.writer import Scope, Writer
+from apollo_tvm.mdh.form import AtomicAdd, Store
+from apollo_tvm.targets.cuda.codegen import instructions as ins
+from apollo_tvm.targets.cuda.codegen.chunks import WIDEST_ACCESS, Chunk, Element, aligned_runs
+from relay_passes.expr import scalar
+from relay_passes.expr.index import Index, Least, Quotient, as_index, unflatten
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
+from relay_passes.expr.term import Term, find, substitute
+
+BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
+WARP = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Exchange(Scalar):
+    """`value` in the lane whose number differs from ours by the bits of `mask`. The whole warp takes part."""
+
+    value: Scalar
+    mask: int
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.value,)
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return Exchange(children[0], self.mask)
+
+
+class CudaWriter(Writer):
+    """Neighbouring loads and stores of one `assign` become accesses of up to 128 bits."""
+
+    _thread: Expr
+
+    @contextmanager
+    def launch(self, blocks: Index, threads: int) -> Iterator[tuple[Index, Index]]:
+        bound = tirx.ForKind.THREAD_BINDING
+        with (
+            self.loop(blocks, "tile", kind=bound, thread=BLOCK) as block,
+            self.loop(threads, "thread", kind=bound, thread=THREAD) as thread,
+        ):
+            self._thread = self._get(thread.children[0])
+            yield block, thread
+
+    def digits(self, number: Index, counts: Sequence[int]) -> list[Index]:
+        """`number` taken apart into axes, whose ranges are known as those of remainders are not."""
+        extents = [as_index(count) for count in counts]
+        return [self.let("digit", *pair) for pair in zip(unflatten(number, extents), extents, strict=True)]
+
+    def barrier(self) -> None:
+        self.add(barrier())
+
+    def call(self, function: str, *places: tuple[Buffer, Index]) -> None:
+        """Call a function of the prelude with the addresses of some elements."""
+        addresses = [tirx.address_of(self._element(*place)) for place in places]
+        self.add(tirx.Evaluate(tirx.call_extern("void", f"apollo::{function}", *addresses)))
+
+    def declare(self, buffer: Buffer, shape: Sequence[Expr], scope: str = "global") -> Any:
+        return declare(buffer.name, ins.storage_type(buffer.dtype), shape, scope, WIDEST_ACCESS)
+
+    def assign(self, stores: Sequence[Store]) -> None:
+        stores = [store for store in stores if store.guard is not FALSE]
+        elements = {
+            read: Element(Chunk(run[0].buffer, run[0].offset, run[0].guard, len(run)), position)
+            for run in aligned_runs(read for read in find(stores, Load) if self._in_memory(read.buffer))
+            for position, read in enumerate(run)
+        }
+        stores = substitute(stores, elements)
+        self._evaluate([part for store in stores for part in (store.value, store.guard)])
+        runs = aligned_runs(s for s in stores if type(s) is Store and self._in_memory(s.buffer))
+        wide = {store for run in runs for store in run}
+        statements = [self._store_run(run) for run in runs]
+        statements += [self._store(store) for store in stores if store not in wide]
+        self._scopes[-1].statements += statements
+        self._volatile.clear()
+
+    def _in_memory(self, buffer: Buffer) -> bool:
+        declared = self.storage[buffer].buffer
+        return declared.scope() != "local" and len(declared.shape) < 3
+
+    def _counter_type(self, extent: Index, thread: str | None) -> str:
+        return "int64" if thread == BLOCK else _index_type(extent)
+
+    def _indices(self, buffer: Buffer, offset: Index, count: int = 1) -> list[Expr]:
+        """StitchMemory must see the tile's and the thread's own variables, not copies of them."""
+        storage, at = self.storage[buffer], self._get(offset)
+        prefix = []
+        if (row := storage.row) is not None:
+            prefix.append(self._get(next((atom for atom in row.children if atom.index is row), row)))
+        if len(storage.buffer.shape) == 3:
+            prefix.append(self._thread)
+        return [*prefix, at if count == 1 else tirx.Ramp(at, number(1, dtype_of(at)), count)]
+
+    def _element(self, buffer: Buffer, offset: Index, count: int = 1) -> Expr:
+        return tirx.BufferLoad(self.storage[buffer].buffer, self._indices(buffer, offset, count))
+
+    def _guarded(self, guard: Scalar, statement: tirx.Stmt, otherwise: tirx.Stmt | None = None) -> tirx.Stmt:
+        return statement if guard is TRUE else tirx.IfThenElse(self._get(guard), statement, otherwise)
+
+    def _store(self, store: Store) -> tirx.Stmt:
+        value = ins.to_storage(self._get(store.value), store.buffer.dtype)
+        if isinstance(store, AtomicAdd):
+            address = tirx.address_of(self._element(store.buffer, store.offset))
+            statement = tirx.Evaluate(tirx.call_extern("void", ATOMIC_ADD, address, value))
+        else:
+            indices = self._indices(store.buffer, store.offset)
+            statement = tirx.BufferStore(self.storage[store.buffer].buffer, value, indices)
+        return self._guarded(store.guard, statement)
+
+    def _registers(self, buffer: Buffer, count: int, scope: Scope) -> Any:
+        length = [number(count, "int32")]
+        registers = declare("chunk", ins.storage_type(buffer.dtype), length, "local", WIDEST_ACCESS)
+        scope.statements.append(tirx.AllocBuffer(registers))
+        return registers
+
+    def _store_run(self, run: Sequence[Store]) -> tirx.Stmt:
+        buffer, count = run[0].buffer, len(run)
+        registers = self._registers(buffer, count, self._scopes[-1])
+        for position, store in enumerate(run):
+            value = ins.to_storage(self._get(store.value), buffer.dtype)
+            self.add(tirx.BufferStore(registers, value, [position]))
+        whole = tirx.BufferLoad(registers, [tirx.Ramp(0, 1, count)])
+        indices = self._indices(buffer, run[0].offset, count)
+        return self._guarded(run[0].guard, tirx.BufferStore(self.storage[buffer].buffer, whole, indices))
+
+    def _load_chunk(self, chunk: Chunk, scope: Scope) -> Any:
+        registers, whole = self._registers(chunk.buffer, chunk.count, scope), [tirx.Ramp(0, 1, chunk.count)]
+        copy = tirx.BufferStore(registers, self._element(chunk.buffer, chunk.offset, chunk.count), whole)
+        clear = tirx.BufferStore(registers, number(0, dtype_of(registers), chunk.count), whole)
+        scope.statements.append(self._guarded(chunk.guard, copy, clear))
+        return registers
+
+    def _name(self, expr: Expr, scope: Scope, name: str = "v") -> Expr:
+        if isinstance(expr, tirx.Var | tirx.IntImm | tirx.FloatImm):
+            return expr
+        variable = tirx.Var(name, expr.ty)
+        scope.statements.append(tirx.Bind(variable, expr))
+        return variable
+
+    def _emit(self, term: Term, scope: Scope) -> Expr:
+        match term:
+            case Constant():
+                return ins.number(term.value, term.dtype)
+            case Apply():
+                operands = [self._get(operand) for operand in term.operands]
+                return ins.instruction(term.op, term.dtype, operands, lambda expr: self._name(expr, scope))
+            case Load():
+                value = self._element(term.buffer, term.offset)
+                if term.guard is not TRUE:
+                    value = tirx.if_then_else(self._get(term.guard), value, number(0, dtype_of(value)))
+                return ins.from_storage(self._name(value, scope), term.buffer.dtype)
+            case Chunk():
+                return self._load_chunk(term, scope)
+            case Element():
+                value = tirx.BufferLoad(self._get(term.chunk), [term.position])
+                return ins.from_storage(value, term.chunk.buffer.dtype)
+            case Exchange():
+                return tirx.call_extern(term.dtype, "apollo::exchange", self._get(term.value), term.mask)
+            case Index():
+                return self._index(term)
+            case Quotient():
+                return floor_divide(term, *self._alike(term.numerator, term.denominator))
+            case Least():
+                return ins.instruction("min", "int64", self._alike(term.first, term.second), lambda x: x)
+            case scalar.IndexValue():
+                return convert(self._get(term.index), term.dtype)
+            case scalar.NotNegative():
+                index = self._get(term.index)
+                return tirx.GE(index, number(0, dtype_of(index)))
+            case scalar.Lookup():
+                position, limit, guard = map(self._get, term.children)
+                inside = self._name(tirx.LT(convert(position, "uint64"), convert(limit, "uint64")), scope)
+                scope.statements.append(index_error(tirx.Or(inside, tirx.Not(guard))))
+                return tirx.Select(inside, position, number(0, "int64"))
+        raise TypeError(f"{term} has no value here")
+
+    def _alike(self, *indices: Index) -> list[Expr]:
+        dtype = max(map(_index_type, indices))
+        return [convert(self._get(index), dtype) for index in indices]
+
+    def _index(self, index: Index) -> Expr:
+        dtype = _index_type(index)
+        terms = []
+        for atoms, coefficient in reversed(index.terms):
+            factors = [convert(self._get(atom), dtype) for atom in atoms]
+            factors += [number(coefficient, dtype)] * (coefficient != 1 or not atoms)
+            terms.append(functools.reduce(tirx.Mul, factors))
+        return functools.reduce(tirx.Add, terms) if terms else number(0, dtype)
+
+
+def _index_type(index: Index) -> str:
+    """GPUs do 64-bit arithmetic in several steps, so use it only where a partial sum may need it."""
+    largest = sum(
+        abs(coefficient) * math.prod(max(*map(abs, atom.interval), 1) for atom in atoms)
+        for atoms, coefficient in index.terms
+    )
+    return "int32" if largest < 1 << 30 else "int64"

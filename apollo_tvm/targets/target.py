@@ -1,0 +1,177 @@
+"""What a target is: everything in which one kind of machine differs from another."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any, ClassVar
+
+import tvm
+from tvm import tirx
+from tvm.target import codegen
+from tvm.tirx.build import split_host_device_mods, tir_to_runtime
+
+from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.cost.model import CostModel
+from apollo_tvm.cost.records import Record
+from apollo_tvm.mdh.scatter import Scatter
+from apollo_tvm.options import Options
+from apollo_tvm.plan.hardware import Hardware
+from apollo_tvm.runtime.machine import Machine, absent_features, system_of
+from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.runtime.signature import Signature
+from apollo_tvm.schedule.function import ScatterSchedule, Scheduled
+from apollo_tvm.schedule.layout import TileGroup
+from relay_passes.expr.index import Size
+from relay_passes.refusal import Refusal
+
+KERNEL = "apollo.kernel"  # marks the PrimFuncs that we scheduled
+# The extensions that LLVM uses unasked. Virtual machines hide many of the others, such as `pku`.
+_EMITTED = re.compile(
+    r"s?sse.*|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|xop|tbm|adx|egpr|ndd|push2pop2|ppx|ccmp|nf|zu|cf"
+    r"|neon|fp-armv8|fullfp16|fp16fml|bf16|dotprod|i8mm|lse|rdm|sve.*"
+)
+Passes = list[tvm.transform.Pass]
+
+
+class Target(Hardware, ABC):
+    """The methods are in the order in which a model meets them. Those of planning are `Hardware`'s."""
+
+    name: ClassVar[str]
+    """As users and TVM name the device."""
+    languages: ClassVar[tuple[str, ...]]
+    """In which `source` shows a kernel."""
+    has_object_files: ClassVar[bool]
+    """Whether a kernel is one object file, which can be cached."""
+    on_host: ClassVar[bool]
+    """Whether kernels use the host's memory, and have ended when their launch returns."""
+
+    def __init__(self, spec: tvm.target.Target, hardware: Any) -> None:
+        self.spec, self.hardware = spec, hardware
+
+    @classmethod
+    @abstractmethod
+    def of(cls, spec: tvm.target.Target, options: Options) -> Target: ...
+
+    @staticmethod
+    @abstractmethod
+    def spec_of(model: str | None = None) -> tvm.target.Target:
+        """For a processor by its name. By default for this machine's."""
+
+    @staticmethod
+    def completed(spec: tvm.target.Target) -> tvm.target.Target:
+        """With what the target of a user's own build leaves unsaid."""
+        return spec
+
+    @staticmethod
+    def is_present() -> bool:
+        return True
+
+    def with_call_seconds(self, seconds: float) -> Target:
+        """For a caller that takes longer over each launch than TVM's virtual machine."""
+        return self
+
+    def run(self, passes: Passes, module: tvm.IRModule) -> tvm.IRModule:
+        """Every pass runs, whatever the caller's `opt_level`."""
+        with self.spec:
+            for each in passes:
+                module = each(module)
+        return module
+
+    def graph_passes(self) -> Passes:
+        """Rewrites that pay on this target alone, before the partition."""
+        return []
+
+    @abstractmethod
+    def prior(self) -> CostModel:
+        """The cost model that has learned nothing."""
+
+    def cost_model(self) -> CostModel:
+        return self.prior()
+
+    def features(self, group: TileGroup) -> Sequence[float]:
+        """What a tuning log keeps of a tile loop, to learn from."""
+        return ()
+
+    def cost_model_after(self, records: Iterable[Record]) -> CostModel:
+        return self.cost_model()
+
+    @abstractmethod
+    def schedule(self, group: TileGroup) -> Scheduled:
+        """Layer I."""
+
+    @abstractmethod
+    def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule: ...
+
+    @abstractmethod
+    def writer(self, variables: dict[Size, tirx.Var]) -> Writer: ...
+
+    def fitted(self, function: tirx.PrimFunc) -> tuple[tirx.PrimFunc, Refusal | None]:
+        """A stitched kernel at its best, and the limit of the hardware that it still passes."""
+        return function, None
+
+    @abstractmethod
+    def kernel_passes(self) -> tuple[Passes, Passes]:
+        """From tile loops to a host function and its launches; and then what that host function needs."""
+
+    @abstractmethod
+    def fallback_passes(self) -> Passes:
+        """Prepare what we did not schedule to run on TVM's own code."""
+
+    def replay_passes(self, signature: Signature, plan: Plan) -> Passes:
+        """Record launches once, where the target can replay them faster."""
+        return []
+
+    def compiling(self) -> AbstractContextManager[None]:
+        """Around every use of TVM's code generators."""
+        return nullcontext()
+
+    def lower_kernel(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
+        """Kernels are already flat and vectorised, so TVM's simplifier never sees their floats.
+
+        They check no argument: the Relax function checks shapes once, at its entry.
+        """
+        T, (lowering, for_host) = tirx.transform, self.kernel_passes()
+        module = tvm.IRModule({str(function.attrs["global_symbol"]): function})
+        with tvm.transform.PassContext():
+            module = tvm.transform.Sequential([*lowering, T.MakePackedAPI(), T.SkipAssert()])(module)
+            host_code, device_code = split_host_device_mods(module)
+            host_code = tvm.transform.Sequential([T.LowerTVMBuiltin(), *for_host])(host_code)
+            with self.compiling():
+                return tir_to_runtime(host_code, device_code, self.host)
+
+    def build_kernel(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
+        """Ready to be called."""
+        return self.lower_kernel(function)
+
+    @abstractmethod
+    def source(self, function: tirx.PrimFunc, language: str) -> str: ...
+
+    def device_code(self, module: tvm.runtime.Module) -> dict[str, bytes]:
+        """What a `Library` needs beside the host's code."""
+        return {}
+
+    def fingerprint(self) -> list[str]:
+        """All of it that compiled code depends on."""
+        return [str(self.spec), repr(self.machine), repr(self.hardware)]
+
+    @property
+    def host(self) -> tvm.target.Target:
+        return self.spec
+
+    @cached_property
+    def machine(self) -> Machine:
+        host = self.host
+        cpu = str(host.attrs.get("mcpu", "generic"))
+        features = {str(name) for name in codegen.llvm_get_cpu_features(host) if _EMITTED.fullmatch(name)}
+        if cpu == codegen.llvm_get_system_cpu() and "mattr" not in host.attrs:
+            features -= absent_features(features)  # LLVM's name for this CPU may promise more than it has
+        system = system_of(str(host.attrs.get("mtriple", codegen.llvm_get_system_triple())))
+        return Machine(system, cpu, tuple(sorted(features)), None)
+
+    def require_here(self) -> None:
+        """Raises unless this machine can run its code."""
+        self.machine.require_host()

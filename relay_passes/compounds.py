@@ -1,0 +1,53 @@
+"""Compound operators in terms of Relax's primitives, for `Decompose` and for every importer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+Number = Callable[[float], Expr]
+"""Makes a constant of the type that the operator computes in."""
+Emit = Callable[[Expr], Expr]
+"""Gives a value that is used twice its place in the graph."""
+
+
+def inverse_rms(x: Expr, mean: Callable[[Expr], Expr], epsilon: Expr) -> Expr:
+    return R.rsqrt(R.add(mean(R.multiply(x, x)), epsilon))
+
+
+def standardized(
+    x: Expr, mean: Callable[[Expr], Expr], epsilon: Expr, emit: Emit = lambda value: value
+) -> list[Expr]:
+    """The result, the mean, and the reciprocal of the standard deviation, which is taken around the mean."""
+    centre = emit(mean(x))
+    centred = emit(R.subtract(x, centre))
+    inverse = emit(inverse_rms(centred, mean, epsilon))
+    return [emit(R.multiply(centred, inverse)), centre, inverse]
+
+
+def expm1(x: Expr, number: Number) -> Expr:
+    """Near 0, `exp(x) - 1` cancels; `tanh(x / 2) * (exp(x) + 1)` is equal and does not."""
+    result = R.multiply(R.tanh(R.multiply(x, number(0.5))), R.add(R.exp(x), number(1)))
+    return R.where(R.less(R.abs(x), number(2**-60)), x, result)
+
+
+def log1p(x: Expr, number: Number, emit: Emit) -> Expr:
+    """The logarithm of the rounded sum, corrected for that rounding."""
+    one = number(1)
+    total = emit(R.add(x, one))
+    kept = emit(R.subtract(total, one))
+    corrected = R.multiply(R.log(total), R.where(R.equal(kept, x), one, R.divide(x, kept)))
+    return R.where(R.equal(total, one), x, corrected)
+
+
+def signs_differ(rest: Expr, divisor: Expr, number: Number) -> Expr:
+    zero = number(0)
+    return R.logical_and(R.not_equal(rest, zero), R.not_equal(R.less(rest, zero), R.less(divisor, zero)))
+
+
+def floored_remainder(x: Expr, divisor: Expr, number: Number, emit: Emit) -> Expr:
+    """It has the divisor's sign. `x - floor(x / y) * y` would lose every digit for a large quotient."""
+    rest = emit(R.mod(x, divisor))
+    return R.where(signs_differ(rest, divisor, number), R.add(rest, divisor), rest)

@@ -1,0 +1,1 @@
+"""The developers' own tools. They are not part of the wheel."""

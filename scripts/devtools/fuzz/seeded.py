@@ -1,0 +1,73 @@
+"""Campaigns of cases that a seed stands for: programs for each entry, and single ONNX operators."""
+
+from __future__ import annotations
+
+import itertools
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from devtools.fuzz.findings import Failure
+from devtools.fuzz.worker import Worker
+
+KINDS = ("torch", "open", "operators")
+SHRINK_SECONDS = 60
+
+
+def case_of(kind: str, seed: int) -> Any:
+    """Each kind imports only its own framework."""
+    if kind == "torch":
+        from devtools.fuzz.torch_programs import TorchCase
+
+        return TorchCase.drawn(seed)
+    if kind == "open":
+        from devtools.fuzz.open_programs import OpenCase
+
+        return OpenCase.drawn(seed)
+    from devtools.fuzz.node_trial import NodeCase
+    from devtools.fuzz.nodes import NODES
+
+    return NodeCase(list(NODES)[seed % len(NODES)], seed // len(NODES))
+
+
+def attempt(case: Any) -> str | Failure:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return case.attempt()  # type: ignore[no-any-return]
+
+
+def seeds(kinds: Sequence[str], seed: int, minutes: float) -> Iterator[tuple[str, int]]:
+    deadline = time.monotonic() + 60 * minutes
+    for number, kind in itertools.product(range(seed << 20, seed + 1 << 20), kinds):
+        if time.monotonic() > deadline:
+            return
+        yield kind, number
+
+
+def fuzz(cases: Iterable[tuple[str, int]], worker: Worker) -> tuple[Counter[tuple[str, str]], bool]:
+    """How often each kind had each verdict, and whether any failed. Failures are printed, shrunk."""
+    tally: Counter[tuple[str, str]] = Counter()
+    failed = False
+    for kind, seed in cases:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            case = case_of(kind, seed)
+        if isinstance(verdict := worker.attempt(case), Failure):
+            failed, (case, verdict) = True, _shrunk(case, verdict, worker)
+            print(
+                f"{verdict.kind}; replay: scripts/fuzz.py --replay {kind}:{seed}\n{case}\n{verdict.detail}\n",
+                flush=True,
+            )
+        tally[kind, verdict.kind if isinstance(verdict, Failure) else verdict.partition(":")[0]] += 1
+    return tally, failed
+
+
+def _shrunk(case: Any, failure: Failure, worker: Worker) -> tuple[Any, Failure]:
+    deadline = time.monotonic() + SHRINK_SECONDS
+    for smaller in itertools.takewhile(lambda _: time.monotonic() < deadline, case.smaller()):
+        found = worker.attempt(smaller)
+        if isinstance(found, Failure) and found.kind == failure.kind:
+            return _shrunk(smaller, found, worker)
+    return case, failure
