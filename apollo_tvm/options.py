@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
 from apollo_tvm.runtime.plan import Plan
@@ -22,8 +23,6 @@ class Options:
     tuning_log: LogPaths | None = None
     library: str = "measured"
     on_plan: Callable[[Plan], object] | None = None
-    tuning: Tuning | None = field(init=False, repr=False)
-    """What the logs held when the options were made."""
 
     def __post_init__(self) -> None:
         for name, choices in (("layers", (1, 2, 3)), ("library", ("measured", "never", "always"))):
@@ -31,4 +30,8 @@ class Options:
                 *others, last = map(repr, choices)
                 raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
         thread_count(self.threads)
-        object.__setattr__(self, "tuning", read_tuning(self.tuning_log))
+
+    @cached_property
+    def tuning(self) -> Tuning | None:
+        """Read at first use, since Dynamo would wrap an error that `torch.compile`'s back end raises."""
+        return read_tuning(self.tuning_log)

@@ -11,7 +11,7 @@ import tvm
 from typer.testing import CliRunner
 
 from apollo_tvm.cli import application
-from tests.helpers import onnx_text
+from tests.helpers import machine, onnx_text
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,3 +71,15 @@ def test_the_modules_that_the_architecture_names_exist():
     assert not [
         p for p in paths if not any((ROOT / top / p).exists() for top in ("", "apollo_tvm", "relay_passes"))
     ]
+
+
+def test_the_worked_example_shows_real_output(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(onnx_text("(float[256, 1000] x) => (float[256, 1000] y)", "y = Softmax(x)"), "softmax.onnx")
+    page = (ROOT / "docs" / "how-it-works.md").read_text(encoding="utf-8")
+    shown = re.findall(r"^\$ apollo-tvm ([^\n]*)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    assert len(shown) == 2
+    for command, excerpt in shown:
+        with machine(lanes=8, registers=16, avx512=False, l2_bytes=512 << 10):
+            printed = CliRunner().invoke(application(), command.split()).output
+        assert set(excerpt.splitlines()) <= set(printed.splitlines())

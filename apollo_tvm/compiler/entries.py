@@ -41,7 +41,7 @@ def compile(
     `threads` is how many the model is planned for and runs on. `cache` is a folder, or False.
     `tuning_log` names what `apollo-tvm tune` wrote: a file, a folder of them, or a list.
     """
-    options = Options(layers, atomics, threads, cache, tuning_log)
+    options = _with_logs_read(Options(layers, atomics, threads, cache, tuning_log))
     chosen, folder, resident = target_of(target, options), open_cache(cache), resident_bytes()
     opened = open_source(source, example_inputs, shapes)
     fingerprint = opened.fingerprint() if folder else None
@@ -81,7 +81,7 @@ def pipeline(
     lets CUDA blocks add into one result, in an order that differs from run to run. `tuning_log`
     names what `apollo-tvm tune` wrote.
     """
-    options = Options(layers, atomics, tuning_log=tuning_log)
+    options = _with_logs_read(Options(layers, atomics, tuning_log=tuning_log))
     target_of(target or "cpu", options)  # a wrong one is refused now
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -90,3 +90,9 @@ def pipeline(
         return chosen.run(building_passes(chosen), fused)
 
     return tvm.transform.module_pass(run, 0, "Apollo")
+
+
+def _with_logs_read(options: Options) -> Options:
+    """A damaged log is reported before the long work."""
+    _ = options.tuning
+    return options

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from tvm import relax
+from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
@@ -12,7 +12,7 @@ from apollo_tvm.bench import workloads
 from apollo_tvm.bench.arrays import float64_functions
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
 from devtools.fuzz.trial import older_cpu
-from tests.helpers import assert_close, codes, machine, normal, onnx_model, run_relax
+from tests.helpers import assert_close, codes, machine, normal, onnx_model, relax_module, run_relax
 
 softmax = float64_functions().softmax
 
@@ -199,3 +199,17 @@ def test_a_softmax_that_is_stored_transposed_is_one_kernel(shape, order):
     weights = np.exp(x.astype(float))
     assert_close(got, (weights / weights.sum(-1, keepdims=True)).transpose(order))
     assert len(plan.kernels) == 1
+
+
+def test_a_launch_records_how_its_kernel_is_called():
+    def graph(_, x, scale):
+        return R.astype(x * scale, "float16"), R.exp(x)
+
+    rows = tirx.Var("rows", "int64")
+    plan = apollo_tvm.compile(relax_module(graph, (rows, 8), (8,))).plan
+    (kernel,) = plan.kernels
+    assert (kernel.launch.sizes, kernel.launch.reads) == (1, ("float32", "float32"))
+    assert sorted(kernel.launch.writes) == ["float16", "float32"]
+    (kernel,) = apollo_tvm.compile(relax_module(lambda _, x: R.exp(x), (9,))).plan.kernels
+    assert kernel.launch.may_overwrite == ((0, 0),)
+    assert apollo_tvm.Plan.from_json(plan.to_json()) == plan

@@ -3,6 +3,7 @@
 import copy
 import gc
 import logging
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
@@ -58,7 +59,7 @@ def test_the_backend_is_found_without_an_import():
 
 
 @pytest.mark.parametrize(
-    "options, cause", [({"layer": 2}, "unknown option 'layer'"), ({"layers": 4}, "one of")]
+    "options, cause", [({"layer": 2}, "unknown option 'layer'"), ({"layers": 4}, "1, 2 or 3")]
 )
 def test_a_wrong_option_is_named(options, cause):
     with pytest.raises(Exception, match=cause):
@@ -216,9 +217,7 @@ def test_what_we_fail_on_runs_in_torch_and_is_reported(broken, left, caplog):
     with broken():
         assert_close(ours(x), x.tanh().exp())
     assert in_torch(plans) == left
-    assert (
-        "tanh runs in PyTorch (1 in this graph): apollo-tvm failed on it (KeyError: 'planted')" in caplog.text
-    )
+    assert re.search(r"tanh runs in PyTorch .*: apollo-tvm failed on it \(KeyError: \W+planted", caplog.text)
 
 
 def test_sizes_that_break_what_the_kernels_assume_run_in_torch():

@@ -103,7 +103,10 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 outputs = [self._nodes.get(value.name) for value in graph.output]
                 complete = all(isinstance(value, relax.Expr) for value in outputs)
                 result = results(*outputs) if complete else relax.Tuple([])
-                result = result if branches else self.bb.emit_output(result)
+                name = graph.output[0].name if len(outputs) == 1 else "outputs"
+                result = (
+                    result if branches else emit_named(self.bb, self.bb.normalize(result), name, output=True)
+                )
             self.bb.emit_func_output(result)
         # Only now that its blocks are closed, or TVM logs a warning after our message.
         if self._refusals:

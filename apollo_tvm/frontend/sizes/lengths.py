@@ -141,8 +141,10 @@ def with_named_lengths(builder: relax.BlockBuilder, value: Any, name: str) -> An
     return builder.match_cast(value, relax.TensorType(lengths, value.ty.dtype), name)
 
 
-def emit_named(builder: relax.BlockBuilder, value: relax.Expr, name: str) -> relax.Var:
+def emit_named(builder: relax.BlockBuilder, value: relax.Expr, name: str, output: bool = False) -> relax.Var:
     """Plans and errors then speak of the source's own tensors."""
-    variable = (relax.DataflowVar if builder.current_block_is_dataflow() else relax.Var)(name, value.ty)
+    variable = (relax.Var if output or not builder.current_block_is_dataflow() else relax.DataflowVar)(
+        name, value.ty
+    )
     builder.emit_normalized(relax.VarBinding(variable, value))
     return variable
