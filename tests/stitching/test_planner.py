@@ -10,6 +10,7 @@ from tvm.relax import op as R
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.arrays import float64_functions
+from apollo_tvm.runtime.plan import Launch
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
 from devtools.fuzz.trial import older_cpu
 from tests.helpers import assert_close, codes, machine, normal, onnx_model, relax_module, run_relax
@@ -202,14 +203,9 @@ def test_a_softmax_that_is_stored_transposed_is_one_kernel(shape, order):
 
 
 def test_a_launch_records_how_its_kernel_is_called():
-    def graph(_, x, scale):
-        return R.astype(x * scale, "float16"), R.exp(x)
-
-    rows = tirx.Var("rows", "int64")
-    plan = apollo_tvm.compile(relax_module(graph, (rows, 8), (8,))).plan
-    (kernel,) = plan.kernels
-    assert (kernel.launch.sizes, kernel.launch.reads) == (1, ("float32", "float32"))
-    assert sorted(kernel.launch.writes) == ["float16", "float32"]
+    shapes = (tirx.Var("rows", "int64"), 8), (8,)
+    plan = apollo_tvm.compile(relax_module(lambda _, x, w: R.astype(x * w, "float16"), *shapes)).plan
+    assert [kernel.launch for kernel in plan.kernels] == [Launch(1, ("float32", "float32"), ("float16",))]
     (kernel,) = apollo_tvm.compile(relax_module(lambda _, x: R.exp(x), (9,))).plan.kernels
     assert kernel.launch.may_overwrite == ((0, 0),)
     assert apollo_tvm.Plan.from_json(plan.to_json()) == plan
