@@ -11,9 +11,9 @@ import typer
 from apollo_tvm.cost.records import read_logs
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import replacing
-from apollo_tvm.targets.cpu.cost.evaluation import held_out_scores
 from apollo_tvm.targets.cpu.cost.learned import SHIPPED
 from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel
+from devtools.cost_evaluation import held_out_scores
 
 
 def main(

@@ -17,7 +17,6 @@ from apollo_tvm.build.kernels import BuildKernels
 from apollo_tvm.build.link import Unlinked, can_link_objects, link
 from apollo_tvm.build.memory import RoundUpAllocations
 from apollo_tvm.build.scratch import bytes_written_by
-from apollo_tvm.build.weights import lift_weights
 from apollo_tvm.frontend.sizes.checks import GuardSizeDivisions, LowerSizeChecks
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.plan import Plan
@@ -82,9 +81,7 @@ def _unlinked(
     target: Target,
     replay: Sequence[tvm.transform.Pass] = (),
 ) -> Program:
-    module = _lowered(fused, target, replay)
-    # For a device the weights stay constants, which the virtual machine uploads and a replay may read.
-    module, weights = lift_weights(module) if target.on_host else (module, ())
+    module, weights = target.without_weights(_lowered(fused, target, replay))
     executable = _executable(module, target).mod
     bytecode, code = bytes_written_by(executable, "bin"), Unlinked(_code_modules(executable.imports), target)
     return Program(signature, requirements, Plan.of(fused), target.machine, bytecode, code, weights)

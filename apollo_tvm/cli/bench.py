@@ -56,7 +56,7 @@ def bench(
     ] = None,
 ) -> None:
     """Check and time apollo-tvm beside stock TVM and each installed peer."""
-    if not KINDS[target.value].on_host:
+    if not KINDS[target.value].is_synchronous:
         raise InputError("bench times the CPU only; for CUDA, use the bundle: scripts/pack_gpu_bundle.py")
     options.check_destination(json_file)
     names = _engines(against, ablation)

@@ -63,7 +63,7 @@ def tune(
     if tracker is None:
         chosen.require_here()
     require_linker()
-    place = Place(thread_count(threads), chosen.name, chosen.on_host, tracker)
+    place = Place(thread_count(threads), chosen.name, chosen.is_synchronous, tracker)
     workers = [Worker(place, time_limit) for _ in range(server_count(tracker) if tracker else 1)]
     source, signature, arrays = source_to_compile(model, inputs, shape)
     shapes, screen, progress = options.parse_shapes(shape), options.console(), options.console(stderr=True)

@@ -17,7 +17,7 @@ _ITEM = native.function("ffi.ArrayGetItem")
 
 
 def is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))  # it may be half imported
 
 
 def dtype_name(array: Any) -> str:

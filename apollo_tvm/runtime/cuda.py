@@ -121,7 +121,7 @@ class CudaCaller:
 @contextmanager
 def _current_stream(index: int | None) -> Iterator[tuple[Any, int]]:
     """torch's, if torch is using CUDA. TVM changes the current device, so torch's is put back."""
-    torch = sys.modules.get("torch")
+    torch = importlib.import_module("torch") if "torch" in sys.modules else None  # it waits for a whole one
     if torch is None or not torch.cuda.is_initialized():
         yield ffi.device("cuda"), DEFAULT_STREAM
         return

@@ -6,7 +6,7 @@ import hashlib
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +27,8 @@ class Library:
         return self
 
     def open(self) -> tuple[Module, ...]:
-        with tempfile.TemporaryDirectory() as folder, compiling_with(lambda s: self.fatbins[source_hash(s)]):
+        compiled = compiling_with(lambda s: self.fatbins[source_hash(s)]) if self.fatbins else nullcontext()
+        with tempfile.TemporaryDirectory() as folder, compiled:
             path = Path(folder, "model.so")
             path.write_bytes(self.code)
             try:

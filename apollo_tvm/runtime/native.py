@@ -51,7 +51,9 @@ def open_library(name: str, mode: str = "RTLD_LOCAL") -> None:
 
 
 ffi = _import_ffi()
-if "tvm" not in sys.modules:
+if "tvm" in sys.modules:
+    importlib.import_module("tvm")  # another thread may be halfway through it
+else:
     open_library("tvm_runtime", "RTLD_GLOBAL")
     with suppress(OSError, RuntimeError):  # it has the sorts, and TVM may be built without it
         open_library("tvm_runtime_extra")

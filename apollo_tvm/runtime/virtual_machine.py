@@ -32,7 +32,8 @@ def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Inst
     places = dict.fromkeys((each.dlpack_device_type(), each.index) for each in (device, CPU))
     # The machine looks its functions up now. Ours do not stay, or `import tvm` would find its names taken.
     with _starting:
-        absent = [name for name in _HOST_FUNCTIONS if ffi.get_global_func(name, allow_missing=True) is None]
+        named = (name for name in _HOST_FUNCTIONS if name.encode() in bytecode)
+        absent = [name for name in named if ffi.get_global_func(name, allow_missing=True) is None]
         try:
             for name in absent:
                 ffi.register_global_func(name, _HOST_FUNCTIONS[name])

@@ -46,8 +46,8 @@ class Target(Hardware, ABC):
     """In which `source` shows a kernel."""
     has_object_files: ClassVar[bool]
     """Whether a kernel is one object file, which can be cached."""
-    on_host: ClassVar[bool]
-    """Whether kernels use the host's memory, and have ended when their launch returns."""
+    is_synchronous: ClassVar[bool]
+    """Whether a kernel has ended when its launch returns, so that the host's clock can time it."""
 
     def __init__(self, spec: tvm.target.Target, hardware: Any) -> None:
         self.spec, self.hardware = spec, hardware
@@ -124,6 +124,10 @@ class Target(Hardware, ABC):
     def replay_passes(self, signature: Signature, plan: Plan) -> Passes:
         """Record launches once, where the target can replay them faster."""
         return []
+
+    def without_weights(self, lowered: tvm.IRModule) -> tuple[tvm.IRModule, tuple[tvm.runtime.Tensor, ...]]:
+        """By default they stay constants, which the virtual machine uploads and a replay may read."""
+        return lowered, ()
 
     def compiling(self) -> AbstractContextManager[None]:
         """Around every use of TVM's code generators."""

@@ -38,7 +38,7 @@ class Place:
 
     threads: int
     device: str = "cpu"
-    on_host: bool = True
+    is_synchronous: bool = True
     tracker: Tracker | None = None
 
 
@@ -88,7 +88,7 @@ class Bench:
         module = self._load(candidate)
         tensors = {a for call in candidate.calls for a in call.arguments if isinstance(a, Tensor)}
         weights = sum(tensor.size * bytes_of(tensor.dtype) for tensor in tensors if tensor.is_weight)
-        by_evaluator = self._session is not None or not self._place.on_host
+        by_evaluator = self._session is not None or not self._place.is_synchronous
         copies = (
             min(math.ceil(COLD_BYTES / weights), MOST_COPIES) if cold and weights and not by_evaluator else 1
         )

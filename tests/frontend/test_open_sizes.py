@@ -160,3 +160,20 @@ def test_an_open_length_is_never_taken_for_a_typical_one(name):
     feed = {name: normal(*shape) for name, shape in zip("xz", shapes, strict=True)}
     expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)
     assert_close(apollo_tvm.compile(model)(**feed), expected)
+
+
+@pytest.mark.parametrize("other", ["0", "m"])
+def test_an_open_one_is_broadcast_to_an_empty_axis(other):
+    model = apollo_tvm.compile(
+        onnx_text(f"(float[2, n] x, float[2, {other}] z) => (float[] y)", "y = Add(x, z)")
+    )
+    assert [model(normal(2, n), normal(2, 0)).shape for n in (0, 1)] == [(2, 0)] * 2
+    with pytest.raises(apollo_tvm.InputError, match="broadcasting"):
+        model(normal(2, 3), normal(2, 0))
+
+
+@pytest.mark.parametrize("operator", ["ScatterND", "ScatterElements"])
+def test_a_scatter_with_an_unknown_reduction_is_refused_by_name(operator):
+    signature = "(float[n, 1] x, int64[n, 1] i) => (float[] y)"
+    with pytest.raises(apollo_tvm.ModelError, match=f"{operator} 'y'.*a reduction other than"):
+        apollo_tvm.compile(onnx_text(signature, f'y = {operator}<reduction = "mean">(x, i, x)'))

@@ -124,3 +124,8 @@ def test_our_unique_is_tvms(seed, flags, axis):
     got, want = (function(x, *flags, axis) for function in (virtual_machine._unique, numpy_unique))
     pairs = zip(got, want, strict=True) if flags[1] else [(got, want)]
     assert all(np.array_equal(ours.numpy(), theirs.numpy()) for ours, theirs in pairs)
+
+
+def test_a_call_does_not_mind_a_half_imported_torch(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", type(sys)("torch"))
+    assert_close(apollo_tvm.load(folder / "model")(normal(3, 6))[0].sum(1), np.ones(3))

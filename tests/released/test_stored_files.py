@@ -5,6 +5,7 @@ There, `compile --cpu x86-64-v2`, `explain --json` and `tune --cpu x86-64-v2 --t
 """
 
 import json
+import pickle
 import platform
 import sys
 from pathlib import Path
@@ -68,3 +69,4 @@ def test_its_plan_loses_no_field(release):
         json.loads(each)["kernels"] for each in (text, apollo_tvm.Plan.from_json(text).to_json())
     )
     assert [{name: new[name] for name in old} for old, new in zip(stored, again, strict=True)] == stored
+    assert pickle.loads((release / "plan.pickle").read_bytes()) == apollo_tvm.Plan.from_json(text)

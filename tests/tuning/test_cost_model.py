@@ -13,10 +13,10 @@ from apollo_tvm.cost.records import read_logs
 from apollo_tvm.frontend.sources import to_relax
 from apollo_tvm.options import Options
 from apollo_tvm.targets import target_of
-from apollo_tvm.targets.cpu.cost.evaluation import held_out_scores
 from apollo_tvm.targets.cpu.cost.learned import shipped_correction, shipped_hardware
 from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel
 from apollo_tvm.tuning.tuner import sites_of
+from devtools.cost_evaluation import held_out_scores
 from devtools.fuzz.generate import RandomGraph
 from tests.helpers import assert_close, learned_model, normal, onnx_model
 

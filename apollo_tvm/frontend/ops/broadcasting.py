@@ -114,7 +114,7 @@ def _common_lengths(sizes: DerivedSizes, shapes: Sequence[Shape], labels: Sequen
 
 @functools.lru_cache(256)
 def _may_be_broadcast(axes: tuple[tuple[Index, ...], ...]) -> list[list[bool]]:
-    """Whether each length is 1 beside a longer one, for some sizes at which all the axes fit.
+    """Whether each length is 1 beside another, for some sizes at which all the axes fit.
 
     It tries small sizes, and those around the lengths' constants. A miss can only cost an `InputError`:
     lengths that are not stretched are checked to be equal.
@@ -129,8 +129,9 @@ def _may_be_broadcast(axes: tuple[tuple[Index, ...], ...]) -> list[list[bool]]:
 
     trials = {size: drawn() for size in sorted(find(lengths, Size), key=str)}
     values = [np.array([np.broadcast_to(evaluate_index(n, trials), _TRIALS) for n in axis]) for axis in axes]
-    fit = np.all([(((each == 1) | (each == each.max(0))) & (each >= 0)).all(0) for each in values], 0)
-    return [((each == 1) & (each.max(0) > 1) & fit).any(1).tolist() for each in values]
+    pairs = [(each, each.max(0) * each.all(0)) for each in values]  # 1 beside 0 gives 0
+    fit = np.all([(((each == 1) | (each == common)) & (each >= 0)).all(0) for each, common in pairs], 0)
+    return [((each == 1) & (common != 1) & fit).any(1).tolist() for each, common in pairs]
 
 
 def _checked_shape(builder: relax.BlockBuilder, shape: Shape, labels: Labels, common: _Common) -> list[Index]:

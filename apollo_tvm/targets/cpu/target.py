@@ -28,6 +28,7 @@ from apollo_tvm.targets.cpu.hardware import Cpu, describe
 from apollo_tvm.targets.cpu.schedule import parameters
 from apollo_tvm.targets.cpu.schedule.body import schedule_for_cpu
 from apollo_tvm.targets.cpu.schedule.scatter import CpuScatter
+from apollo_tvm.targets.cpu.weights import lift_weights
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.expr.index import Size
 from relay_passes.prepare.winograd import Winograd
@@ -40,7 +41,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 
 class CpuTarget(Target):
-    name, languages, has_object_files, on_host = "cpu", ("llvm", "asm"), True, True
+    name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
     hardware: Cpu
 
     @classmethod
@@ -125,6 +126,9 @@ class CpuTarget(Target):
 
     def fallback_passes(self) -> Passes:
         return [AcceptAnyAlignment()]
+
+    def without_weights(self, lowered: tvm.IRModule) -> tuple[tvm.IRModule, tuple[tvm.runtime.Tensor, ...]]:
+        return lift_weights(lowered)
 
     def build_kernel(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
         built = self.lower_kernel(function)

@@ -49,7 +49,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 
 class CudaTarget(Target):
-    name, languages, has_object_files, on_host = "cuda", ("cuda",), False, False
+    name, languages, has_object_files, is_synchronous = "cuda", ("cuda",), False, False
     hardware: Gpu
 
     @classmethod

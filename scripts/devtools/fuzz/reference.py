@@ -172,10 +172,10 @@ def _convolution(
 
     def convolve(image: np.ndarray, filters: np.ndarray) -> np.ndarray:
         windows = np.split(_windows(image, 0, filters.shape[2:], **window), group, 1)
-        axes = [1, *range(-rank, 0)]
-        parts = [
-            np.tensordot(*pair, (axes, axes)) for pair in zip(windows, np.split(filters, group), strict=True)
-        ]
+        places, taps = "ijk"[:rank], "tuv"[:rank]
+        pairs = zip(windows, np.split(filters, group), strict=True)
+        # Not tensordot: BLAS may skip a factor of 0, and so lose a NaN.
+        parts = [np.einsum(f"nc{places}{taps},oc{taps}->n{places}o", *pair) for pair in pairs]
         return np.moveaxis(np.concatenate(parts, -1), -1, 1)
 
     made = bilinear(convolve, x, w)
