@@ -16,7 +16,7 @@ from apollo_tvm.errors import BAD_INDEX, InputError
 from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, to_tvm, value_range
 from apollo_tvm.runtime.cuda import CudaCaller
 from apollo_tvm.runtime.model_file import read_program, write_program
-from apollo_tvm.runtime.native import CPU, ffi
+from apollo_tvm.runtime.native import CPU, ffi, numpy_type
 from apollo_tvm.runtime.program import Program
 from apollo_tvm.runtime.threads import thread_count, use_threads
 from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument
@@ -38,7 +38,7 @@ class Model:
         self._program, self._threads = program, threads
         self._signature = signature = program.signature
         self._cuda = CudaCaller(program) if program.machine.gpu else None
-        self._expected = [(each.shape, np.dtype(each.dtype)) for each in signature.inputs]
+        self._expected = [(each.shape, numpy_type(each.dtype)) for each in signature.inputs]
         special = any(dtype.isbuiltin == 2 or 0 in (shape or ()) for shape, dtype in self._expected)
         self._is_plain = not special
         # A program uses few shapes, and each is checked once.

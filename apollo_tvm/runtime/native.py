@@ -15,32 +15,32 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  NumPy then knows bfloat16 by name
 import numpy as np
 
 from apollo_tvm.errors import InputError, ModelError
 
 
-class _HideTorch:
-    """tvm-ffi imports torch if it is installed, which takes a second and 200 MB."""
+class _HideSlowImports:
+    """tvm-ffi imports these only to know their dtypes, which takes about a second each."""
 
     _thread = threading.get_ident()
 
     def find_spec(self, name: str, *_: Any) -> None:
-        if name == "torch" and threading.get_ident() == self._thread:
+        if name in ("torch", "ml_dtypes") and threading.get_ident() == self._thread:
             raise ModuleNotFoundError(name=name)
 
 
 def _import_ffi() -> Any:
-    if "tvm_ffi" in sys.modules or "torch" in sys.modules:
+    if "tvm_ffi" in sys.modules:
         return importlib.import_module("tvm_ffi")
-    sys.meta_path.insert(0, finder := _HideTorch())
+    sys.meta_path.insert(0, finder := _HideSlowImports())
     try:
         module: Any = importlib.import_module("tvm_ffi")
     finally:
         sys.meta_path.remove(finder)
-    with_torch = cache(lambda: importlib.reload(module.stream))  # for a program that imports it later
-    module.use_torch_stream = lambda context=None: with_torch().use_torch_stream(context)
+    if "torch" not in sys.modules:
+        with_torch = cache(lambda: importlib.reload(module.stream))  # for a program that imports it later
+        module.use_torch_stream = lambda context=None: with_torch().use_torch_stream(context)
     return module
 
 
@@ -68,6 +68,10 @@ Module = Any
 function = cache(ffi.get_global_func)
 
 
+def numpy_type(name: str) -> np.dtype:
+    return np.dtype(name if hasattr(np, name) else getattr(importlib.import_module("ml_dtypes"), name))
+
+
 def empty(shape: Sequence[int], dtype: str, device: Any = CPU) -> Tensor:
     return function("runtime.TVMTensorAllocWithScope")(
         ffi.Shape(tuple(shape)), ffi.dtype(dtype), device, None
@@ -87,12 +91,12 @@ def copy_from_numpy(array: np.ndarray) -> Tensor:
 
 
 def copy_to_numpy(tensor: Tensor) -> np.ndarray:
-    array = np.empty(tensor.shape, str(tensor.dtype))
+    array = np.empty(tensor.shape, numpy_type(str(tensor.dtype)))
     function("runtime.TVMTensorCopyToBytes")(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
     return array
 
 
 def memory_of(weight: Tensor) -> memoryview:
     """Valid while `weight` lives."""
-    size = math.prod(weight.shape) * np.dtype(str(weight.dtype)).itemsize
+    size = math.prod(weight.shape) * weight.dtype.itemsize
     return memoryview((ctypes.c_ubyte * size).from_address(weight.data_ptr())).cast("B")

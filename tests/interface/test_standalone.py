@@ -50,6 +50,7 @@ def test_loading_calling_and_saving_import_no_compiler(folder):
 apollo_tvm.load("model").save("copy")
 model = apollo_tvm.load("copy")
 np.savez("y.npz", *model(np.load("x.npy")))
+assert "ml_dtypes" not in sys.modules
 assert isinstance(model, apollo_tvm.Model) and isinstance(model.plan, apollo_tvm.Plan)
 {HEAVY}""",
     )
@@ -83,6 +84,8 @@ given = torch.from_numpy(x)
 assert torch.equal(model(given)[0], torch.from_numpy(before[0]))
 torch.testing.assert_close(apollo_tvm.compile(torch.nn.Softmax(-1), [x])(given), given.softmax(-1))
 torch.testing.assert_close(torch.compile(torch.exp, backend="apollo")(given), given.exp())
+layer, half = torch.nn.Linear(6, 900).bfloat16().requires_grad_(False), given.bfloat16()
+torch.testing.assert_close(apollo_tvm.compile(layer, [half])(half), layer(half))
 for again in (model(x), apollo_tvm.load("model")(x)):
     assert all(map(np.array_equal, again, before))
 """,
