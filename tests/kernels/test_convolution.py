@@ -1,16 +1,29 @@
 """Convolutions, and the networks around them, against ONNX Runtime."""
 
+from unittest import mock
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tvm import relax
+from tvm.relax import op as R
 
 import apollo_tvm
+from apollo_tvm.targets.cpu.schedule import body
 from devtools.fuzz.trial import older_cpu
 from tests.cuda.devices import on_each_back_end
-from tests.helpers import as_tuple, assert_close, normal, onnx_model, onnx_text
+from tests.helpers import (
+    as_tuple,
+    assert_close,
+    normal,
+    onnx_model,
+    onnx_text,
+    relax_module,
+    run_stock,
+)
 
 
 def reference(graph, *arrays):
@@ -167,3 +180,12 @@ def test_an_image_may_also_be_read_inside_a_branch():
     model, x = apollo_tvm.compile(graph), normal(1, 8, 4, 4)
     for condition in (np.array(True), np.array(False)):
         assert_close(model(x, condition), reference(graph, x, condition))
+
+
+def test_a_filter_larger_than_its_image_is_walked_along_the_channels():
+    x, w = normal(1, 40, 5, 5), normal(48, 40, 3, 3)
+    module = relax_module(lambda _, x: R.nn.conv2d(R.exp(x), relax.const(w), strides=2, padding=1), x)
+    with mock.patch.object(body, "pack_weight", wraps=body.pack_weight) as pack:
+        got = apollo_tvm.compile(module)(x)
+    assert {call.args[0].mdh.reduced[-1].extent.value for call in pack.call_args_list} == {40}
+    assert_close(got, run_stock(module, x))

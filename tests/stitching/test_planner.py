@@ -10,8 +10,11 @@ from tvm.relax import op as R
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.arrays import float64_functions
+from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Launch
+from apollo_tvm.targets import target_of
 from apollo_tvm.tir_passes.stitch_memory import StitchMemory
+from apollo_tvm.tuning.tuner import sites_of
 from devtools.fuzz.trial import older_cpu
 from tests.helpers import assert_close, codes, machine, normal, onnx_model, relax_module, run_relax
 
@@ -209,3 +212,16 @@ def test_a_launch_records_how_its_kernel_is_called():
     (kernel,) = apollo_tvm.compile(relax_module(lambda _, x: R.exp(x), (9,))).plan.kernels
     assert kernel.launch.may_overwrite == ((0, 0),)
     assert apollo_tvm.Plan.from_json(plan.to_json()) == plan
+
+
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(128, 768, 3072), (257, 384, 1536), (100, 1000, 2000)]
+)
+def test_large_weights_are_not_streamed_for_a_few_rows_at_a_time(rows, depth, columns):
+    weight = relax.const(np.ones((depth, columns), np.float32))
+    module = relax_module(lambda _, x: R.nn.gelu(R.matmul(x, weight)), (rows, depth))
+    with machine(lanes=8, registers=16, avx512=False, l2_bytes=512 << 10):
+        (site,) = sites_of(module, target_of("cpu"), Options())
+    (loop,) = site.default
+    heights = [cut.length for cut in loop.stages[0].cuts if cut.axis.name == "m"]
+    assert min(heights, default=rows) >= 6  # a whole register tile

@@ -9,11 +9,11 @@ from functools import lru_cache
 
 from apollo_tvm.cost.traffic import bytes_touched, live_bytes, run_bytes
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step
-from apollo_tvm.mdh.contraction import Contraction, find_contraction, is_weight
+from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_extents
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.parameters import register_tile_of
+from apollo_tvm.targets.cpu.schedule.parameters import along_left, reads_in_place, register_tile_of
 from relay_passes.expr.index import Axis
 from relay_passes.expr.scalar import Buffer, Load, Scalar, Weight, work
 
@@ -22,6 +22,7 @@ ROW_CYCLES = 12  # to combine a row's lanes
 FAR_PACKING = 8  # more cycles for a vector of a learned weight, which each tile packs anew
 EXPOSED = 0.3  # the share of the loading of weights and shared operands that is not hidden
 WRITE_COST = 1.5  # a line is read before it is written
+SUSTAINED = 0.4  # the share of the second cache's peak rate at which weights reach the FMAs
 RUN_BYTES = 256  # what starting another contiguous run of far memory costs
 
 
@@ -116,7 +117,11 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
     def points(value: Scalar) -> int:
         return math.prod(n for axis, n in extents.items() if axis in value.varies_with)
 
-    packing = 0.0 if isinstance(roles.left, Load) else points(roles.left) * (3 + work([roles.left]))
+    columns = math.prod(extents[axis] for axis in roles.columns)
+    packing = points(roles.left) * _left_packing(roles, columns > 2 * cpu.lanes, cpu.lanes)
+    multiplying = max(
+        iterations / max(efficiency, 0.01), _weight_cycles(roles, points(roles.right), cpu) / per_lane
+    )
     if not is_weight(roles.right):
         far = any(isinstance(b, Buffer) and b.byte_count > cpu.l2_bytes for b in roles.right.varies_with)
         shared = far and roles.right.varies_with.isdisjoint(roles.batch)
@@ -125,6 +130,26 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
     epilogue = results * (3 + work([store.value for store in stage.mdh.stores]))
     # The left block is read again for every panel, from far memory once it outgrows the cache.
     left_bytes = 4 * points(roles.left) / math.prod(extents[axis] for axis in roles.batch)
-    panels = math.prod(extents[axis] for axis in roles.columns) / (tile.vectors * cpu.lanes)
+    panels = columns / (tile.vectors * cpu.lanes)
     spill = 4 * points(roles.left) * panels / cpu.memory_bytes_per_cycle * (left_bytes > cpu.l2_bytes / 2)
-    return STAGE_CYCLES + (iterations / max(efficiency, 0.01) + packing + epilogue) * per_lane + spill
+    return STAGE_CYCLES + (multiplying + packing + epilogue) * per_lane + spill
+
+
+@lru_cache(maxsize=1024)
+def _left_packing(roles: Contraction, is_wide: bool, lanes: int) -> float:
+    """The work of copying one element of the left operand, which every tile does anew."""
+    if not isinstance(left := roles.left, Load):
+        return 3 + work([left])
+    roles = along_left(roles)
+    m = as_matrices(roles.mdh, roles)
+    if reads_in_place(m.left, m.depth, 3 if is_wide else 1):
+        return 0
+    return 4 if step(left.offset, roles.mdh.reduced[-1]) == 1 else 4 * lanes
+
+
+def _weight_cycles(roles: Contraction, count: int, cpu: Cpu) -> float:
+    """To bring `count` weights to the FMAs. A tile of few rows waits for them."""
+    if not is_weight(roles.right) or 4 * count <= cpu.l1_bytes / 2:
+        return 0
+    far = any(isinstance(b, Buffer) and b.byte_count > 2 * cpu.l2_bytes for b in roles.right.varies_with)
+    return 4 * count / (cpu.memory_bytes_per_cycle if far else SUSTAINED * cpu.l2_bytes_per_cycle)

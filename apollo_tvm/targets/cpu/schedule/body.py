@@ -17,7 +17,7 @@ from apollo_tvm.schedule.tile_loop import enter_tile
 from apollo_tvm.schedule.tiles import restrict, tile_count
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.contraction import Contractor
-from apollo_tvm.targets.cpu.schedule.parameters import RegisterTile, register_tile_of
+from apollo_tvm.targets.cpu.schedule.parameters import RegisterTile, along_left, register_tile_of
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise, window
 from apollo_tvm.targets.cpu.schedule.reduce import reduce
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
@@ -54,7 +54,7 @@ def schedule_for_cpu(stages: Sequence[TiledStage], cpu: Cpu) -> list[CpuSchedule
         if roles := find_contraction(stage.mdh):
             registers, _ = register_tile_of(stage, roles, cpu)
             width, name = registers.vectors * cpu.lanes, f"packed{len(schedules)}"
-            if is_weight(roles.right) and (packed := pack_weight(roles, width, name)):
+            if is_weight(roles.right) and (packed := pack_weight(along_left(roles), width, name)):
                 stage, packing = replace(stage, mdh=packed[0]), packed[1]
         brief = (product(axis.extent for axis in stage.mdh.axes).value or math.inf) <= BRIEF_ITERATIONS
         schedules.append(CpuSchedule(stage, replace(cpu, brief=brief), streams, registers, packing))

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from apollo_tvm.mdh.canonical import Form, form_of, memory_order, transposed_loads
-from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction
+from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step, transposed_loads
+from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_extents
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length, fixed_first
@@ -61,11 +61,19 @@ def reads_in_place(left: Scalar, depth: Axis, column_vectors: float) -> bool:
         return False
     if column_vectors > 2:
         return left.offset.stride(depth) is not None
-    step, within = Axis("step", depth.extent), Axis("within", as_index(DEPTH_UNROLL))
+    turn, within = Axis("turn", depth.extent), Axis("within", as_index(DEPTH_UNROLL))
     return (
-        substitute([left.offset], {depth: step.index * DEPTH_UNROLL + within.index})[0].stride(within)
+        substitute([left.offset], {depth: turn.index * DEPTH_UNROLL + within.index})[0].stride(within)
         is not None
     )
+
+
+def along_left(roles: Contraction) -> Contraction:
+    """A weight is laid out to suit, so the depth runs as the other operand lies in memory."""
+    if not is_weight(roles.right) or not isinstance(left := roles.left, Load):
+        return roles
+    reduced = sorted(roles.mdh.reduced, key=lambda axis: -step(left.offset, axis))
+    return replace(roles, mdh=replace(roles.mdh, reduced=tuple(reduced)))
 
 
 def register_tile_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> tuple[RegisterTile, float]:
