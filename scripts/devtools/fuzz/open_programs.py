@@ -16,7 +16,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from devtools.fuzz.findings import RIGHT, WRONG, Failure
+from devtools.fuzz.findings import RIGHT, UNTESTED, WRONG, Failure
 from devtools.fuzz.programs import Program, grown
 
 _FAR = 2**63 - 1
@@ -60,6 +60,11 @@ class OpenCase:
 
     def attempt(self) -> str | Failure:
         """Sizes that NumPy refuses must be refused. So may those at which 1 would be broadcast to 0."""
+        if self.entry != "onnx":
+            try:
+                _in_relax(self.program)
+            except ValueError:  # Relax itself refuses the program, before we see it
+                return UNTESTED
         try:
             run = self._compiled()
             for inputs, want in zip(self._inputs(), self._expected(), strict=True):
