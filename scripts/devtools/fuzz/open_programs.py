@@ -59,7 +59,7 @@ class OpenCase:
         return replace(case, program=grown(draw, case.program, _TEMPLATES, runs))
 
     def attempt(self) -> str | Failure:
-        """Sizes that NumPy refuses must be refused. So may those at which 1 would be broadcast to 0."""
+        """Sizes that NumPy refuses must be refused."""
         if self.entry != "onnx":
             try:
                 _in_relax(self.program)
@@ -68,7 +68,7 @@ class OpenCase:
         try:
             run = self._compiled()
             for inputs, want in zip(self._inputs(), self._expected(), strict=True):
-                if fault := _fault(run, inputs, want, self._meets_nothing(inputs)):
+                if fault := _fault(run, inputs, want):
                     return Failure(WRONG, f"at {[x.shape for x in inputs]}: {fault}")
         except Exception as error:  # any exception is a finding
             return Failure.of(error) if any(each is not None for each in self._expected()) else RIGHT
@@ -85,10 +85,6 @@ class OpenCase:
 
     def _expected(self) -> list[list[np.ndarray] | None]:
         return [self._by_numpy(self.program, inputs) for inputs in self._inputs()]
-
-    def _meets_nothing(self, inputs: Sequence[np.ndarray]) -> bool:
-        every = replace(self.program, results=[line.split()[0] for line in self.program.lines])
-        return not all(x.size for x in self._by_numpy(every, inputs) or ())
 
     def _by_numpy(self, program: Program, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         def cut(x: np.ndarray, axis: int, start: int, end: int, step: int) -> np.ndarray:
@@ -127,11 +123,11 @@ class OpenCase:
         return f"# {self.entry}\n{self.program}"
 
 
-def _fault(run: Callable[..., Any], inputs: Sequence[np.ndarray], want: Any, may_refuse: bool) -> str | None:
+def _fault(run: Callable[..., Any], inputs: Sequence[np.ndarray], want: Any) -> str | None:
     try:
         results = run(*inputs)
     except apollo_tvm.InputError as error:
-        return None if want is None or may_refuse else str(error)
+        return None if want is None else str(error)
     got = results if isinstance(results, tuple) else [results]
     for ours, theirs in zip(got, want or (), strict=want is not None):
         if ours.shape != theirs.shape or not np.allclose(
