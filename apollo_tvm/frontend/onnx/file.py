@@ -14,6 +14,7 @@ from onnx import external_data_helper
 
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.onnx.checks import weights_of
+from apollo_tvm.frontend.onnx.node import named_type
 from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import Dimension, Input, Signature
 
@@ -128,4 +129,4 @@ def _input(value: onnx.ValueInfoProto) -> Input:
     shape = (
         tuple(dimension(*pair) for pair in enumerate(tensor.shape.dim)) if tensor.HasField("shape") else None
     )
-    return Input(value.name, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name, shape)
+    return Input(value.name, named_type(tensor.elem_type), shape)

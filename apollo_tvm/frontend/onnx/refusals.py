@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from apollo_tvm.frontend.onnx.node import named_type
 from relay_passes.expr.parse import VALUE_TYPES
 
 Attributes = Mapping[str, Any]
@@ -33,7 +34,7 @@ _RULES: dict[str, _Rule] = {
 _CASTS = {
     code: f"{'text' if name == 'object' else name} is not supported"
     for code in onnx.helper.get_all_tensor_dtypes()
-    if (name := onnx.helper.tensor_dtype_to_np_dtype(code).name) not in VALUE_TYPES
+    if (name := named_type(code)) not in VALUE_TYPES
 }
 
 

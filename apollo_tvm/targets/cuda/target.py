@@ -75,8 +75,14 @@ class CudaTarget(Target):
 
     @property
     def split_rule(self) -> SplitRule:
-        rule = SplitRule(_has_few_outputs, lanes=256, block_iterations=1 << 14, shortest_block=16)
-        return replace(rule, depth=1024, atomics=self.hardware.atomics)
+        return SplitRule(
+            _has_few_outputs,
+            lanes=256,
+            block_iterations=1 << 14,
+            shortest_block=16,
+            depth=1024,
+            atomics=self.hardware.atomics,
+        )
 
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
         return parameters.tilings_alone(mdh)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-import onnx
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.onnx.node import Converter, Node
+from apollo_tvm.frontend.onnx.node import Converter, Node, named_type
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.expr.index import ONE, product
 from relay_passes.expr.parse import dtype_of
@@ -28,7 +27,7 @@ def _parameter(node: Node, number: int, dtype: str) -> Expr:
 
 def _result_type(node: Node, default: str) -> str:
     named = node.attrs.get("output_dtype")
-    return onnx.helper.tensor_dtype_to_np_dtype(named).name if named else default
+    return named_type(named) if named else default
 
 
 def _quantize(node: Node) -> Expr:

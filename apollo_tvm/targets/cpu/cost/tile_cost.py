@@ -13,7 +13,7 @@ from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contractio
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_extents
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.parameters import along_left, reads_in_place, register_tile_of
+from apollo_tvm.targets.cpu.schedule.parameters import along_left, is_wide, reads_in_place, register_tile_of
 from relay_passes.expr.index import Axis
 from relay_passes.expr.scalar import Buffer, Load, Scalar, Weight, work
 
@@ -118,7 +118,7 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
         return math.prod(n for axis, n in extents.items() if axis in value.varies_with)
 
     columns = math.prod(extents[axis] for axis in roles.columns)
-    packing = points(roles.left) * _left_packing(roles, columns > 2 * cpu.lanes, cpu.lanes)
+    packing = points(roles.left) * _left_packing(roles, is_wide(columns, cpu), cpu.lanes)
     multiplying = max(
         iterations / max(efficiency, 0.01), _weight_cycles(roles, points(roles.right), cpu) / per_lane
     )
@@ -136,13 +136,13 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _left_packing(roles: Contraction, is_wide: bool, lanes: int) -> float:
+def _left_packing(roles: Contraction, wide: bool, lanes: int) -> float:
     """The work of copying one element of the left operand, which every tile does anew."""
     if not isinstance(left := roles.left, Load):
         return 3 + work([left])
     roles = along_left(roles)
     m = as_matrices(roles.mdh, roles)
-    if reads_in_place(m.left, m.depth, 3 if is_wide else 1):
+    if reads_in_place(m.left, m.depth, wide):
         return 0
     return 4 if step(left.offset, roles.mdh.reduced[-1]) == 1 else 4 * lanes
 

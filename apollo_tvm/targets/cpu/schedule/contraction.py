@@ -22,7 +22,7 @@ from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
 from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.loops import Point, blocks, emit, vector_at
-from apollo_tvm.targets.cpu.schedule.parameters import DEPTH_UNROLL, RegisterTile, reads_in_place
+from apollo_tvm.targets.cpu.schedule.parameters import DEPTH_UNROLL, RegisterTile, is_wide, reads_in_place
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.streams import Stream
 from relay_passes.expr.axes import split_axes
@@ -70,7 +70,7 @@ class Contractor:
         width = self.tile.vectors * self.cpu.lanes
         with nest(self.writer, m.batch) as point:
             left, right = substitute([m.left, m.right], point)
-            if not reads_in_place(left, m.depth, m.column.extent.hint / self.cpu.lanes):
+            if not reads_in_place(left, m.depth, is_wide(m.column.extent.hint, self.cpu)):
                 left = self._pack(left, m.row, m.depth, m.depth.extent)
             extents = [axis.extent for axis in m.batch]
             clock = _Clock(ZERO, 1).within(flatten(list(point.values()), extents), product(extents))

@@ -55,11 +55,15 @@ def register_tile(rows: int, columns: int, cpu: Cpu) -> tuple[RegisterTile, floa
     return RegisterTile(height, width, DEPTH), min(1.15 * max(useful, 1) / slots(height, width), 1)
 
 
-def reads_in_place(left: Scalar, depth: Axis, column_vectors: float) -> bool:
+def is_wide(columns: int, cpu: Cpu) -> bool:
+    return columns > 2 * cpu.lanes
+
+
+def reads_in_place(left: Scalar, depth: Axis, wide: bool) -> bool:
     """A convolution's taps cost divisions in every step, so with many columns it pays to copy them once."""
     if not isinstance(left, Load) or left.guard is not TRUE or left.buffer.dtype != left.dtype:
         return False
-    if column_vectors > 2:
+    if wide:
         return left.offset.stride(depth) is not None
     turn, within = Axis("turn", depth.extent), Axis("within", as_index(DEPTH_UNROLL))
     return (
