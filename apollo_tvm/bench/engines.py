@@ -135,6 +135,7 @@ def _inductor(job: Job) -> Built:
     from torch._inductor import config
     from torch.utils._pytree import tree_map
 
+    torch.compiler.reset()  # or the ninth job would run eagerly, past Dynamo's limit of recompiles
     torch.set_num_threads(core_count())
     torch.set_grad_enabled(False)
     # As an option of `torch.compile` it comes too late: Dynamo has made the weights inputs by then.

@@ -10,11 +10,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 
 import numpy as np
 import psutil
 
-from apollo_tvm.bench.engines import ENGINES, LIMIT, Job
+from apollo_tvm.bench.engines import ENGINES, LIMIT, Built, Job
 
 PAUSE_SECONDS = 0.05
 WARM_UP_SECONDS = 0.1
@@ -36,61 +37,72 @@ class Measurement:
         return statistics.median(self.rounds) if self.rounds and not self.failure else None
 
 
-def measure(
-    job: Job,
-    engines: Sequence[str],
-    expected: Sequence[np.ndarray],
-    rounds: int,
-    seconds: float,
-    announce: Callable[[str], None],
-) -> dict[str, Measurement]:
-    context = multiprocessing.get_context("spawn")
-    results = {name: Measurement() for name in engines}
-    processes = []
-    workers: dict[str, tuple[Connection, psutil.Process]] = {}
-    try:
+class Workers:
+    """One process for each engine. It serves one job after another, since an import takes seconds."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, tuple[Connection, BaseProcess]] = {}
+
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for connection, process in self._running.values():
+            connection.close()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                psutil.Process(process.pid).resume()
+        for _, process in self._running.values():
+            process.join(EXIT_SECONDS)
+            process.kill()
+
+    def measure(
+        self,
+        job: Job,
+        engines: Sequence[str],
+        expected: Sequence[np.ndarray],
+        rounds: int,
+        seconds: float,
+        announce: Callable[[str], None],
+    ) -> dict[str, Measurement]:
+        results = {name: Measurement() for name in engines}
         for name, result in results.items():
             announce(f"compiling with {name}")
-            ours, theirs = context.Pipe()
-            processes.append(context.Process(target=_serve, args=(name, job, theirs), daemon=True))
-            processes[-1].start()
-            theirs.close()
-            outputs = _receive(ours, result)
-            if outputs is not None:
+            if (outputs := self._ask(name, job, result)) is not None:
                 result.compile_seconds, result.kernels = outputs.pop()
                 if name != LIMIT:
                     check_outputs(outputs, expected, result)
-                workers[name] = ours, psutil.Process(processes[-1].pid)
-                workers[name][1].suspend()  # an idle thread pool spins, which would slow the others
         for number in range(rounds):
             announce(f"timing, round {number + 1} of {rounds}")
-            for name, (connection, process) in workers.items():
-                if not results[name].failure:
-                    time.sleep(PAUSE_SECONDS)
-                    process.resume()
-                    connection.send(seconds)
-                    results[name].rounds += _receive(connection, results[name]) or []
-                    process.suspend()
-    finally:
-        for connection, process in workers.values():
-            connection.close()
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
-        for child in processes:
+            for name, result in results.items():
+                if not result.failure:
+                    time.sleep(min(PAUSE_SECONDS, seconds))
+                    result.rounds += self._ask(name, seconds, result) or []
+        return results
+
+    def _ask(self, name: str, request: Job | float, result: Measurement) -> list | None:
+        """A worker is suspended between requests: an idle thread pool spins, which would slow the others."""
+        if name not in self._running:
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            self._running[name] = ours, context.Process(target=_serve, args=(name, theirs), daemon=True)
+            self._running[name][1].start()
+            theirs.close()
+        connection, child = self._running[name]
+        process = psutil.Process(child.pid)
+        process.resume()
+        connection.send(request)
+        try:
+            answer = connection.recv()
+        except (EOFError, ConnectionError):
+            del self._running[name]
             child.join(EXIT_SECONDS)
-            child.kill()
-    return results
-
-
-def _receive(connection: Connection, result: Measurement) -> list | None:
-    try:
-        message = connection.recv()
-    except EOFError:
-        message = "crashed"
-    if isinstance(message, str):
-        result.failure = message
-        return None
-    return list(message)
+            result.failure = "crashed"
+            return None
+        process.suspend()
+        if isinstance(answer, str):
+            result.failure = answer
+            return None
+        return list(answer)
 
 
 def check_outputs(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray], result: Measurement) -> None:
@@ -108,8 +120,19 @@ def check_outputs(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray],
             result.failure = f"wrong by {error:.2g}"
 
 
-def _serve(name: str, job: Job, connection: Connection) -> None:
+def _serve(name: str, connection: Connection) -> None:
     warnings.simplefilter("ignore")
+    built = None
+    while (request := _next_request(connection)) is not None:
+        if isinstance(request, Job):
+            built = None  # its memory goes before the next is made
+            built = _build(name, request, connection)
+        elif built:
+            _times(built.run, min(WARM_UP_SECONDS, request))
+            connection.send([statistics.median(_times(built.run, request))])
+
+
+def _build(name: str, job: Job, connection: Connection) -> Built | None:
     try:
         start = time.perf_counter()
         built = ENGINES[name].build(job)
@@ -117,17 +140,14 @@ def _serve(name: str, job: Job, connection: Connection) -> None:
         took = time.perf_counter() - start
     except Exception as error:  # an engine's failure is a result of the comparison
         connection.send(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
-        return
+        return None
     connection.send([*outputs, (took, built.kernels)])
-    del outputs
-    while (seconds := _next_turn(connection)) is not None:
-        _times(built.run, min(WARM_UP_SECONDS, seconds))
-        connection.send([statistics.median(_times(built.run, seconds))])
+    return built
 
 
-def _next_turn(connection: Connection) -> float | None:
+def _next_request(connection: Connection) -> Job | float | None:
     try:
-        return float(connection.recv())
+        return connection.recv()
     except EOFError:
         return None
 

@@ -15,7 +15,7 @@ from rich.text import Text
 
 from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, reference_outputs
 from apollo_tvm.bench.hub import HUB_MODELS, HubModel
-from apollo_tvm.bench.measure import Measurement, measure
+from apollo_tvm.bench.measure import Measurement, Workers
 from apollo_tvm.bench.tables import beside_stock, model_table, suite_table
 from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
@@ -61,10 +61,11 @@ def bench(
     options.check_destination(json_file)
     names = _engines(against, ablation)
     rows = {}
-    for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
-        # Stock TVM takes minutes on a whole model, so it runs only when asked for.
-        chosen = [name for name in names if name != STOCK or against or not _published(model)]
-        rows[model] = measure_model(model, inputs, shape, chosen, rounds, seconds, keep_open)
+    with Workers() as workers:
+        for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
+            # Stock TVM takes minutes on a whole model, so it runs only when asked for.
+            chosen = [name for name in names if name != STOCK or against or not _published(model)]
+            rows[model] = measure_model(workers, model, inputs, shape, chosen, rounds, seconds, keep_open)
     table = suite_table(rows) if len(rows) > 1 else model_table(*rows.values())
     screen = options.console()
     screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
@@ -107,6 +108,7 @@ def _engines(against: str | None, ablation: bool) -> list[str]:
 
 
 def measure_model(
+    workers: Workers,
     model: str,
     inputs: Path | None,
     shapes: Sequence[str] | None,
@@ -137,6 +139,6 @@ def measure_model(
                 job = replace(job, path=Path(folder, "model.onnx"))
                 onnx.save(proto, job.path)
         able = [name for name in names if ENGINES[name].runs(job.origin)]
-        return measure(
+        return workers.measure(
             replace(job, keep_open=keep_open), able, reference_outputs(job), rounds, seconds, announce
         )

@@ -20,7 +20,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 from apollo_tvm.bench.engines import OURS, PEERS, Job, reference_outputs
-from apollo_tvm.bench.measure import Measurement, check_outputs
+from apollo_tvm.bench.measure import Measurement, Workers, check_outputs
 from apollo_tvm.bench.tables import beside_stock
 from apollo_tvm.cli import options
 from apollo_tvm.cli.bench import measure_model
@@ -61,7 +61,10 @@ def compare(
             if budget and log:
                 tune(model, log, budget, inputs, shape)
             times[model] = _times(model, inputs, shape, trials, log)
-            beside_peers += [measure_model(model, inputs, shape, peers, ROUNDS, TURN)] if peers[1:] else []
+            with Workers() as workers:
+                beside_peers += (
+                    [measure_model(workers, model, inputs, shape, peers, ROUNDS, TURN)] if peers[1:] else []
+                )
     options.console().print(_table(times))
     typer.echo(note := beside_stock(beside_peers))
     _plot(times, note, plot)
