@@ -75,6 +75,17 @@ class KernelTable:
         refusal = refusal_of(function)
         return (function, refusal) if refusal else self._target.fitted(function)
 
+    def calls(self, loops: Sequence[TileGroup]) -> list[KernelCall] | Refusal:
+        """One launch for each tile loop."""
+        calls = []
+        for loop in loops:
+            lowered = self.lower(loop)
+            call = lowered if isinstance(lowered, Refusal) else self.call([loop], [lowered])
+            if isinstance(call, Refusal):
+                return call
+            calls.append(call)
+        return calls
+
     def call(self, groups: Sequence[TileGroup], branches: Sequence[Scheduled]) -> KernelCall | Refusal:
         """Layer III, if there are several branches."""
         wanted = [_arguments(branch) for branch in branches]

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import itertools
 import os
 import threading
+from collections.abc import Callable
 from numbers import Integral
+from pathlib import Path
+from typing import TypeVar
 
 import psutil
 
 from apollo_tvm.runtime import native
 
-_SHARE_LISTED_CPUS = -3
+T = TypeVar("T")
+_ONE_LISTED_CPU_EACH, _SHARE_LISTED_CPUS = -2, -3
 
 
 class _Pool(threading.local):
@@ -54,3 +59,29 @@ def use_threads(threads: int) -> None:
 
 def use_all_cores() -> None:
     use_threads(thread_count(None))
+
+
+def on_own_pool(work: Callable[[], T], threads: int) -> T:
+    """For measuring. The pool ends with the work, since one that stayed would hang a forked child.
+
+    Its threads are pinned: Linux may leave new ones on a single core for a second.
+    """
+
+    def run() -> T:
+        cpus = _one_cpu_of_each_core()
+        listed = list(map(str, itertools.islice(itertools.cycle(cpus), threads)))
+        native.function("runtime.config_threadpool")(_ONE_LISTED_CPU_EACH, threads, listed)
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, cpus[:1])
+        return work()
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(run).result()
+
+
+def _one_cpu_of_each_core() -> list[int]:
+    cores: dict[object, int] = {}
+    for cpu in usable_cpus():
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings.read_bytes() if siblings.exists() else cpu, cpu)
+    return list(cores.values())

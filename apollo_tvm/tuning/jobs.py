@@ -75,14 +75,9 @@ class Builder:
             return [each.result() for each in pending]
 
     def _launches(self, choice: Choice) -> list[Call] | Refusal:
-        calls = []
-        for group in choice:
-            lowered = self._table.lower(group)
-            call = lowered if isinstance(lowered, Refusal) else self._table.call([group], [lowered])
-            if isinstance(call, Refusal):
-                return call
-            calls.append(Call(call.name, tuple(map(self._argument, (*call.arguments, *call.outputs)))))
-        return calls
+        if isinstance(calls := self._table.calls(choice), Refusal):
+            return calls
+        return [Call(c.name, tuple(map(self._argument, (*c.arguments, *c.outputs)))) for c in calls]
 
     def _runnable(self, calls: list[Call] | Refusal) -> Runnable | Refusal:
         if isinstance(calls, Refusal):

@@ -17,7 +17,7 @@ _INDICES = 100  # integers lie below this, so that they can index any axis here
 
 @dataclass(frozen=True)
 class Row:
-    """A tensor is written `x:f32:8x64`, or `x:8x64` for float32. Capitals are weights; results start with y."""
+    """A tensor is `x:f16:8x64`, or `x:8x64` for float32. Capitals are weights, and results start with y."""
 
     name: str
     body: str
@@ -46,6 +46,8 @@ class Row:
             return (random.uniform(0.05, 0.95, shape) if self.positive else random.normal(size=shape)).astype(
                 dtype
             )
+        if shape == [_INDICES, 1]:  # distinct, since ONNX Runtime's threads race on a repeated row
+            return random.permutation(_INDICES).reshape(shape).astype(dtype)
         return random.integers(dtype != "bool", 2 if dtype == "bool" else _INDICES, shape).astype(dtype)
 
 
@@ -169,7 +171,7 @@ def _movements() -> Iterator[Row]:
     yield Row("gather columns", "y = Gather <axis = 1> (x, i)", "x:512x1000 i:i64:300")
     yield Row("gather elements", "y = GatherElements <axis = 1> (x, i)", "x:512x500 i:i64:512x300")
     add = 'reduction = "add"'
-    yield Row("scatter rows", f"y = ScatterND <{add}> (x, i, u)", "x:1000x256 i:i64:2000x1 u:2000x256")
+    yield Row("scatter rows", f"y = ScatterND <{add}> (x, i, u)", "x:1000x2048 i:i64:100x1 u:100x2048")
     yield Row(
         "scatter elements",
         f"y = ScatterElements <axis = 1, {add}> (x, i, u)",

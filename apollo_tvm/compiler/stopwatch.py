@@ -1,0 +1,108 @@
+"""Time several ways to run some stages, in this process and on made-up tensors."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import tvm
+
+from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
+from apollo_tvm.plan.choices import Choice
+from apollo_tvm.runtime.native import ffi, memory_of, numpy_type
+from apollo_tvm.runtime.threads import core_count, on_own_pool
+from apollo_tvm.schedule.packing import Packing
+from apollo_tvm.targets.target import Target
+from relay_passes.expr.index import Size
+from relay_passes.expr.scalar import Buffer, Weight, is_float
+from relay_passes.refusal import Refusal
+
+TURN_SECONDS = 0.002
+COLD_ELEMENTS = 24 << 20  # of float32: more than a last-level cache holds
+_LARGE_WEIGHT = 1 << 12  # elements
+_PAGE = 1024  # elements
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """A choice, built."""
+
+    launches: tuple[tuple[Any, KernelCall], ...]
+
+
+class Stopwatch:
+    """`cold` says that a model's weights outgrow the caches, so that each call finds them in memory."""
+
+    def __init__(self, target: Target, cold: bool) -> None:
+        self._target, self._cold, self._next_weight = target, cold, 0
+
+    def build(self, choices: Sequence[Choice]) -> list[Entrant | None]:
+        """None for one that a lower layer refuses. Python schedules the next while LLVM compiles the last."""
+        table, modules, planned = KernelTable(self._target), {}, []
+        with ThreadPoolExecutor(core_count()) as pool:
+            for choice in choices:
+                planned.append(calls := table.calls(choice))
+                for call in () if isinstance(calls, Refusal) else calls:
+                    if call.name not in modules:
+                        modules[call.name] = pool.submit(
+                            self._target.build_kernel, table.functions[call.name]
+                        )
+        return [
+            None
+            if isinstance(calls, Refusal)
+            else Entrant(tuple((modules[call.name].result()[call.name], call) for call in calls))
+            for calls in planned
+        ]
+
+    def times(self, entrants: Sequence[Entrant], rounds: int, threads: int) -> np.ndarray:
+        """Seconds, by round and entrant. They take turns, so that a changing machine slows all alike."""
+        tensors: dict[Buffer, Any] = {}
+
+        def run() -> list[list[float]]:
+            return [[self._turn(entrant, tensors) for entrant in entrants] for _ in range(rounds + 1)]
+
+        return np.array(on_own_pool(run, threads)[1:])  # the first round touches every page
+
+    def _turn(self, entrant: Entrant, tensors: dict[Buffer, Any]) -> float:
+        times: list[float] = []
+        while sum(times) < TURN_SECONDS and len(times) < 20:
+            calls = [
+                (function, [self._argument(each, tensors) for each in (*call.arguments, *call.outputs)])
+                for function, call in entrant.launches
+            ]
+            start = time.perf_counter()
+            for function, arguments in calls:
+                function(*arguments)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def _argument(self, argument: Argument, tensors: dict[Buffer, Any]) -> Any:
+        if isinstance(argument, Size):
+            return argument.hint
+        buffer = argument.buffer if isinstance(argument, Packing) else argument
+        size = buffer.size.hint
+        far = self._cold and isinstance(buffer, Weight) and buffer.dtype == "float32"
+        if far and _LARGE_WEIGHT <= size <= COLD_ELEMENTS:
+            start = self._next_weight if self._next_weight + size <= COLD_ELEMENTS else 0
+            self._next_weight = -(-(start + size) // _PAGE) * _PAGE
+            return ffi.from_dlpack(self._far_weights[start : start + size])
+        if buffer not in tensors:
+            tensors[buffer] = _made_up(buffer.dtype, size)
+        return tensors[buffer]
+
+    @cached_property
+    def _far_weights(self) -> np.ndarray:
+        return np.from_dlpack(_made_up("float32", COLD_ELEMENTS))
+
+
+def _made_up(dtype: str, size: int) -> Any:
+    """Small positive numbers, which no function is slow on. Integers are 0, which is a valid index."""
+    tensor = tvm.runtime.empty([max(size, 1)], dtype)
+    np.frombuffer(memory_of(tensor), numpy_type(dtype))[:] = is_float(dtype) / 16
+    return tensor
