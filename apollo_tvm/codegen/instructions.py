@@ -213,7 +213,13 @@ def _integer_division(op: str, a: Expr, b: Expr, name: Name) -> Expr:
     signed = not dtype.startswith("u")
     by_minus_one = name(tirx.EQ(b, number(-1, dtype, width))) if signed else by_zero
     divisor = name(tirx.Select(tirx.Or(by_zero, by_minus_one), one, b))
-    quotient, remainder = name(tirx.Div(a, divisor)), name(tirx.Mod(a, divisor))
+    if width > 1 and not dtype.endswith(
+        "64"
+    ):  # vectors cannot divide integers, and float64 is exact for these
+        quotient = name(convert(tirx.Div(convert(a, "float64"), convert(divisor, "float64")), dtype))
+        remainder = name(tirx.Sub(a, tirx.Mul(quotient, divisor)))
+    else:
+        quotient, remainder = name(tirx.Div(a, divisor)), name(tirx.Mod(a, divisor))
     if op.startswith("floor") and signed:
         opposite = tirx.And(tirx.LT(tirx.BitwiseXor(remainder, b), zero), tirx.NE(remainder, zero))
         quotient = tirx.Select(opposite, tirx.Sub(quotient, one), quotient)

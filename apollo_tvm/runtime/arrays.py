@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,10 @@ def from_tvm(value: Any, as_torch: bool) -> Any:
         except (BufferError, RuntimeError):  # on a GPU, or of a type that only ml_dtypes has
             return native.copy_to_numpy(value)
     if isinstance(value, ffi.Array):
-        items = map(_ITEM, itertools.repeat(value), range(len(value)))  # twice as fast as iterating
+        items = list(map(_ITEM, itertools.repeat(value), range(len(value))))  # twice as fast as iterating
+        if not as_torch:
+            with suppress(AttributeError, BufferError, RuntimeError):  # one of them needs more care
+                return tuple(map(np.from_dlpack, items))
         return tuple([from_tvm(item, as_torch) for item in items])
     if isinstance(value, ffi.Tensor):
         return sys.modules["torch"].from_dlpack(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 import os
 import threading
 from collections.abc import Sequence
@@ -21,6 +22,9 @@ from apollo_tvm.runtime.program import Program
 from apollo_tvm.runtime.threads import thread_count, use_threads
 from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument
 
+# Plain arrays of exactly the compiled shapes need no conversion, and are told without a loop in Python.
+_PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("shape", "dtype", "flags.carray")
+
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """A model that `Model.save` wrote. The file holds machine code: load only what you would run."""
@@ -38,9 +42,9 @@ class Model:
         self._program, self._threads = program, threads
         self._signature = signature = program.signature
         self._cuda = CudaCaller(program) if program.machine.gpu else None
-        self._expected = [(each.shape, numpy_type(each.dtype)) for each in signature.inputs]
-        special = any(dtype.isbuiltin == 2 or 0 in (shape or ()) for shape, dtype in self._expected)
-        self._is_plain = not special
+        types = [(each.shape, numpy_type(each.dtype)) for each in signature.inputs]
+        special = any(dtype.isbuiltin == 2 or 0 in (shape or ()) for shape, dtype in types)
+        self._usual = None if special else [(*each, True) for each in types]
         # A program uses few shapes, and each is checked once.
         self._check_sizes = lru_cache(1024)(partial(program.requirements.check, self.input_names))
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
@@ -81,9 +85,9 @@ class Model:
     def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
         use_threads(self._threads)
         main, release = getattr(self._local, "functions", None) or self._start()
-        tensors = self._usual(arrays)
-        as_torch = tensors is None and any(map(is_torch, arrays))
-        tensors = tensors or self._on_cpu(self._checked(arrays))
+        usual = _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual
+        as_torch = not usual and any(map(is_torch, arrays))
+        tensors = arrays if usual else self._on_cpu(self._checked(arrays))
         try:
             return from_tvm(main(*tensors), as_torch)
         except IndexError as error:
@@ -112,18 +116,6 @@ class Model:
             twin._local = threading.local()
             twin._start(instrument)
         return twin
-
-    def _usual(self, arrays: Sequence[Any]) -> list[Any] | None:
-        """The quick way for plain arrays of exactly the compiled shapes; None for all else."""
-        for array, (shape, dtype) in zip(arrays, self._expected, strict=True):
-            if (
-                type(array) is not np.ndarray
-                or array.dtype != dtype
-                or array.shape != shape
-                or not array.flags.carray
-            ):
-                return None
-        return list(map(ffi.from_dlpack, arrays)) if self._is_plain else None
 
     def _checked(self, arrays: Sequence[Any]) -> list[Any]:
         sizes: dict[str, tuple[int, str]] = {}

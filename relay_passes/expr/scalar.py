@@ -22,6 +22,7 @@ MATH_FUNCTIONS = frozenset(
     "sinh cosh asinh acosh atanh pow fmod hypot nextafter".split()
 )
 EXACT_FUNCTIONS = frozenset("sqrt fabs floor ceil trunc nearbyint copysign isnan fma".split())
+_POLYNOMIALS = frozenset("exp log erf tanh sigmoid sin cos asin acos atan".split())
 _PREDICATES = frozenset("lt le eq and or not isnan".split())
 
 
@@ -432,7 +433,7 @@ def work(values: Sequence[Scalar]) -> int:
     count = 0
     for term in walk(values):
         if isinstance(term, Apply):
-            if term.op in ("exp", "log", "erf", "tanh", "sigmoid"):
+            if term.op in _POLYNOMIALS:
                 count += 18
             elif term.op in MATH_FUNCTIONS:
                 count += 200  # a library call for each lane

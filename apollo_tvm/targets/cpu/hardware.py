@@ -23,6 +23,7 @@ class Cpu:
     l2_bytes: int
     cores: int
     avx512: bool = False
+    has_fma: bool = True
     name: str = "generic"
     parameters: Parameters = Parameters()
 
@@ -62,6 +63,7 @@ def describe(target: tvm.target.Target) -> Cpu:
         l2_bytes=_cache_bytes(2) or 512 * KIB,
         cores=core_count(),
         avx512=avx512,
+        has_fma=not x86 or codegen.target_has_features("fma", target),
         name=str(target.attrs.get("mcpu", "generic")),
     )
 

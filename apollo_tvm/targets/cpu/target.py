@@ -118,7 +118,7 @@ class CpuTarget(Target):
         return CpuScatter(scatter, self.hardware)
 
     def writer(self, variables: dict[Size, tirx.Var]) -> Writer:
-        return VectorWriter(variables)
+        return VectorWriter(variables, self.hardware.avx512)
 
     def kernel_passes(self) -> tuple[Passes, Passes]:
         bound = tirx.transform.BindTarget(self.spec.with_host(self.host))

@@ -88,3 +88,47 @@ class Table(Scalar):
 
     def rebuild(self, children: Sequence[Any]) -> Term:
         return Table(self.entries, children[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Woven(Scalar):
+    """The first lane of each part, then the second of each, and so on."""
+
+    parts: tuple[Scalar, ...]
+    width: int
+    """Of one part."""
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.parts[0].dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.parts
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return Woven(tuple(children), self.width)
+
+    def dependencies(self) -> frozenset[Term]:
+        return super().dependencies() - {lane_axis(self.width)} | {lane_axis(self.width * len(self.parts))}
+
+
+@dataclass(frozen=True, eq=False)
+class Patched(Scalar):
+    """`usual`, except in the few lanes where `rare` holds. For those the C library's `op` is called."""
+
+    rare: Scalar
+    usual: Scalar
+    op: str
+    operands: tuple[Scalar, ...]
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.usual.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.rare, self.usual, *self.operands
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return Patched(children[0], children[1], self.op, tuple(children[2:]))

@@ -22,9 +22,14 @@ class Access:
     stride: int | None
     width: int
     mask: Expr | None
+    live: range | None = None
+    """The lanes in which the mask holds, if a store is to do without it."""
+    place: int | None = None
+    """Where each lane's element lies in its group of `stride`, if the buffer is made of whole groups."""
 
-    def _ramp(self, stride: int, width: int) -> list[Expr]:
-        return [*self.prefix, tirx.Ramp(self.offset, number(stride, "int64"), width)]
+    def _ramp(self, stride: int, width: int, start: int = 0) -> list[Expr]:
+        first = tirx.Add(self.offset, number(start, "int64")) if start else self.offset
+        return [*self.prefix, tirx.Ramp(first, number(stride, "int64"), width) if width > 1 else first]
 
     def _offsets(self) -> Expr:
         if self.width == 1 or self.stride is None:
@@ -39,6 +44,8 @@ class Access:
         if self.stride == 1 and self.mask is None:
             return tirx.BufferLoad(self.buffer, self._ramp(1, self.width))
         if self.stride is not None and 0 < self.stride <= WIDEST_STRIDE:
+            if self.mask is None and self.stride <= self.width:
+                return self._with_gaps(self.stride)
             wide = self.width * self.stride
             mask = number(True, "bool", self.width) if self.mask is None else self.mask
             picks = [self.width if n % self.stride else n // self.stride for n in range(wide)]
@@ -53,10 +60,23 @@ class Access:
             offsets = name(tirx.Select(self.mask, offsets, number(0, "int64", self.width)))
         return tirx.BufferLoad(self.buffer, [*self.prefix, offsets])
 
+    def _with_gaps(self, stride: int) -> Expr:
+        """Neighbouring taps share the loads of whole groups. Otherwise the last load ends at the last lane."""
+        width, picks = self.width, range(0, self.width * stride, stride)
+        if self.place is not None:
+            groups = tirx.BufferLoad(self.buffer, self._ramp(1, width * stride, -self.place))
+            return lanes(groups, [n + self.place for n in picks])
+        whole = width * (stride - 1)
+        starts = [*range(0, whole, width), whole - stride + 1]
+        parts = [tirx.BufferLoad(self.buffer, self._ramp(1, width, start)) for start in starts]
+        return tirx.Shuffle(parts, [n if n < whole else n + stride - 1 for n in picks])
+
     def store(self, value: Expr, name: Name) -> list[tirx.Stmt]:
         value = spread(value, self.width)
         if self.mask is None:
             return [tirx.BufferStore(self.buffer, value, [*self.prefix, self._offsets()])]
+        if self.stride == 1 and self.live is not None:
+            return self._overlapping(name(value), self.live)
         if self.stride == 1 and self.width > 1:
             return [
                 tirx.Evaluate(tirx.op.masked_store(self.buffer, value, *self._ramp(1, self.width), self.mask))
@@ -69,3 +89,11 @@ class Access:
                 tirx.IfThenElse(mask, tirx.BufferStore(self.buffer, element, [*self.prefix, offset]), None)
             )
         return statements
+
+    def _overlapping(self, value: Expr, live: range) -> list[tirx.Stmt]:
+        """One plain store from each end."""
+        count = 1 << len(live).bit_length() - 1
+        return [
+            tirx.BufferStore(self.buffer, lanes(value, range(at, at + count)), self._ramp(1, count, at))
+            for at in sorted({live.start, live.stop - count})
+        ]

@@ -13,10 +13,20 @@ from apollo_tvm.codegen.buffers import ON_STACK, declare
 from apollo_tvm.codegen.instructions import Expr, number, spread
 from apollo_tvm.codegen.writer import Scope, Writer
 from apollo_tvm.mdh.form import Store
-from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, Lane, Permute, Table, lane_of, width_of
+from apollo_tvm.targets.cpu.codegen.lanes import (
+    AcrossLanes,
+    Lane,
+    Patched,
+    Permute,
+    Table,
+    Woven,
+    lane_of,
+    width_of,
+)
 from apollo_tvm.targets.cpu.codegen.memory import Access
+from apollo_tvm.targets.cpu.codegen.patches import patched
 from relay_passes.expr import scalar
-from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient
+from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient, Size, as_index
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
 from relay_passes.expr.term import Term, substitute
@@ -31,6 +41,11 @@ class Prefetch(Store):
 
 
 class VectorWriter(Writer):
+    def __init__(self, sizes: dict[Size, Expr], has_masks: bool = False) -> None:
+        """Without mask registers, a masked store takes as long as ten plain ones on some CPUs."""
+        super().__init__(sizes)
+        self._has_masks = has_masks
+
     def declare(self, buffer: Buffer, shape: Sequence[Expr], scope: str = "global") -> Any:
         return declare(buffer.name, buffer.dtype, shape, scope, 0 if scope == "global" else CACHE_LINE)
 
@@ -113,6 +128,14 @@ class VectorWriter(Writer):
                 return ins.table_entry(term.entries, self._get(term.number))
             case Permute():
                 return tirx.Shuffle(operands(), list(term.picks))
+            case Woven():
+                parts = [spread(self._get(part), term.width) for part in term.parts]
+                return tirx.Shuffle(
+                    parts, [n % len(parts) * term.width + n // len(parts) for n in range(width)]
+                )
+            case Patched():
+                rare, usual, *given = operands()
+                return patched(rare, usual, term.op, given, scope.statements)
         raise TypeError(f"{term} has no value here")
 
     @staticmethod
@@ -164,4 +187,17 @@ class VectorWriter(Writer):
         storage = self.storage[buffer]
         prefix = () if storage.row is None else (self._get(storage.row),)
         mask = None if guard is TRUE else spread(self._get(guard), width)
-        return Access(storage.buffer, prefix, self._get(offset), stride, width, mask)
+        live = _fixed_lanes(guard, lane) if lane and mask is not None and not self._has_masks else None
+        whole_groups = stride is not None and stride > 1 and buffer.size % stride is ZERO
+        place = (offset % stride).value if whole_groups and stride else None
+        return Access(storage.buffer, prefix, self._get(offset), stride, width, mask, live, place)
+
+
+def _fixed_lanes(guard: Scalar, lane: Lane) -> range | None:
+    """The lanes in which `guard` holds, if they are known now and are neighbours."""
+    if guard.varies_with != {lane}:
+        return None
+    holds = [substitute([guard], {lane: as_index(n)})[0] for n in range(lane.extent.hint)]
+    live = [n for n, each in enumerate(holds) if each is TRUE]
+    known = live and len(live) + holds.count(FALSE) == len(holds) and live[-1] - live[0] < len(live)
+    return range(live[0], live[-1] + 1) if known else None

@@ -9,15 +9,19 @@ from dataclasses import dataclass
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.form import Store
+from apollo_tvm.targets.cpu.codegen.functions import polynomials
 from apollo_tvm.targets.cpu.codegen.lanes import Lane, lane_axis
-from apollo_tvm.targets.cpu.codegen.vector_math import polynomials
 from apollo_tvm.targets.cpu.hardware import Cpu
 from relay_passes.classify import factors
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, least
 from relay_passes.expr.scalar import (
     TRUE,
+    Buffer,
+    Load,
+    Lookup,
     Scalar,
     apply,
+    bytes_of,
     combine,
     constant,
     fma,
@@ -26,7 +30,7 @@ from relay_passes.expr.scalar import (
     not_negative,
     select,
 )
-from relay_passes.expr.term import rewrite, substitute
+from relay_passes.expr.term import find, rewrite, substitute, walk
 
 Point = Mapping[Axis, Index]
 
@@ -81,17 +85,23 @@ def vectors(writer: Writer, extent: Index, width: int, unroll: int) -> Iterator[
                 yield [vector_at(start + step * width, length - step * width, width)]
 
 
-def width_for(extent: Index, cpu: Cpu) -> int:
-    """The machine's vector width, or a narrower one that still holds a short axis."""
-    longest = extent.interval[1]
-    return next(width for width in (2, 4, 8, 16) if width >= min(longest, cpu.lanes))
+def width_for(extent: Index, cpu: Cpu, stores: Sequence[Store] = ()) -> int:
+    """The machine's vector width, or a narrower one that still holds a short axis.
+
+    More lanes fit if `stores` compute on bytes alone. AVX2 cannot mask those, so the extent must be fixed.
+    """
+    types = {term.dtype for term in walk(stores) if isinstance(term, Scalar | Buffer)}
+    only_bytes = types and extent.value is not None and all(bytes_of(dtype) == 1 for dtype in types)
+    contiguous = all(not find([each.offset], Lookup) for each in (*stores, *find(stores, Load)))
+    most = 4 * cpu.lanes if only_bytes and contiguous else cpu.lanes
+    return next(width for width in (2, 4, 8, 16, 32, 64) if width >= min(extent.interval[1], most))
 
 
 def unroll_for(work: int, cpu: Cpu) -> int:
     """Enough independent chains to hide latency, without a huge loop body."""
     if work > (15 if cpu.brief else 150):
         return 1
-    return 2 if work > 60 or (work > 15 and cpu.registers < 32) else 4
+    return 2 if work > 60 else 4
 
 
 def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) -> Scalar:
@@ -112,4 +122,4 @@ def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) 
 
 def emit(writer: Writer, stores: Sequence[Store], cpu: Cpu) -> None:
     """Assign, with transcendental functions as polynomials."""
-    writer.assign(rewrite(stores, polynomials(cpu.avx512)))
+    writer.assign(rewrite(stores, polynomials(cpu.avx512, cpu.has_fma)))

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.canonical import transposed_loads
-from apollo_tvm.mdh.form import Mdh, store
+from apollo_tvm.mdh.form import Mdh, Store, store
 from apollo_tvm.mdh.window import unrolled
 from apollo_tvm.schedule.tile_loop import nest
-from apollo_tvm.targets.cpu.codegen.lanes import Permute
+from apollo_tvm.targets.cpu.codegen.lanes import Permute, Woven
+from apollo_tvm.targets.cpu.codegen.vector_writer import Prefetch
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.loops import (
     Point,
@@ -25,6 +26,7 @@ from apollo_tvm.targets.cpu.schedule.loops import (
 )
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index
 from relay_passes.expr.scalar import (
+    TRUE,
     Load,
     NotNegative,
     Scalar,
@@ -36,18 +38,21 @@ from relay_passes.expr.scalar import (
 from relay_passes.expr.term import find, substitute
 
 ROWS_TOGETHER = 4
+SHORTEST_ROW = 4  # up to here, vectors run along the axis before
 
 
-def pointwise(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
+def pointwise(writer: Writer, mdh: Mdh, cpu: Cpu, grain: int = 1) -> None:
     """for outer axes:  for vectors of the last axis:  out[…] = f(in[…])"""
     mdh = without_unit_axes(mdh)
     if not mdh.kept:
         emit(writer, mdh.stores, cpu)
+    elif _weaves(mdh, cpu):
+        _weave(writer, mdh, cpu)
     elif transposed := transposed_loads(mdh):
         _transpose(writer, mdh, *next(iter(transposed.items())), cpu)
     else:
         with nest(writer, mdh.kept[:-1]) as point:
-            for piece in _pieces(mdh):
+            for piece in _pieces(mdh, grain):
                 _row(writer, piece, point, cpu)
 
 
@@ -58,7 +63,7 @@ def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
     """
     mdh = without_unit_axes(unrolled(mdh, fold_values))
     if len(mdh.kept) < 2 or transposed_loads(mdh):
-        pointwise(writer, mdh, cpu)
+        pointwise(writer, mdh, cpu, cpu.lanes)
         return
     *outer, down, along = mdh.kept
     below = find(substitute(mdh.stores, {down: down.index + 1}), Load)
@@ -69,7 +74,7 @@ def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
                 rows = [
                     substitute(mdh.stores, point | {down: top + row + n}) for n in range(height.value or 1)
                 ]
-                pointwise(writer, Mdh((along,), (), tuple(itertools.chain(*rows))), cpu)
+                pointwise(writer, Mdh((along,), (), tuple(itertools.chain(*rows))), cpu, cpu.lanes)
 
 
 def without_unit_axes(mdh: Mdh) -> Mdh:
@@ -82,21 +87,60 @@ def _row(writer: Writer, mdh: Mdh, point: Point, cpu: Cpu) -> None:
     unroll = cpu.parameters.unroll or unroll_for(
         work([store.value for store in mdh.stores]) + len(mdh.loads), cpu
     )
-    for group in vectors(writer, axis.extent, width_for(axis.extent, cpu), unroll):
+    for group in vectors(writer, axis.extent, width_for(axis.extent, cpu, mdh.stores), unroll):
         emit(writer, [store for vector in group for store in vector.stores(mdh.stores, axis, point)], cpu)
 
 
-def _pieces(mdh: Mdh) -> list[Mdh]:
-    """Cut the last axis where a concat or pad changes source, so that each piece needs no mask."""
+def _weaves(mdh: Mdh, cpu: Cpu) -> bool:
+    """Whether the last axis would leave most lanes empty, and the results go on along the one before."""
+    if len(mdh.kept) < 2 or not 1 < (count := mdh.kept[-1].extent.value or 0) <= SHORTEST_ROW:
+        return False
+    along, short = mdh.kept[-2:]
+    gathers = any(short in read.varies_with and read.offset.stride(short) is not ONE for read in mdh.loads)
+    return (
+        (gathers or count < SHORTEST_ROW)
+        and along.extent.hint >= cpu.lanes
+        and all(
+            each.guard is TRUE
+            and each.offset.stride(short) is ONE
+            and each.offset.stride(along) is short.extent
+            for each in mdh.stores
+            if not isinstance(each, Prefetch)
+        )
+    )
+
+
+def _weave(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
+    """for vectors of the axis before the last:  out[vector, :] = interleave(f(in[vector, n]) for each n)"""
+    *outer, along, short = mdh.kept
+    count = short.extent.hint
+    with nest(writer, outer) as point:
+        for start, length in blocks(writer, along.extent, cpu.lanes):
+            vector, woven = vector_at(start, length, cpu.lanes), []
+            for each in (each for each in mdh.stores if not isinstance(each, Prefetch)):
+                parts = (vector.of(each.value, along, {**point, short: as_index(n)}) for n in range(count))
+                first = substitute([each.offset], {**point, along: start, short: ZERO})[0]
+                whole = vector_at(first, length * count, cpu.lanes * count)
+                woven.append(Store(each.buffer, whole.position, Woven(tuple(parts), cpu.lanes), whole.mask))
+            emit(writer, woven, cpu)
+
+
+def _pieces(mdh: Mdh, grain: int) -> list[Mdh]:
+    """Cut the last axis where a concat or pad changes source, so that each piece needs no mask.
+
+    A window has an edge for each tap, so it is cut only at multiples of `grain`, on both sides of each.
+    """
     axis = mdh.kept[-1]
     if axis.extent.value is None:
         return [mdh]
-    edges = {0, axis.extent.value}
+    edges = {0}
     for condition in find(mdh.stores, NotNegative):
         stride = condition.index.coefficient(axis).value
         constant = (condition.index - axis.index * (stride or 0)).value
         if stride and constant is not None:
             edges.add(-(constant // stride) if stride > 0 else constant // -stride + 1)
+    edges = {edge // grain * grain for edge in edges} | {-(-edge // grain) * grain for edge in edges}
+    edges.add(axis.extent.value)
     pieces = []
     for start, end in itertools.pairwise(sorted(edge for edge in edges if 0 <= edge <= axis.extent.value)):
         part = Axis(axis.name, as_index(end - start))
