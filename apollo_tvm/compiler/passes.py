@@ -17,6 +17,7 @@ from apollo_tvm.targets.target import Passes, Target
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
+from relay_passes.prepare.transposed_convolution import ConvolvePhases
 
 
 def fuse(
@@ -34,6 +35,7 @@ def fusion_passes(target: Target, options: Options, observe: Callable[[Site], No
         partition.Decompose(),
         partition.Simplify(),
         FoldScales(),
+        ConvolvePhases(),
         *target.graph_passes(),
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),

@@ -23,6 +23,8 @@ class Parameters:
     """Vectors in one turn of a pointwise loop."""
     prefetch: bool = True
     """Whether a tile fetches the next one's data."""
+    panels: int = 0
+    """In a contraction's block of columns."""
 
 
 @dataclass(frozen=True)

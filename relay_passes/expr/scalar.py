@@ -22,7 +22,7 @@ MATH_FUNCTIONS = frozenset(
     "sinh cosh asinh acosh atanh pow fmod hypot nextafter".split()
 )
 EXACT_FUNCTIONS = frozenset("sqrt fabs floor ceil trunc nearbyint copysign isnan fma".split())
-_POLYNOMIALS = frozenset("exp log erf tanh sigmoid sin cos asin acos atan".split())
+_POLYNOMIALS = frozenset("exp decay log erf tanh sigmoid sin cos asin acos atan".split())
 _PREDICATES = frozenset("lt le eq and or not isnan".split())
 
 

@@ -17,7 +17,7 @@ from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.options import Options
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
-from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_layout
+from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.cost.features import features_of
@@ -112,7 +112,7 @@ class CpuTarget(Target):
 
     def schedule(self, group: TileGroup) -> Scheduled:
         cpu = replace(self.hardware, parameters=group.parameters)
-        return write_function(group, schedule_for_cpu(tile_layout(group), cpu), self.writer, 1)
+        return write_function(group, schedule_for_cpu(group, cpu), self.writer, 1)
 
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CpuScatter(scatter, self.hardware)

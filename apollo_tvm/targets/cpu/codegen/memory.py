@@ -61,7 +61,7 @@ class Access:
         return tirx.BufferLoad(self.buffer, [*self.prefix, offsets])
 
     def _with_gaps(self, stride: int) -> Expr:
-        """Neighbouring taps share the loads of whole groups. Otherwise the last load ends at the last lane."""
+        """Neighbouring taps share the loads of whole groups. Otherwise the last one ends with the lanes."""
         width, picks = self.width, range(0, self.width * stride, stride)
         if self.place is not None:
             groups = tirx.BufferLoad(self.buffer, self._ramp(1, width * stride, -self.place))

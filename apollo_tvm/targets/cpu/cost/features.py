@@ -12,7 +12,7 @@ from apollo_tvm.mdh.contraction import is_weight
 from apollo_tvm.schedule.layout import Parameters, TileGroup, tile_extents
 from apollo_tvm.targets.cpu.cost.tile_cost import compute_cycles, far_run_bytes, stage_profile, tile_cost
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.parameters import register_tile_of
+from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
 from relay_passes.expr.scalar import Load, work
 
 
@@ -109,7 +109,8 @@ def _stage(group: TileGroup, number: int, cpu: Cpu) -> _Stage:
         columns = max(extents[along], 1) if along else 1
         return _Stage(_log(math.prod(extents.values()) / columns), _log(columns), _log(depth), effort)
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
-    tile, efficiency = register_tile_of(stage, roles, cpu)
+    tile = blocking_of(stage, roles, cpu)
+    efficiency = tile.efficiency
     return _Stage(
         _log(rows),
         _log(columns),

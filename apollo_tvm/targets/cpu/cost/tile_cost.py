@@ -9,11 +9,11 @@ from functools import lru_cache
 
 from apollo_tvm.cost.traffic import bytes_touched, live_bytes, run_bytes
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step
-from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
+from apollo_tvm.mdh.contraction import Contraction, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_extents
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.parameters import along_left, is_wide, reads_in_place, register_tile_of
+from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
 from relay_passes.expr.index import Axis
 from relay_passes.expr.scalar import Buffer, Load, Scalar, Weight, work
 
@@ -112,13 +112,14 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
         run = max(extents[along], 1) if along else 1
         padded = iterations // run * -(-run // cpu.lanes) * cpu.lanes
         return STAGE_CYCLES + padded * per_lane * per_vector + iterations // run * ROW_CYCLES
-    tile, efficiency = register_tile_of(stage, roles, cpu)
+    tile = blocking_of(stage, roles, cpu)
+    efficiency = tile.efficiency
 
     def points(value: Scalar) -> int:
         return math.prod(n for axis, n in extents.items() if axis in value.varies_with)
 
     columns = math.prod(extents[axis] for axis in roles.columns)
-    packing = points(roles.left) * _left_packing(roles, is_wide(columns, cpu), cpu.lanes)
+    packing = points(roles.left) * (0 if tile.left_run is not None else 3 + work([roles.left]))
     multiplying = max(
         iterations / max(efficiency, 0.01), _weight_cycles(roles, points(roles.right), cpu) / per_lane
     )
@@ -130,21 +131,9 @@ def compute_cycles(stage: TiledStage, cpu: Cpu) -> float:
     epilogue = results * (3 + work([store.value for store in stage.mdh.stores]))
     # The left block is read again for every panel, from far memory once it outgrows the cache.
     left_bytes = 4 * points(roles.left) / math.prod(extents[axis] for axis in roles.batch)
-    panels = columns / (tile.vectors * cpu.lanes)
+    panels = columns / (tile.width * tile.panels)
     spill = 4 * points(roles.left) * panels / cpu.memory_bytes_per_cycle * (left_bytes > cpu.l2_bytes / 2)
     return STAGE_CYCLES + (multiplying + packing + epilogue) * per_lane + spill
-
-
-@lru_cache(maxsize=1024)
-def _left_packing(roles: Contraction, wide: bool, lanes: int) -> float:
-    """The work of copying one element of the left operand, which every tile does anew."""
-    if not isinstance(left := roles.left, Load):
-        return 3 + work([left])
-    roles = along_left(roles)
-    m = as_matrices(roles.mdh, roles)
-    if reads_in_place(m.left, m.depth, wide):
-        return 0
-    return 4 if step(left.offset, roles.mdh.reduced[-1]) == 1 else 4 * lanes
 
 
 def _weight_cycles(roles: Contraction, count: int, cpu: Cpu) -> float:

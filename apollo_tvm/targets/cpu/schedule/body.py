@@ -11,13 +11,14 @@ from tvm import tirx
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.canonical import Form, form_of
 from apollo_tvm.mdh.contraction import as_matrices, find_contraction, is_weight
-from apollo_tvm.schedule.layout import TiledStage
+from apollo_tvm.schedule.layout import TiledStage, TileGroup, tile_layout
 from apollo_tvm.schedule.packing import Packing, pack_weight
 from apollo_tvm.schedule.tile_loop import enter_tile
 from apollo_tvm.schedule.tiles import restrict, tile_count
 from apollo_tvm.targets.cpu.hardware import Cpu
+from apollo_tvm.targets.cpu.schedule.blocking import Blocking, along_left, blocking_of
 from apollo_tvm.targets.cpu.schedule.contraction import Contractor
-from apollo_tvm.targets.cpu.schedule.parameters import RegisterTile, along_left, register_tile_of
+from apollo_tvm.targets.cpu.schedule.decays import with_decays
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise, window
 from apollo_tvm.targets.cpu.schedule.reduce import reduce
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
@@ -29,9 +30,10 @@ BRIEF_ITERATIONS = 1 << 14
 @dataclass(frozen=True)
 class CpuSchedule:
     stage: TiledStage
+    form: Form
     cpu: Cpu
     streams: Sequence[Stream]
-    registers: RegisterTile | None = None
+    blocking: Blocking | None = None
     packing: Packing | None = None
 
     def write(self, writer: Writer) -> None:
@@ -40,22 +42,26 @@ class CpuSchedule:
             coordinates = enter_tile(writer, self.stage, number)
             tile = restrict(mdh, self.stage.cuts, coordinates)
             streams = [stream.after(coordinates) for stream in self.streams]
-            if self.registers and (roles := find_contraction(mdh)):
-                Contractor(writer, self.registers, self.cpu, streams).write(as_matrices(tile, roles))
+            if self.blocking and (roles := find_contraction(mdh)):
+                Contractor(writer, self.blocking, self.cpu, streams).write(as_matrices(tile, roles))
             else:
-                body = window if form_of(mdh) is Form.WINDOW else reduce if mdh.reduced else pointwise
+                body = window if self.form is Form.WINDOW else reduce if mdh.reduced else pointwise
                 body(writer, with_fetches(tile, streams), self.cpu)
 
 
-def schedule_for_cpu(stages: Sequence[TiledStage], cpu: Cpu) -> list[CpuSchedule]:
+def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
+    """A form is that of the whole stage: one channel of a depthwise filter would pass for a contraction."""
     schedules: list[CpuSchedule] = []
-    for stage, streams in zip(stages, share_streams(stages, cpu), strict=True):
-        registers = packing = None
-        if roles := find_contraction(stage.mdh):
-            registers, _ = register_tile_of(stage, roles, cpu)
-            width, name = registers.vectors * cpu.lanes, f"packed{len(schedules)}"
-            if is_weight(roles.right) and (packed := pack_weight(along_left(roles), width, name)):
+    stages = tile_layout(group)
+    shares, marked = share_streams(stages, cpu), with_decays([stage.mdh for stage in stages])
+    for whole, stage, mdh, streams in zip(group.stages, stages, marked, shares, strict=True):
+        stage, form, blocking, packing = replace(stage, mdh=mdh), form_of(whole.mdh), None, None
+        if form is Form.CONTRACTION and (roles := find_contraction(mdh)):
+            blocking, name = blocking_of(stage, roles, cpu), f"packed{len(schedules)}"
+            if is_weight(roles.right) and (packed := pack_weight(along_left(roles), blocking.width, name)):
                 stage, packing = replace(stage, mdh=packed[0]), packed[1]
+            elif is_weight(roles.right):  # of an open size
+                blocking = replace(blocking, packs_right=True, left_run=None)
         brief = (product(axis.extent for axis in stage.mdh.axes).value or math.inf) <= BRIEF_ITERATIONS
-        schedules.append(CpuSchedule(stage, replace(cpu, brief=brief), streams, registers, packing))
+        schedules.append(CpuSchedule(stage, form, replace(cpu, brief=brief), streams, blocking, packing))
     return schedules

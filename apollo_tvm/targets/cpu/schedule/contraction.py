@@ -1,10 +1,11 @@
 """Matmul and its kin, on a tile of registers.
 
-    for panel of columns:  for pass over the depth:  for a few rows:
-        for k:  registers += left[rows, k] * right[k, panel]
-        out[rows, panel] = epilogue(registers)
+    for block of columns:  for pass over the depth:  for a few rows:
+        for panel of the block:  for k:  registers += left[rows, k] * right[k, panel]
+        out[rows, block] = epilogue(sums)
 
-An operand is read in place if it can be, and otherwise packed, with its prologue applied.
+The few rows stay in the first cache, and the block's pass in the second. An operand is read in
+place if it can be, and otherwise packed, with its prologue applied.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from apollo_tvm.schedule.tile_loop import nest
 from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
 from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE
 from apollo_tvm.targets.cpu.hardware import Cpu
+from apollo_tvm.targets.cpu.schedule.blocking import Blocking, even_parts
 from apollo_tvm.targets.cpu.schedule.loops import Point, blocks, emit, vector_at
-from apollo_tvm.targets.cpu.schedule.parameters import DEPTH_UNROLL, RegisterTile, is_wide, reads_in_place
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.streams import Stream
 from relay_passes.expr.axes import split_axes
@@ -42,115 +43,189 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import find, substitute
 
-WIDEST_PITCH = 256  # elements between rows of a right operand that is read in place
+DEPTH_UNROLL = 4
 NEAR_BYTES = 1 << 18  # an operand of this size stays cached
 LIGHT_EPILOGUE = 4  # instructions, up to which it is applied to the registers, unrolled
+LINES_AT_ONCE, LINES_IN_A_STEP = 12, 4  # more requests would stall the FMAs
 
 
 @dataclass(frozen=True)
-class _Clock:
-    """How many steps of the depth loop have passed, out of how many."""
+class _Fetch:
+    """A stream that is spread over `end` steps, of which `now` have passed."""
 
-    now: Index
-    end: int
+    stream: Stream
+    now: Index = ZERO
+    end: int = 1
 
-    def within(self, step: Index, steps: Index) -> _Clock:
+    def within(self, step: Index, steps: Index) -> _Fetch:
         count = max(steps.hint, 1)
-        return _Clock(self.now * count + step, self.end * count)
+        return _Fetch(self.stream, self.now * count + step, self.end * count)
+
+    @property
+    def lines(self) -> range:
+        """Where the cache lines start in one step's share."""
+        return range(0, -(-self.stream.count // self.end), CACHE_LINE // bytes_of(self.stream.buffer.dtype))
+
+    def write(self, writer: Writer) -> None:
+        writer.assign([self.stream.fetch(self.now * self.lines.stop + ahead) for ahead in self.lines])
+
+
+def _within(fetches: Sequence[_Fetch], step: Index, steps: Index) -> list[_Fetch]:
+    return [fetch.within(step, steps) for fetch in fetches]
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Panels of `column.extent` columns each, from column `start` on."""
+
+    start: Index
+    panel: Axis
+    column: Axis
+    pitch: int
+    """A panel's columns, filled up to whole vectors."""
+
+    @property
+    def position(self) -> Index:
+        return self.start + self.panel.index * self.pitch + self.column.index
+
+    @property
+    def width(self) -> int:
+        return int(self.panel.extent.interval[1]) * self.pitch
 
 
 @dataclass(frozen=True)
 class Contractor:
     writer: Writer
-    tile: RegisterTile
+    blocking: Blocking
     cpu: Cpu
     streams: Sequence[Stream]
 
     def write(self, m: Matrices) -> None:
-        width = self.tile.vectors * self.cpu.lanes
         with nest(self.writer, m.batch) as point:
             left, right = substitute([m.left, m.right], point)
-            if not reads_in_place(left, m.depth, is_wide(m.column.extent.hint, self.cpu)):
-                left = self._pack(left, m.row, m.depth, m.depth.extent)
+            if self.blocking.left_run is None:
+                left = self._pack(left, [m.row, m.depth], [m.depth.extent])
             extents = [axis.extent for axis in m.batch]
-            clock = _Clock(ZERO, 1).within(flatten(list(point.values()), extents), product(extents))
-            for start, count in blocks(self.writer, m.column.extent, width):
-                column = Axis("j", count)
-                here = {**point, m.column: start + column.index}
-                panel = replace(
-                    m,
-                    mdh=m.mdh.substituted(here),
-                    column=column,
-                    left=left,
-                    right=substitute([right], here)[0],
-                )
-                self._panel(panel, clock.within(start // width, m.column.extent.ceildiv(width)))
+            fetches = _within(
+                list(map(_Fetch, self.streams)), flatten(list(point.values()), extents), product(extents)
+            )
+            here = replace(m, mdh=m.mdh.substituted(point), left=left, right=right)
+            for block, number, count in self._column_blocks(m.column.extent):
+                self._block(here, block, [] if count is ZERO else _within(fetches, number, count))
 
-    def _pack(self, operand: Scalar, outer: Axis, inner: Axis, pitch: Index) -> Scalar:
-        packed = self.writer.scratch("packed", operand.dtype, outer.extent * pitch)
-        offset = outer.index * pitch + inner.index
-        parts, stores = split_axes([outer, inner], [store(packed, offset, operand)])
-        pointwise(self.writer, Mdh((*parts[outer], *parts[inner]), (), tuple(stores)), self.cpu)
+    def _column_blocks(self, extent: Index) -> Iterator[tuple[_Block, Index, Index]]:
+        """Each with its number, and their count. A last, narrower panel is a block of its own."""
+        writer, width, most, lanes = (
+            self.writer,
+            self.blocking.width,
+            self.blocking.panels,
+            self.blocking.lanes,
+        )
+        if (full := extent // width) is not ZERO:
+            even = full % most is ZERO
+            with writer.loop(count := full.ceildiv(most)) as number:
+                panels = as_index(most) if even else least(most, full - number * most)
+                yield (
+                    _Block(number * most * width, Axis("p", panels), Axis("j", as_index(width)), width),
+                    number,
+                    count,
+                )
+        if (rest := extent - full * width) is not ZERO:
+            with writer.when(not_negative(rest - 1)):
+                column = Axis("j", least(rest, width - 1))
+                pitch = max(-(-int(column.extent.interval[1]) // lanes), 1) * lanes
+                yield _Block(full * width, Axis("p", ONE), column, pitch), ZERO, as_index(full is ZERO)
+
+    def _pack(
+        self, operand: Scalar, axes: Sequence[Axis], pitches: Sequence[Index], order: Sequence[Axis] = ()
+    ) -> Scalar:
+        """Laid out by `axes`, and read in `order`."""
+        packed = self.writer.scratch("packed", operand.dtype, axes[0].extent * product(pitches))
+        offset = flatten([axis.index for axis in axes], [axes[0].extent, *pitches])
+        parts, stores = split_axes(axes, [store(packed, offset, operand)])
+        kept = tuple(part for axis in order or axes for part in parts[axis])
+        pointwise(self.writer, Mdh(kept, (), tuple(stores)), self.cpu)
         return load(packed, offset)
 
-    def _panel(self, m: Matrices, clock: _Clock) -> None:
+    def _block(self, m: Matrices, block: _Block, streams: Sequence[_Fetch]) -> None:
         """Each pass is summed on its own, which keeps rounding errors from growing with the depth."""
-        writer, rows, length, pitch = self.writer, self.tile.rows, self.tile.depth, self._pitch(m)
+        writer, length = self.writer, self.blocking.depth
         passes = greatest(m.depth.extent.ceildiv(length), 1)
         even = passes * length is m.depth.extent
-        sums = writer.scratch(
-            "sums", m.left.dtype, (ZERO if passes is ONE else m.row.extent) * pitch + rows * pitch
-        )
+        held = as_index(self.blocking.rows) if passes is ONE else m.row.extent
+        sums = writer.scratch("sums", m.left.dtype, held * block.width)
         with writer.loop(passes) as number:
             depth = Axis("d", as_index(length) if even else least(length, m.depth.extent - number * length))
-            left, right = substitute([m.left, m.right], {m.depth: number * length + depth.index})
-            ahead = _next_weights(right, depth, m.column, pitch)
-            if not _is_panel(right, depth, m.column):
-                onward = {m.depth: (number + 1) % passes * length, m.column: (number + 1) // passes * pitch}
-                ahead = _next_block(m, onward, depth) if self.cpu.parameters.prefetch else []
-                right = self._pack(right, depth, m.column, as_index(pitch))
-            for top, height in self._row_blocks(m.row.extent):
-                row = Axis("i", height)
-                block = Matrices(
-                    m.mdh.substituted({m.row: top + row.index}),
-                    (),
-                    row,
-                    m.column,
-                    depth,
-                    substitute([left], {m.row: top + row.index})[0],
-                    right,
+            left, right = substitute(
+                [m.left, m.right], {m.depth: number * length + depth.index, m.column: block.position}
+            )
+            onward = {
+                m.depth: (number + 1) % passes * length,
+                m.column: block.start + (number + 1) // passes * block.width,
+            }
+            fetches = _within(streams, number, passes)
+            if self.blocking.packs_right:
+                fetches += map(
+                    _Fetch, _next_block(m, onward, depth, block) if self.cpu.parameters.prefetch else []
                 )
-                step, steps = top // rows, m.row.extent.ceildiv(rows)
-                fetches = [
-                    (stream, clock.within(number, passes).within(step, steps)) for stream in self.streams
-                ]
-                fetches += [(stream, _Clock(ZERO, 1).within(step, steps)) for stream in ahead]
-                registers = self._multiply(block, fetches)
-                self._finish(block, registers, sums, ZERO if passes is ONE else top * pitch, number, passes)
+                pitches = [depth.extent.extreme(True) or depth.extent, as_index(block.pitch)]
+                right = self._pack(
+                    right, [block.panel, depth, block.column], pitches, [depth, block.panel, block.column]
+                )
+            for top, height, step, steps in self._row_blocks(m.row.extent):
+                row, slot = Axis("i", height), ZERO if passes is ONE else top * block.width
+                few, across = (
+                    substitute([left], {m.row: top + row.index})[0],
+                    Axis("across", block.panel.extent * block.column.extent),
+                )
+                placed = m.mdh.substituted({m.row: top + row.index, m.column: block.start + across.index})
+                epilogue = _Epilogue(placed, row, across)
+                with nest(writer, [block.panel]) as at:
+                    first = at[block.panel] * block.pitch
+                    ahead = _next_weights(m, onward | {m.column: onward[m.column] + first}, depth, block)
+                    here = _within(_within(fetches, step, steps), at[block.panel], block.panel.extent)
+                    here += _within(list(map(_Fetch, ahead)), step, steps)
+                    tile = Matrices(placed, (), row, block.column, depth, few, substitute([right], at)[0])
+                    registers = self._multiply(tile, block.pitch, here)
+                    if direct := passes is ONE and epilogue.is_light:
+                        self._finish(epilogue, registers, first, block)
+                    else:
+                        self._keep(registers, sums, slot + first, row, block, number)
+                if not direct:
+                    with writer.when(not_negative(number + 1 - passes)):
+                        result = load(sums, slot + row.index * block.width + across.index)
+                        pointwise(writer, epilogue.of(result), self.cpu)
 
-    def _pitch(self, m: Matrices) -> int:
-        return -(-int(m.column.extent.interval[1]) // self.cpu.lanes) * self.cpu.lanes
+    def _row_blocks(self, extent: Index) -> Iterator[tuple[Index, Index, Index, Index]]:
+        """The top, height and number of each, and their count.
 
-    def _row_blocks(self, extent: Index) -> Iterator[tuple[Index, Index]]:
-        """Every block has a fixed height: LLVM would work out clamped rows anew in each step of the depth."""
-        if extent.value is not None:
-            yield from blocks(self.writer, extent, self.tile.rows)
-            return
-        done = ZERO
-        for height in dict.fromkeys([self.tile.rows, min(self.tile.rows, 3), 1]):
-            count = (extent - done) // height
+        Every block has a fixed height: LLVM would work out clamped rows anew in each step of the depth.
+        """
+        rows, top, number = self.blocking.rows, ZERO, ZERO
+        if extent.value is None:
+            parts, rest = [], extent
+            for height in dict.fromkeys([rows, min(rows, 3), 1]):
+                parts.append((height, rest // height))
+                rest %= height
+        else:
+            parts = [(height, as_index(count)) for height, count in even_parts(extent.value, rows)]
+        for height, count in parts:
             with self.writer.loop(count) as block:
-                yield done + block * height, as_index(height)
-            done += count * height
+                yield top + block * height, as_index(height), number + block, extent.ceildiv(rows)
+            top, number = top + count * height, number + count
 
-    def _cells(self, m: Matrices) -> dict[tuple[int, int], Index]:
-        """Where each register's row and first column lie in a block of sums."""
-        pitch, lane = self._pitch(m), lane_axis(self.cpu.lanes).index
-        rows, columns = range(m.row.extent.hint), range(0, pitch, self.cpu.lanes)
-        return {(r, c): r * pitch + c + lane for r in rows for c in columns}
+    def _cells(self, row: Axis, pitch: int) -> dict[tuple[int, int], Index]:
+        """Where the register of each row and first column lies."""
+        lanes = self.blocking.lanes
+        places = ((r, c) for r in range(row.extent.hint) for c in range(0, pitch, lanes))
+        return {(r, c): r * pitch + c + lane_axis(lanes).index for r, c in places}
 
-    def _multiply(self, m: Matrices, fetches: Sequence[tuple[Stream, _Clock]]) -> Buffer:
-        writer, cells, lanes = self.writer, self._cells(m), self.cpu.lanes
+    def _multiply(self, m: Matrices, pitch: int, fetches: Sequence[_Fetch]) -> Buffer:
+        writer, cells, lanes = self.writer, self._cells(m.row, pitch), self.blocking.lanes
+        for fetch in fetches:
+            if len(fetch.lines) <= LINES_AT_ONCE:
+                fetch.write(writer)
+        fetches = [fetch for fetch in fetches if len(fetch.lines) > LINES_AT_ONCE]
         registers = writer.scratch("registers", m.left.dtype, len(cells) * lanes)
         writer.assign([store(registers, at, constant(0, registers.dtype)) for at in cells.values()])
         updates = []
@@ -158,83 +233,85 @@ class Contractor:
             left = substitute([m.left], {m.row: as_index(r)})[0]
             right = vector_at(as_index(c), m.column.extent - c, lanes).of(m.right, m.column, {})
             updates.append(store(registers, at, fma(left, right, load(registers, at))))
-        per_row = self._pitch(m) // lanes
-        for start, count in blocks(writer, m.depth.extent, DEPTH_UNROLL):
-            for stream, clock in fetches:
-                self._fetch(stream, clock.within(start // DEPTH_UNROLL, m.depth.extent.ceildiv(DEPTH_UNROLL)))
-            with writer.loop(ONE if count.value else count) as step:
-                for k in range(count.value or 1):
-                    placed = substitute(updates, {m.depth: start + step + k})
-                    for first in range(0, len(placed), per_row):
-                        writer.assign(placed[first : first + per_row])
+        run = as_index(self.blocking.left_run) if self.blocking.left_run else m.depth.extent
+        turns, per_row = m.depth.extent // run if self.blocking.left_run else ONE, pitch // lanes
+        with writer.loop(turns) as turn:
+            for start, count in blocks(writer, run, DEPTH_UNROLL):
+                for fetch in _within(
+                    _within(fetches, turn, turns), start // DEPTH_UNROLL, run.ceildiv(DEPTH_UNROLL)
+                ):
+                    if len(fetch.lines) <= LINES_IN_A_STEP:
+                        fetch.write(writer)
+                with writer.loop(ONE if count.value else count) as step:
+                    for k in range(count.value or 1):
+                        placed = substitute(updates, {m.depth: turn * run + start + step + k})
+                        for first in range(0, len(placed), per_row):
+                            writer.assign(placed[first : first + per_row])
         return registers
 
-    def _fetch(self, stream: Stream, clock: _Clock) -> None:
-        """This step's share of a stream, unless so many requests would stall the FMAs."""
-        share, line = -(-stream.count // clock.end), CACHE_LINE // bytes_of(stream.buffer.dtype)
-        if share <= 4 * line:
-            self.writer.assign([stream.fetch(clock.now * share + ahead) for ahead in range(0, share, line)])
-
-    def _finish(
-        self, m: Matrices, registers: Buffer, sums: Buffer, slot: Index, number: Index, passes: Index
-    ) -> None:
-        writer, cells = self.writer, self._cells(m)
-        cell = m.row.index * self._pitch(m) + m.column.index
-
-        def epilogue(result: Scalar) -> Mdh:
-            return Mdh((m.row, m.column), (), m.mdh.substituted({m.mdh.folds[0]: result}).stores)
-
-        direct = epilogue(load(registers, cell))
-        light = work([each.value for each in direct.stores]) <= LIGHT_EPILOGUE and not transposed_loads(
-            direct
-        )
-        if passes is ONE and light:
-            for r, c in cells:
-                vector = vector_at(as_index(c), m.column.extent - c, self.cpu.lanes)
-                stores = vector.stores(direct.stores, m.column, {m.row: as_index(r)})
-                # A mask on the registers themselves would force them into memory.
-                unmasked = {load(registers, cells[r, c], vector.mask): load(registers, cells[r, c])}
-                emit(writer, substitute(stores, unmasked), self.cpu)
-            return
-        later = not_negative(number - 1)
-        with writer.when(~later):
-            writer.assign([store(sums, slot + at, load(registers, at)) for at in cells.values()])
-        with writer.when(later):
-            writer.assign(
-                [store(sums, slot + at, load(registers, at) + load(sums, slot + at)) for at in cells.values()]
+    def _finish(self, epilogue: _Epilogue, registers: Buffer, first: Index, block: _Block) -> None:
+        for (r, c), at in self._cells(epilogue.row, block.pitch).items():
+            vector = vector_at(first + c, block.column.extent - c, self.blocking.lanes)
+            stores = vector.stores(
+                epilogue.of(load(registers, at)).stores, epilogue.column, {epilogue.row: as_index(r)}
             )
-        with writer.when(not_negative(number + 1 - passes)):
-            pointwise(writer, epilogue(load(sums, slot + cell)), self.cpu)
+            # A mask on the registers themselves would force them into memory.
+            emit(
+                self.writer,
+                substitute(stores, {load(registers, at, vector.mask): load(registers, at)}),
+                self.cpu,
+            )
+
+    def _keep(
+        self, registers: Buffer, sums: Buffer, slot: Index, row: Axis, block: _Block, number: Index
+    ) -> None:
+        writer, later = self.writer, not_negative(number - 1)
+        cells = self._cells(row, block.pitch).items()
+        values = {slot + at + r * (block.width - block.pitch): load(registers, at) for (r, _), at in cells}
+        with writer.when(~later):
+            writer.assign([store(sums, at, value) for at, value in values.items()])
+        with writer.when(later):
+            writer.assign([store(sums, at, value + load(sums, at)) for at, value in values.items()])
 
 
-def _is_strided(operand: Scalar, depth: Axis) -> bool:
-    return isinstance(operand, Load) and operand.guard is TRUE and operand.offset.stride(depth) is not None
+@dataclass(frozen=True)
+class _Epilogue:
+    """Of a few rows, across a block."""
+
+    mdh: Mdh
+    row: Axis
+    column: Axis
+
+    def of(self, result: Scalar) -> Mdh:
+        return Mdh((self.row, self.column), (), self.mdh.substituted({self.mdh.folds[0]: result}).stores)
+
+    @property
+    def is_light(self) -> bool:
+        fold = self.mdh.folds[0]
+        alone = self.of(load(Buffer("sum", fold.dtype, ONE), ZERO))
+        return work([each.value for each in alone.stores]) <= LIGHT_EPILOGUE and not transposed_loads(alone)
 
 
-def _is_panel(right: Scalar, depth: Axis, column: Axis) -> bool:
-    if not isinstance(right, Load) or not _is_strided(right, depth):
-        return False
-    return right.offset.stride(column) is ONE and abs(right.offset.coefficient(depth).hint) <= WIDEST_PITCH
-
-
-def _next_weights(right: Scalar, depth: Axis, column: Axis, pitch: int) -> list[Stream]:
-    """Packed weights come from far memory in the order of their use, so fetch what follows."""
+def _next_weights(m: Matrices, corner: Point, depth: Axis, block: _Block) -> list[Stream]:
+    """Packed weights come from far memory, so each panel fetches the one that takes its place."""
+    right, count = m.right, max(depth.extent.hint, 1) * block.pitch
     if not isinstance(right, Load) or not isinstance(right.buffer, Weight):
         return []
-    end = substitute([right.offset], {column: ZERO, depth: depth.extent})[0]
-    return [Stream(right.buffer, end, (), ((max(depth.extent.hint, 1) * pitch, 1),))]
+    if right.buffer.size.hint <= max(depth.extent.hint, 1) * block.width:
+        return []
+    return [Stream(right.buffer, substitute([right.offset], corner)[0], (), ((count, 1),))]
 
 
-def _next_block(m: Matrices, corner: Point, depth: Axis) -> list[Stream]:
+def _next_block(m: Matrices, corner: Point, depth: Axis, block: _Block) -> list[Stream]:
     """What will be packed next. Its short runs lie too far apart for the hardware to follow them."""
     streams = []
     for read in find([m.right], Load):
         strides = [read.offset.coefficient(axis).value or 0 for axis in (m.depth, m.column)]
         runs = sorted(
-            zip((max(depth.extent.hint, 1), m.column.extent.hint), strides, strict=True),
-            key=lambda run: -run[1],
+            zip((max(depth.extent.hint, 1), block.width), strides, strict=True), key=lambda run: -run[1]
         )
         far = read.buffer.byte_count > NEAR_BYTES and not isinstance(read.buffer, TileBuffer)
-        if far and runs[-1][1] == 1 and read.guard is TRUE and not find([read.offset], Load):
+        more = m.depth.extent.hint > depth.extent.hint or m.column.extent.hint > block.width
+        if far and more and runs[-1][1] == 1 and read.guard is TRUE and not find([read.offset], Load):
             streams.append(Stream(read.buffer, substitute([read.offset], corner)[0], (), tuple(runs)))
     return streams

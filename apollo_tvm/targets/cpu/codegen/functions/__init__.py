@@ -13,6 +13,8 @@ from apollo_tvm.targets.cpu.codegen.functions import circular, double, single
 from relay_passes.expr.scalar import Apply, Scalar
 from relay_passes.expr.term import Term
 
+DECAY = "decay"  # an exp whose argument is known not to be positive
+
 
 @cache
 def polynomials(avx512: bool, has_fma: bool) -> Callable[[Term], Term]:
@@ -20,6 +22,7 @@ def polynomials(avx512: bool, has_fma: bool) -> Callable[[Term], Term]:
     functions: dict[str, dict[str, Callable[..., Scalar]]] = {
         "float32": {
             "exp": partial(single.exp, avx512=avx512),
+            DECAY: single.decay,
             "log": single.log,
             "tanh": single.tanh,
             "sigmoid": single.sigmoid,

@@ -16,7 +16,7 @@ from apollo_tvm.targets.cpu.codegen.functions.steps import (
     shifted,
     with_sign_of,
 )
-from apollo_tvm.targets.cpu.codegen.lanes import Patched, Table, width_of
+from apollo_tvm.targets.cpu.codegen.lanes import Table, width_of
 from relay_passes.expr.scalar import Scalar, apply, cast, constant, fma, select
 
 # fmt: off
@@ -37,31 +37,33 @@ _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # the first has 9 bits, so n 
 _ERF_STEP = 17 / 64
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _BIAS = 127
-_HEADROOM = 24  # 2^n is taken so many places higher, so that it is normal wherever the result is not 0
-_VANISHES = -104.7  # there that power is 0, and no slow subnormal arises for a masked score
-_OVERFLOWS = 71.5  # above this, that power does
+_HEADROOM = 25  # 2^n is taken so many places higher, so that it is normal wherever the result is not 0
+_VANISHES = -105.4  # there that power is 0, so a masked score makes no slow subnormal
 
 
 def exp(x: Scalar, avx512: bool) -> Scalar:
+    rounded, n, r = _reduced(at_most(x, 89), 2 * _BIAS)
+    mantissa = horner(r, (1, *_EXPM1))
     if avx512 and width_of(x) == 16:
-        rounded, r = _reduced(at_least(x, _VANISHES))
-        usual = apply("scalef", horner(r, (1, *_EXPM1)), rounded - (ROUNDER + _BIAS + _HEADROOM))
-    else:
-        usual = _small_exp(x)
-    return Patched(x > _OVERFLOWS, usual, "exp", (x,))
+        return apply("scalef", mantissa, n)
+    # Two factors, because 2^n alone may be subnormal or infinite when the product is not.
+    bits = seen_as(rounded, "uint32")
+    first = shifted("shift_left", shifted("shift_right", bits, 1), 23)
+    return mantissa * seen_as(first, "float32") * seen_as(shifted("shift_left", bits, 23) - first, "float32")
 
 
-def _reduced(x: Scalar) -> tuple[Scalar, Scalar]:
-    """For `x = n ln(2) + r`: a number whose low bits are the raised exponent of 2^n, and r."""
-    offset = ROUNDER + _BIAS + _HEADROOM
-    rounded = fma(x, 1 / math.log(2), offset)
-    n = rounded - offset
-    return rounded, fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-
-
-def _small_exp(x: Scalar) -> Scalar:
-    rounded, r = _reduced(at_least(x, _VANISHES))
+def decay(x: Scalar) -> Scalar:
+    """`exp`, to the bit and in two thirds of the instructions, of an x that is not positive."""
+    rounded, _, r = _reduced(x, _BIAS + _HEADROOM)
     return horner(r, [c * 2.0**-_HEADROOM for c in (1, *_EXPM1)]) * _power_of_two(rounded)
+
+
+def _reduced(x: Scalar, bias: int) -> tuple[Scalar, Scalar, Scalar]:
+    """For `x = n ln(2) + r`: a number whose low bits are `n + bias`, n, and r. The bias must be even."""
+    x = at_least(x, _VANISHES)
+    rounded = fma(x, 1 / math.log(2), ROUNDER + bias)
+    n = rounded - (ROUNDER + bias)
+    return rounded, n, fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
 
 
 def _power_of_two(rounded: Scalar) -> Scalar:
@@ -80,7 +82,7 @@ def tanh(x: Scalar) -> Scalar:
 
 
 def sigmoid(x: Scalar) -> Scalar:
-    small = _small_exp(-magnitude(x))
+    small = decay(-magnitude(x))
     return select(x < 0, small, constant(1, "float32")) / (small + 1)
 
 

@@ -1,0 +1,155 @@
+"""How a contraction's tile is cut for the registers and the caches, and which operands are copied first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from apollo_tvm.mdh.canonical import step
+from apollo_tvm.mdh.contraction import Contraction, Matrices, as_matrices, is_weight
+from apollo_tvm.schedule.layout import TiledStage, tile_extents
+from apollo_tvm.targets.cpu.hardware import Cpu
+from relay_passes.expr.index import ONE, Axis, Quotient, as_index
+from relay_passes.expr.scalar import TRUE, Load, Scalar, bytes_of
+from relay_passes.expr.term import find, substitute
+
+MOST_ROWS = 12
+WIDEST_BLOCK = 512  # columns
+WIDEST_PITCH = 256  # elements between the rows of a right operand that is read in place
+REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a caller's array is misaligned
+SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
+# These decide the order of the additions, so they must not depend on the machine or the tile.
+DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 16, 6
+
+
+@dataclass(frozen=True)
+class Blocking:
+    rows: int
+    vectors: int
+    """With `rows`, of the tile of registers."""
+    lanes: int
+    panels: int
+    """That make a block of columns. A few rows go across a whole block before the next few."""
+    depth: int
+    """Reduced iterations between two passes over the rows."""
+    left_run: int | None
+    """Steps of the depth over which the left operand moves evenly: 0 for all, None if it is packed."""
+    packs_right: bool
+    efficiency: float
+    """The share of the peak rate that the register tiles can reach."""
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+
+def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
+    extents = tile_extents(stage)
+    rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
+    return _blocking(roles, max(rows, 1), max(columns, 1), cpu)
+
+
+@lru_cache(maxsize=4096)
+def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking:
+    m, lanes = _matrices(roles), lanes_for(roles, cpu)
+    height, vectors, efficiency = register_tile(rows, columns, lanes, cpu)
+    depth, width = _pass_depth(m), vectors * lanes
+    panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(m.left.dtype)
+    most = cpu.parameters.panels or max(min(cpu.l2_bytes // 4 // panel_bytes, WIDEST_BLOCK // width), 1)
+    whole = max(columns // width, 1)
+    pitch = _pitch(m.right, m.depth, m.column)
+    near = pitch is not None and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)
+    return Blocking(
+        rows=height,
+        vectors=vectors,
+        lanes=lanes,
+        panels=math.ceil(whole / math.ceil(whole / most)),
+        depth=depth,
+        left_run=_left_run(m.left, m.depth, depth, columns > 2 * width),
+        packs_right=not is_weight(m.right) and (not near or (rows >= REUSED_ROWS and columns >= width)),
+        efficiency=efficiency,
+    )
+
+
+def lanes_for(roles: Contraction, cpu: Cpu) -> int:
+    return cpu.lanes * 4 // bytes_of(roles.left.dtype)
+
+
+@lru_cache(maxsize=4096)
+def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu) -> tuple[int, int, float]:
+    """The best rows and vectors for a block of results, and the share of peak that they can reach."""
+    rows, vectors = max(rows, 1), max(-(-columns // lanes), 1)
+
+    def slots(height: int, width: int) -> float:
+        """An FMA takes one; so does a load, on other ports; eight in flight hide the latency."""
+        return sum(
+            n * m * (max(h * w, h + w, 8) + 0.25 * h + 0.5 * w)
+            for h, n in even_parts(rows, height)
+            for w, m in [(width, vectors // width), (vectors % width, int(vectors % width > 0))]
+        )
+
+    spare = 1 if cpu.has_fma else 2  # for a broadcast, and for a product
+    shapes = [
+        (h, w) for h in range(1, MOST_ROWS + 1) for w in range(1, 9) if h * w + w + spare <= cpu.registers
+    ]
+    if cpu.parameters.vectors:
+        shapes = [shape for shape in shapes if shape[1] == min(cpu.parameters.vectors, vectors)] or shapes
+    height, width = min(shapes, key=lambda shape: slots(*shape))
+    return height, width, min(1.15 * max(rows * columns / lanes, 1) / slots(height, width), 1)
+
+
+def even_parts(total: int, most: int) -> list[tuple[int, int]]:
+    """Lengths and their counts. A short last block would wait for the latency of its few FMAs."""
+    count = max(-(-total // most), 1)
+    short, longer = divmod(total, count)
+    return [(length, n) for length, n in ((short + 1, longer), (short, count - longer)) if length and n]
+
+
+def along_left(roles: Contraction) -> Contraction:
+    """A weight is laid out to suit, so the depth runs as the other operand lies in memory."""
+    if not is_weight(roles.right) or not isinstance(left := roles.left, Load):
+        return roles
+    reduced = sorted(roles.mdh.reduced, key=lambda axis: -step(left.offset, axis))
+    return replace(roles, mdh=replace(roles.mdh, reduced=tuple(reduced)))
+
+
+@lru_cache(maxsize=1024)
+def _matrices(roles: Contraction) -> Matrices:
+    roles = along_left(roles)
+    return as_matrices(roles.mdh, roles)
+
+
+def _pass_depth(m: Matrices) -> int:
+    """A few rows use a right operand once, so it is streamed where it lies, a few of its rows at a time."""
+    pitch = _pitch(m.right, m.depth, m.column) or 0
+    if m.row.extent.interval[1] <= FEW_ROWS and pitch > WIDEST_PITCH and not is_weight(m.right):
+        return STREAMED_DEPTH
+    if (depth := m.depth.extent.value or 0) <= DEPTH:
+        return DEPTH
+    return next((length for length in range(DEPTH, DEPTH // 2 - 1, -16) if depth % length == 0), DEPTH)
+
+
+def _pitch(right: Scalar, depth: Axis, column: Axis) -> int | None:
+    """Between the rows of an operand that could be read in place."""
+    if not isinstance(right, Load) or right.guard is not TRUE or right.offset.stride(column) is not ONE:
+        return None
+    stride = right.offset.stride(depth)
+    return None if stride is None else abs(stride.hint)
+
+
+@lru_cache(maxsize=1024)
+def _left_run(left: Scalar, depth: Axis, length: int, is_wide: bool) -> int | None:
+    """One that lies across the depth would take a cache line for each step, anew in every panel."""
+    if not isinstance(left, Load) or left.guard is not TRUE or left.buffer.dtype != left.dtype:
+        return None
+    if is_wide and step(left.offset, depth) > WIDEST_PITCH // 4:
+        return None
+    if left.offset.stride(depth) is not None:
+        return 0
+    total = depth.extent.value or 1
+    divisors = (q.denominator.value or 1 for q in find([left.offset], Quotient) if depth in q.varies_with)
+    run = math.gcd(total, length if total > length else 0, *divisors)
+    turn, within = Axis("turn", depth.extent), Axis("within", as_index(run))
+    (offset,) = substitute([left.offset], {depth: turn.index * run + within.index})
+    return run if run >= SHORTEST_RUN and offset.stride(within) is not None else None

@@ -1,0 +1,120 @@
+"""A strided transposed convolution, without the products with the zeros that TVM puts between its samples."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, te, tirx
+
+from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.expr.parse import dtype_of
+from relay_passes.prepare.channels_last import CHANNEL_AXIS
+
+_LAYOUTS = {f"nn.conv{len(s)}d_transpose": (f"NC{s}", f"IO{s}", f"NC{s}") for s in ("W", "HW", "DHW")}
+
+
+def ConvolvePhases() -> tvm.transform.Pass:
+    """Before: `y = conv2d_transpose(x, w, strides=2)`, with a constant filter
+    After:  `p = conv2d(x, phases of w); y[k, 2*q + r] = p[(r, k), q]`
+
+    Each remainder `r` by the stride has taps of its own. Those with equally many share a convolution.
+    """
+    return tvm.transform.module_pass(
+        lambda module, _: rewrite_bindings(module, _rewrite), 0, "ConvolvePhases"
+    )
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """Along one axis, `count` remainders from `first` on, which have `taps` taps each."""
+
+    first: int
+    count: int
+    taps: int
+    stride: int
+    cropped: int
+    """Results in front of the first that is wanted."""
+    padding: tuple[int, int]
+    """Of the image, enough for every remainder."""
+
+    def of_filter(self) -> np.ndarray:
+        """The tap, for each remainder and each place in the window."""
+        return np.add.outer(np.arange(self.count) + self.first, np.arange(self.taps)[::-1] * self.stride)
+
+    def remainder(self, at: Any) -> Any:
+        return (at + self.cropped) % self.stride - self.first
+
+    def position(self, at: Any) -> Any:
+        return (at + self.cropped) // self.stride - (self.taps - 1 - self.padding[0])
+
+
+def _applies(call: relax.Expr) -> bool:
+    if op_name(call) not in _LAYOUTS or not is_constant(call.args[1]) or known_shape(call) is None:
+        return False
+    attrs = call.attrs
+    return (
+        (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == _LAYOUTS[str(op_name(call))]
+        and max(map(int, attrs.strides)) > 1
+        and set(map(int, attrs.dilation)) == {1}
+        and min(map(int, attrs.padding)) >= 0
+        and 0 not in call.args[1].value.shape
+        and all(
+            isinstance(n, tirx.IntImm) and int(n) > 0 for n in (call.ty.shape[1], call.args[0].ty.shape[1])
+        )
+    )
+
+
+def _phases(call: relax.Call, axis: int) -> list[_Phases]:
+    attrs, rank = call.attrs, call.ty.ndim - 2
+    taps, stride = int(call.args[1].value.shape[2 + axis]), int(attrs.strides[axis])
+    cropped, (few, longer) = int(attrs.padding[axis]), divmod(taps, stride)
+    before = (taps - 1) // stride - cropped // stride
+    after = (taps - int(attrs.padding[rank + axis]) + int(attrs.output_padding[axis]) - 1) // stride
+    kinds = [(0, longer, few + 1), (longer, stride - longer, few)]
+    return [
+        _Phases(*kind, stride, cropped, (max(before, 0), max(after, 0))) for kind in kinds if all(kind[1:])
+    ]
+
+
+def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+    if not _applies(call):
+        return None
+    rank, groups, weights = call.ty.ndim - 2, int(call.attrs.groups), call.args[1].value.numpy()
+    filters, kinds = weights.shape[1], list(itertools.product(*(_phases(call, axis) for axis in range(rank))))
+    widths = [0, 0, 0, 0, *(width for each in kinds[0] for width in each.padding)]
+    image = editor.emit(relax.op.nn.pad(call.args[0], widths), f"{variable.name}/padded")
+
+    def convolved(kind: tuple[_Phases, ...]) -> relax.Expr:
+        w = weights.reshape(groups, -1, *weights.shape[1:])
+        for axis, phases in enumerate(kind):
+            w = np.take(w, phases.of_filter(), 3 + 2 * axis)
+        w = w.transpose(0, *range(3, w.ndim, 2), 2, 1, *range(4, w.ndim, 2))
+        w = relax.const(tvm.runtime.tensor(np.ascontiguousarray(w.reshape(-1, *w.shape[-rank - 1 :]))))
+        convolve = getattr(relax.op.nn, f"conv{rank}d")
+        result = convolve(image, w, groups=groups, out_dtype=dtype_of(call))
+        return editor.emit(result, f"{variable.name}/phases")
+
+    def interleave(shape: Any, *parts: te.Tensor) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            value = tirx.const(0, dtype_of(call))
+            for kind, part in zip(kinds, parts, strict=True):
+                phase, inside = i[1] // filters if groups > 1 else 0, []
+                for each, at in zip(kind, i[2:], strict=True):
+                    phase = phase * each.count + (remainder := each.remainder(at))
+                    inside += [remainder >= 0] * (each.first > 0)
+                    inside += [remainder < each.count] * (each.first + each.count < each.stride)
+                channel = phase * filters + (i[1] % filters if groups > 1 else i[1])
+                read = part(i[0], channel, *(each.position(at) for each, at in zip(kind, i[2:], strict=True)))
+                value = tirx.if_then_else(tirx.all(*inside), read, value) if inside else read
+            return value
+
+        return te.compute(shape, element, "interleave")
+
+    attributes = {CHANNEL_AXIS: 1} if groups == 1 else {}
+    return editor.builder.call_te(
+        interleave, call.ty.shape, *map(convolved, kinds), primfunc_attrs=attributes
+    )
