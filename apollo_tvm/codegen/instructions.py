@@ -142,6 +142,8 @@ def rounded(product: Expr) -> Expr:
 
 def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
     dtype, width = split_type(vector)
+    if op == "or" and width > 1:
+        return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", vector)
     if op in ("max", "min") and is_float(dtype):
         quick = across_lanes("clamp_low" if op == "max" else "clamp_high", vector, name)
         bits = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", _is_nan(vector))

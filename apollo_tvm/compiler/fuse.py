@@ -10,6 +10,7 @@ from tvm import relax
 
 from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
+from apollo_tvm.compiler.lines import LinesTable, walks_lines
 from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.errors import FIX_SHAPES, ModelError
@@ -71,6 +72,7 @@ class _Driver:
         self.kernels: list[Kernel] = []
         self.shapeless: list[str] = []
         self._scatters = ScatterTable(target, self.table.functions)
+        self._lines = LinesTable(target, self.table.functions)
         self._module, self._target, self._cost, self._backend = module, target, cost, backend
         self._layers, self._chooser = layers, chooser
         self._tiler, self._tensors = Tiler(target, cost), Tensors()
@@ -97,8 +99,9 @@ class _Driver:
         return [type(block)(bindings)]
 
     def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
-        if is_scatter(binding.value):
-            binding, kernel = self._scatters.call(binding, self._tensors)
+        if is_scatter(binding.value) or walks_lines(binding.value):
+            table = self._scatters if is_scatter(binding.value) else self._lines
+            binding, kernel = table.call(binding, self._tensors)
             self.kernels.append(kernel)
         elif (
             isinstance(binding.value, relax.Call)

@@ -10,6 +10,7 @@ from tvm import relax
 import relay_passes as partition
 from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
+from apollo_tvm.compiler.lines import ClaimLines
 from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Chooser, Site
@@ -38,6 +39,7 @@ def fusion_passes(target: Target, options: Options, observe: Callable[[Site], No
         ConvolvePhases(),
         *target.graph_passes(),
         relax.backend.DispatchSampling(),
+        ClaimLines(target),
         relax.backend.DispatchSortScan(),
         ClaimScatters(),
         LegalizeOrRefuse(),

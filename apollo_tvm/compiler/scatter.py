@@ -9,7 +9,7 @@ from tvm import relax, tirx
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.plan.describe import describe_scatter
 from apollo_tvm.runtime.plan import Kernel, Launch
-from apollo_tvm.schedule.function import write_scatter
+from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import KERNEL, Target
 from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.index import Size, product
@@ -83,7 +83,9 @@ class ScatterTable:
         sizes = find([scatter.count, *scatter.limits, scatter.columns], Size)
         if scatter not in self._names:
             name = self._names[scatter] = f"scatter_add_{len(self._functions)}"
-            function = write_scatter(schedule, self._target.writer, sizes)
+            function = write_kernel(
+                schedule.write, self._target.writer, sizes, [*scatter.inputs, scatter.result]
+            )
             self._functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
         name, operands = self._names[scatter], list(binding.value.args[1].fields)[-len(scatter.inputs) :]
         call = relax.call_dps_packed(name, [*(size.variable for size in sizes), *operands], binding.var.ty)

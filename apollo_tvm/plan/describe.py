@@ -12,6 +12,7 @@ from tvm import relax
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.traffic import bytes_moved
 from apollo_tvm.mdh.canonical import Form, form_of
+from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SMALLEST, SUM, Lines
 from apollo_tvm.mdh.notation import notation
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group
@@ -24,6 +25,13 @@ from relay_passes.refusal import Refusal
 
 _SPLIT = Refusal("split", "partial results of a long reduction are combined in a second step")
 _SCATTER = Refusal("scatter", "a scatter-add finds its rows at run time, so it reads stored operands")
+_WALK = Refusal("lines", "a line is walked in order, so it is read from a stored operand")
+_LINES = {
+    LARGEST: ("topk", "the {} largest"),
+    SMALLEST: ("topk", "the {} smallest"),
+    SUM: ("cumsum", "the running sum"),
+    PRODUCT: ("cumprod", "the running product"),
+}
 
 
 def describe_launch(
@@ -115,6 +123,26 @@ def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, label
         bytes_moved=moved,
         bytes_written=scatter.result.byte_count,
         estimated_seconds=moved / schedule.bytes_per_second,
+    )
+
+
+def describe_lines(name: str, launch: Launch, lines: Lines, source: str, result: str) -> Kernel:
+    op, what = _LINES[lines.op]
+    stage = StageReport(
+        form="lines",
+        space=f"i1 < {lines.outer}, i2 < {lines.inner}",
+        mdh=f"{result}[i1, :, i2] = {what.format(lines.count)} of {source}[i1, :{lines.length}, i2]",
+        tile="whole lines",
+    )
+    return Kernel(
+        name=name,
+        launch=launch,
+        operators=(Operator(result, op, (source,)),),
+        stages=(stage,),
+        boundaries=(Boundary(source, _WALK.code, _WALK.detail),),
+        outputs=(result,),
+        bytes_moved=sum(buffer.byte_count for buffer in (lines.source, *lines.results)),
+        bytes_written=sum(buffer.byte_count for buffer in lines.results),
     )
 
 

@@ -93,12 +93,14 @@ def write_function(
     return Scheduled(function.with_attr("tirx.noalias", True), sizes, inputs, group.outputs, packings)
 
 
-def write_scatter(schedule: ScatterSchedule, new_writer: NewWriter, sizes: list[Size]) -> tirx.PrimFunc:
+def write_kernel(
+    write: Callable[[Writer], None], new_writer: NewWriter, sizes: Sequence[Size], buffers: Sequence[Buffer]
+) -> tirx.PrimFunc:
+    """For a kernel that is no MDH."""
     variables = {size: tirx.Var(f"size{n}", "int64") for n, size in enumerate(sizes)}
     writer = new_writer(variables)
-    buffers = [*schedule.scatter.inputs, schedule.scatter.result]
     for buffer in buffers:
         writer.storage[buffer] = Storage(writer.declare(buffer, [writer.extent(buffer.size)]))
-    schedule.write(writer)
+    write(writer)
     parameters = [*variables.values(), *(writer.storage[buffer].buffer for buffer in buffers)]
     return tirx.PrimFunc(parameters, writer.finish()).with_attr("tirx.noalias", True)

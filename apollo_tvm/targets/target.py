@@ -17,6 +17,7 @@ from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Record
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.options import Options
 from apollo_tvm.plan.hardware import Hardware
@@ -48,6 +49,8 @@ class Target(Hardware, ABC):
     """Whether a kernel is one object file, which can be cached."""
     is_synchronous: ClassVar[bool]
     """Whether a kernel has ended when its launch returns, so that the host's clock can time it."""
+    walks_lines: ClassVar[bool] = False
+    """Whether it has `write_lines`."""
 
     def __init__(self, spec: tvm.target.Target, hardware: Any) -> None:
         self.spec, self.hardware = spec, hardware
@@ -105,6 +108,9 @@ class Target(Hardware, ABC):
 
     @abstractmethod
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule: ...
+
+    def write_lines(self, writer: Writer, lines: Lines) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def writer(self, variables: dict[Size, tirx.Var]) -> Writer: ...

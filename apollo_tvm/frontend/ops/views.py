@@ -10,12 +10,12 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.sizes.lengths import Length, require, shape_expr, shape_of, size_expr
-from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least
+from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.limits import MAX_ELEMENTS
 
 _NO_BOUND = (2**31 - 1, 1 - 2**31, -(2**31))  # how some exporters write an open end
-SHORT_SCAN = 512  # up to here a masked sum for each element beats a launch of TVM's own scan
+SHORT_SCAN, FEW_TERMS = 512, 1 << 22  # up to both, a masked sum for each element beats a launch of a scan
 
 
 def from_the_end(index: Any, extent: Any) -> Any:
@@ -208,7 +208,7 @@ def folded_in(at: Any, length: Any, mode: str, once: bool) -> Any:
 
 def running_sum(builder: relax.BlockBuilder, x: Expr, axis: int) -> Expr:
     length = shape_of(x)[axis].value
-    if length is None or length > SHORT_SCAN:
+    if length is None or length > SHORT_SCAN or length * (product(shape_of(x)).value or 0) > FEW_TERMS:
         return R.cumsum(x, axis, dtype_of(x))
 
     def cumsum(data: te.Tensor) -> te.Tensor:

@@ -13,6 +13,7 @@ from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Record
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.options import Options
@@ -27,6 +28,7 @@ from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
 from apollo_tvm.targets.cpu.hardware import Cpu, describe
 from apollo_tvm.targets.cpu.schedule import parameters
 from apollo_tvm.targets.cpu.schedule.body import schedule_for_cpu
+from apollo_tvm.targets.cpu.schedule.lines import write_lines
 from apollo_tvm.targets.cpu.schedule.scatter import CpuScatter
 from apollo_tvm.targets.cpu.weights import lift_weights
 from apollo_tvm.targets.target import Passes, Target
@@ -42,6 +44,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 class CpuTarget(Target):
     name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
+    walks_lines = True
     hardware: Cpu
 
     @classmethod
@@ -116,6 +119,9 @@ class CpuTarget(Target):
 
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CpuScatter(scatter, self.hardware)
+
+    def write_lines(self, writer: Writer, lines: Lines) -> None:
+        write_lines(writer, lines, self.hardware)
 
     def writer(self, variables: dict[Size, tirx.Var]) -> Writer:
         return VectorWriter(variables, self.hardware.avx512)

@@ -16,6 +16,7 @@ from relay_passes.expr.term import find, substitute
 
 MOST_ROWS = 12
 WIDEST_BLOCK = 512  # columns
+DEEP = 256  # from here on a panel of weights is best used up alone, if the left operand stays cached
 WIDEST_PITCH = 256  # elements between the rows of a right operand that is read in place
 REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a caller's array is misaligned
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
@@ -56,7 +57,11 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking
     height, vectors, efficiency = register_tile(rows, columns, lanes, cpu)
     depth, width = _pass_depth(m), vectors * lanes
     panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(m.left.dtype)
-    most = cpu.parameters.panels or max(min(cpu.l2_bytes // 4 // panel_bytes, WIDEST_BLOCK // width), 1)
+    most = max(min(cpu.l2_bytes // 4 // panel_bytes, WIDEST_BLOCK // width), 1)
+    left_bytes = rows * m.depth.extent.hint * bytes_of(m.left.dtype)
+    if is_weight(m.right) and m.depth.extent.hint >= DEEP and left_bytes <= cpu.l2_bytes // 2:
+        most = 1
+    most = cpu.parameters.panels or most
     whole = max(columns // width, 1)
     pitch = _pitch(m.right, m.depth, m.column)
     near = pitch is not None and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)

@@ -19,9 +19,10 @@ from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import Blocking, along_left, blocking_of
 from apollo_tvm.targets.cpu.schedule.contraction import Contractor
 from apollo_tvm.targets.cpu.schedule.decays import with_decays
-from apollo_tvm.targets.cpu.schedule.pointwise import pointwise, window
+from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.reduce import reduce
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
+from apollo_tvm.targets.cpu.schedule.window import window
 from relay_passes.expr.index import product
 
 BRIEF_ITERATIONS = 1 << 14
@@ -52,10 +53,10 @@ class CpuSchedule:
 def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
     """A form is that of the whole stage: one channel of a depthwise filter would pass for a contraction."""
     schedules: list[CpuSchedule] = []
-    stages = tile_layout(group)
-    shares, marked = share_streams(stages, cpu), with_decays([stage.mdh for stage in stages])
-    for whole, stage, mdh, streams in zip(group.stages, stages, marked, shares, strict=True):
-        stage, form, blocking, packing = replace(stage, mdh=mdh), form_of(whole.mdh), None, None
+    stages, forms = tile_layout(group), [form_of(stage.mdh) for stage in group.stages]
+    shares, marked = share_streams(stages, forms, cpu), with_decays([stage.mdh for stage in stages])
+    for stage, form, mdh, streams in zip(stages, forms, marked, shares, strict=True):
+        stage, blocking, packing = replace(stage, mdh=mdh), None, None
         if form is Form.CONTRACTION and (roles := find_contraction(mdh)):
             blocking, name = blocking_of(stage, roles, cpu), f"packed{len(schedules)}"
             if is_weight(roles.right) and (packed := pack_weight(along_left(roles), blocking.width, name)):

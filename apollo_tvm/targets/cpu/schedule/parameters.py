@@ -24,7 +24,7 @@ def parameter_choices(group: TileGroup, cpu: Cpu) -> list[Parameters]:
     vectors = ((0, 2, 3, 4, 6) if cpu.registers > 16 else (0, 2, 3)) if multiplies else (0,)
     unrolls = (0, 1, 2, 8) if sweeps and not multiplies else (0,)
     prefetches = (True, False) if multiplies or len(group.stages) > 1 else (True,)
-    panels = (0, 1) if multiplies else (0,)
+    panels = (0, 1, 4) if multiplies else (0,)
     return list(itertools.starmap(Parameters, itertools.product(vectors, unrolls, prefetches, panels)))
 
 

@@ -1,4 +1,4 @@
-"""Element-wise, broadcast, transpose and window tiles: every output from a few inputs."""
+"""Element-wise, broadcast and transpose tiles: every output from a few inputs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import replace
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.canonical import transposed_loads
 from apollo_tvm.mdh.form import Mdh, Store, store
-from apollo_tvm.mdh.window import unrolled
 from apollo_tvm.schedule.tile_loop import nest
 from apollo_tvm.targets.cpu.codegen.lanes import Permute, Woven
 from apollo_tvm.targets.cpu.codegen.vector_writer import Prefetch
@@ -18,7 +17,6 @@ from apollo_tvm.targets.cpu.schedule.loops import (
     Point,
     blocks,
     emit,
-    fold_values,
     unroll_for,
     vector_at,
     vectors,
@@ -37,7 +35,6 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import find, substitute
 
-ROWS_TOGETHER = 4
 SHORTEST_ROW = 4  # up to here, vectors run along the axis before
 
 
@@ -54,27 +51,6 @@ def pointwise(writer: Writer, mdh: Mdh, cpu: Cpu, grain: int = 1) -> None:
         with nest(writer, mdh.kept[:-1]) as point:
             for piece in _pieces(mdh, grain):
                 _row(writer, piece, point, cpu)
-
-
-def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
-    """The few reduced points are unrolled, which leaves a pointwise tile.
-
-    Where the windows of neighbouring rows overlap, several rows go together and share their loads.
-    """
-    mdh = without_unit_axes(unrolled(mdh, fold_values))
-    if len(mdh.kept) < 2 or transposed_loads(mdh):
-        pointwise(writer, mdh, cpu, cpu.lanes)
-        return
-    *outer, down, along = mdh.kept
-    below = find(substitute(mdh.stores, {down: down.index + 1}), Load)
-    overlap = any(read in below and down in read.varies_with for read in mdh.loads)
-    with nest(writer, outer) as point:
-        for top, height in blocks(writer, down.extent, ROWS_TOGETHER if overlap else 1):
-            with writer.loop(ONE if height.value else height) as row:
-                rows = [
-                    substitute(mdh.stores, point | {down: top + row + n}) for n in range(height.value or 1)
-                ]
-                pointwise(writer, Mdh((along,), (), tuple(itertools.chain(*rows))), cpu, cpu.lanes)
 
 
 def without_unit_axes(mdh: Mdh) -> Mdh:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from apollo_tvm.mdh.canonical import Form, form_of, memory_order
+from apollo_tvm.mdh.canonical import Form, memory_order
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import TileBuffer, TiledStage, tile_extents
 from apollo_tvm.targets.cpu.codegen.vector_writer import Prefetch
@@ -48,11 +48,10 @@ class Stream:
         return Prefetch(self.buffer, self.start + offset, TRUE, TRUE)
 
 
-def share_streams(stages: Sequence[TiledStage], cpu: Cpu) -> list[list[Stream]]:
+def share_streams(stages: Sequence[TiledStage], forms: Sequence[Form], cpu: Cpu) -> list[list[Stream]]:
     """For each stage, the streams that it fetches: the more it computes, the more it takes."""
     streams = {s.buffer: s for stage in reversed(stages) for s in _streams(stage, cpu)}
     shares: list[list[Stream]] = [[] for _ in stages]
-    forms = [form_of(stage.mdh) for stage in stages]
     if not cpu.parameters.prefetch or sum(buffer.byte_count for buffer in streams) < cpu.l2_bytes * cpu.cores:
         return shares
     if len(stages) == 1 and forms[0] is not Form.CONTRACTION:

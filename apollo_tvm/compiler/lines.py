@@ -1,0 +1,113 @@
+"""Take top-k, and running totals down columns, out of TVM's hands where the target has kernels for them."""
+
+from __future__ import annotations
+
+import tvm
+from tvm import relax, tirx
+
+from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SMALLEST, SUM, Lines
+from apollo_tvm.plan.describe import describe_lines
+from apollo_tvm.runtime.plan import Kernel, Launch
+from apollo_tvm.schedule.function import write_kernel
+from apollo_tvm.targets.target import KERNEL, Target
+from relay_passes.bindings import Editor, op_name, rewrite_bindings
+from relay_passes.expr.index import ONE, Size, product
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import Buffer
+from relay_passes.expr.term import find
+from relay_passes.operations import Tensors, read_signature
+from relay_passes.refusal import Refusal
+
+_PREFIX = "apollo.lines."  # with the operation and the axis, it stands for the kernel until that is written
+_SCANS = {"cumsum": SUM, "cumprod": PRODUCT}
+
+
+def ClaimLines(target: Target) -> tvm.transform.Pass:
+    """Before: `y = topk(x, k, axis)`. After: `y = call_dps_packed("apollo.lines.largest.1", x)`.
+
+    TVM keeps 64-bit keys, which leave no room for a position, and scans along rows, which it does well.
+    """
+
+    def claim(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+        name = op_name(call)
+        if name not in ("topk", *_SCANS) or call.attrs.axis is None or not target.walks_lines:
+            return None
+        x, tensors = call.args[0], Tensors()
+        if (
+            isinstance(read_signature([x], tensors), Refusal)
+            or not tensors.shape(x)
+            or tensors.buffer(x).size.value == 0
+        ):
+            return None
+        axis = int(call.attrs.axis) % x.ty.ndim
+        if name in _SCANS:
+            by_rows = product(tensors.shape(x)[axis + 1 :]) is ONE
+            if by_rows or call.attrs.exclusive or dtype_of(variable) == "bool":
+                return None
+            return relax.call_dps_packed(f"{_PREFIX}{_SCANS[name]}.{axis}", [x], variable.ty)
+        if dtype_of(x) not in ("float32", "int32") or tensors.shape(x)[axis].interval[1] < call.attrs.k:
+            return None
+        shape = list(x.ty.shape.values)
+        if call.attrs.k > 0:
+            shape[axis] = call.attrs.k
+        types = [relax.TensorType(shape, dtype) for dtype in (dtype_of(x), "int64")]
+        op = LARGEST if call.attrs.largest else SMALLEST
+        both = editor.emit(relax.call_dps_packed(f"{_PREFIX}{op}.{axis}", [x], types), variable.name)
+        values, positions = (editor.emit(both[n], f"{variable.name}/{n}") for n in range(2))
+        positions = (
+            positions if str(call.attrs.dtype) == "int64" else relax.op.astype(positions, call.attrs.dtype)
+        )
+        return {"values": values, "indices": positions}.get(
+            str(call.attrs.ret_type), relax.Tuple([values, positions])
+        )
+
+    return tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, claim), 0, "ClaimLines")
+
+
+def walks_lines(value: relax.Expr) -> bool:
+    callee = value.args[0] if op_name(value) == "call_dps_packed" else None
+    return isinstance(callee, relax.ExternFunc) and callee.global_symbol.startswith(_PREFIX)
+
+
+class LinesTable:
+    """Adds a kernel to `functions` for each distinct walk."""
+
+    def __init__(self, target: Target, functions: dict[str, tirx.PrimFunc]) -> None:
+        self._target, self._functions = target, functions
+        self._names: dict[Lines, str] = {}
+
+    def call(self, binding: relax.Binding, tensors: Tensors) -> tuple[relax.Binding, Kernel]:
+        """The call of the kernel that replaces `binding`, and its entry in the plan."""
+        (x,), ty = binding.value.args[1].fields, binding.var.ty
+        types = list(ty.fields) if isinstance(ty, relax.TupleType) else [ty]
+        lines = _read(
+            str(binding.value.args[0].global_symbol),
+            x,
+            [relax.Var("result", each) for each in types],
+            tensors,
+        )
+        sizes = find([lines.outer, lines.length, lines.inner, lines.count], Size)
+        if lines not in self._names:
+            name = self._names[lines] = f"lines_{len(self._functions)}"
+            function = write_kernel(
+                lambda writer: self._target.write_lines(writer, lines),
+                self._target.writer,
+                sizes,
+                [lines.source, *lines.results],
+            )
+            self._functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
+        call = relax.call_dps_packed(self._names[lines], [*(size.variable for size in sizes), x], types)
+        launch = Launch(len(sizes), (lines.source.dtype,), tuple(each.dtype for each in lines.results))
+        labels = tensors.name(tensors.buffer(x)), str(binding.var.name)
+        return relax.VarBinding(binding.var, call), describe_lines(self._names[lines], launch, lines, *labels)
+
+
+def _read(callee: str, x: relax.Expr, results: list[relax.Var], tensors: Tensors) -> Lines:
+    op, number = callee.removeprefix(_PREFIX).split(".")
+    axis, shape = int(number), tensors.shape(x)
+    source, *written = (
+        Buffer(f"tensor{n}", dtype_of(each), product(tensors.shape(each)))
+        for n, each in enumerate([x, *results])
+    )
+    outer, inner = product(shape[:axis]), product(shape[axis + 1 :])
+    return Lines(op, source, tuple(written), outer, shape[axis], inner, tensors.shape(results[0])[axis])
