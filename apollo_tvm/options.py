@@ -23,6 +23,7 @@ class Options:
     tuning_log: LogPaths | None = None
     library: str = "measured"
     on_plan: Callable[[Plan], object] | None = None
+    measure: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in (("layers", (1, 2, 3)), ("library", ("measured", "never", "always"))):

@@ -17,24 +17,24 @@ from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
-from relay_passes.expr.index import Index, as_index
-from relay_passes.expr.scalar import Buffer, combine, constant, fma, load
-
-CHAINS = 12  # of FMAs, enough to fill two ports
+from apollo_tvm.targets.cpu.probes import CHAINS, GAP, multiply
+from relay_passes.expr.index import ONE, Index, as_index
+from relay_passes.expr.scalar import Buffer, combine, constant, load
 
 
 def limit_kernel(bytes_read: int, bytes_written: int, flops: int) -> Callable[[], object]:
     """With `flops`, that many at peak rate; otherwise the bytes, streamed from aligned arrays."""
     target = target_of("cpu")
     cpu = target.hardware
-    sizes = [max(count // 4, CHAINS * cpu.lanes * cpu.cores) for count in (bytes_read, bytes_written)]
+    sizes = [max(count // 4, GAP * cpu.cores) for count in (bytes_read, bytes_written)]
     source, sink = (Buffer(name, "float32", as_index(n)) for name, n in zip("ab", sizes, strict=True))
     writer = VectorWriter({})
     for buffer in (source, sink):
         writer.storage[buffer] = Storage(declare(buffer.name, "float32", [writer.extent(buffer.size)]))
     with writer.loop(cpu.cores, kind=tirx.ForKind.PARALLEL) as core:
         if flops:
-            _multiply(writer, sink, core, flops // cpu.cores, cpu.lanes)
+            steps = as_index(flops // (2 * CHAINS * cpu.lanes * cpu.cores))
+            multiply(writer, None, sink, core, steps, ONE, cpu.lanes)
         else:
             _stream(writer, source, sink, core, cpu)
     function = tirx.PrimFunc([writer.storage[b].buffer for b in (source, sink)], writer.finish())
@@ -42,15 +42,6 @@ def limit_kernel(bytes_read: int, bytes_written: int, flops: int) -> Callable[[]
     arrays = [tvm.runtime.tensor(np.ones(size, np.float32)) for size in sizes]
     use_all_cores()
     return lambda: kernel(*arrays)
-
-
-def _multiply(writer: Writer, sink: Buffer, core: Index, flops: int, lanes: int) -> None:
-    totals = writer.scratch("totals", "float32", CHAINS * lanes)
-    slots = [lane_axis(lanes).index + n * lanes for n in range(CHAINS)]
-    writer.assign([store(totals, at, load(sink, core * totals.size + at)) for at in slots])
-    with writer.loop(flops // (2 * CHAINS * lanes)):
-        writer.assign([store(totals, at, fma(load(totals, at), 0.5, 0.25)) for at in slots])
-    writer.assign([store(sink, core * totals.size + at, load(totals, at)) for at in slots])
 
 
 def _stream(writer: Writer, source: Buffer, sink: Buffer, core: Index, cpu: Cpu) -> None:

@@ -42,7 +42,13 @@ def model_key(source: bytes, target: Target, options: Options) -> str:
     """Whatever else comes to steer the planner belongs in this list."""
     context = str(tvm.transform.PassContext.current())  # TVM's own passes obey the caller's
     return digest(
-        [COMPILER, source, *target.fingerprint(), str(options.layers), repr(options.tuning), context]
+        [
+            COMPILER,
+            source,
+            *target.fingerprint(),
+            repr((options.layers, options.tuning, options.measure)),
+            context,
+        ]
     )
 
 

@@ -31,6 +31,7 @@ def compile(
     cache: options.CacheOption = None,
     no_cache: options.NoCacheOption = False,
     tuning_log: options.TuningLogOption = None,
+    no_measure: options.NoMeasureOption = False,
 ) -> None:
     """Compile a model to one file, for `run` and `apollo_tvm.load`."""
     options.check_destination(output)
@@ -54,6 +55,7 @@ def compile(
             threads=threads,
             cache=folder,
             tuning_log=tuning_log,
+            measure=not no_measure,
         )
         compiled.save(output)
     screen = options.console()

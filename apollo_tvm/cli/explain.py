@@ -50,10 +50,11 @@ def explain(
         Path | None, typer.Option(help="Write a self-contained page with the graph to this file.")
     ] = None,
     tuning_log: options.TuningLogOption = None,
+    no_measure: options.NoMeasureOption = False,
 ) -> None:
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
     options.check_destination(html)
-    settings = Options(layers, atomics, tuning_log=tuning_log)
+    settings = Options(layers, atomics, tuning_log=tuning_log, measure=not no_measure)
     chosen = target_of(spec_of_flags(target.value, arch, atomics=atomics), settings)
     if language.value not in (suitable := ("tir", *chosen.languages)):
         raise InputError(

@@ -53,7 +53,9 @@ CacheOption = Annotated[
     typer.Option(metavar="FOLDER", help="Where compiled code is kept. Default: your cache folder."),
 ]
 NoCacheOption = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
-
+NoMeasureOption = Annotated[
+    bool, typer.Option("--no-measure", help="Time nothing while compiling, so that the code is reproducible.")
+]
 TuningLogOption = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="What `tune` wrote, or a folder of it. Repeatable.")
 ]

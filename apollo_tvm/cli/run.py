@@ -33,6 +33,7 @@ def run(
     cache: options.CacheOption = None,
     no_cache: options.NoCacheOption = False,
     tuning_log: options.TuningLogOption = None,
+    no_measure: options.NoMeasureOption = False,
 ) -> None:
     """Compile or load a model, and run it once."""
     options.check_destination(output)
@@ -68,6 +69,7 @@ def run(
                 threads=threads,
                 cache=folder,
                 tuning_log=tuning_log,
+                measure=not no_measure,
             )
     seconds = time.perf_counter() - start
     screen.print(f"{summary(compiled.plan)}; {'loaded' if saved else 'compiled'} in {seconds:.1f} s")

@@ -17,7 +17,6 @@ from apollo_tvm.build.link import require_linker
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.compiler.entries import compile
-from apollo_tvm.cost.records import read_logs
 from apollo_tvm.errors import InputError
 from apollo_tvm.explain.text import summary
 from apollo_tvm.frontend.sources import to_relax
@@ -56,9 +55,9 @@ def tune(
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
     start = time.monotonic()
     options.check_destination(log)
-    if log.exists():
-        read_logs(log)  # damage is reported before the long work
-    settings, tracker = Options(layers, threads=threads), _tracker(rpc, key)
+    tracker, earlier = _tracker(rpc, key), log if log.exists() else None
+    settings = Options(layers, threads=threads, tuning_log=earlier, measure=tracker is None)
+    _ = settings.tuning  # damage is reported before the long work
     chosen = target_of(spec_of_flags(target.value, arch, cpu), settings)
     if tracker is None:
         chosen.require_here()

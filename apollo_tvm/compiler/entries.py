@@ -33,6 +33,7 @@ def compile(
     threads: int | None = None,
     cache: str | os.PathLike[str] | bool = True,
     tuning_log: LogPaths | None = None,
+    measure: bool = True,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, or a torch module or ExportedProgram.
 
@@ -40,8 +41,9 @@ def compile(
     the model leaves open. Those that stay open are symbolic: one compile serves every size.
     `threads` is how many the model is planned for and runs on. `cache` is a folder, or False.
     `tuning_log` names what `apollo-tvm tune` wrote: a file, a folder of them, or a list.
+    Without `measure`, nothing is timed while compiling, so the same inputs give the same code.
     """
-    options = _with_logs_read(Options(layers, atomics, threads, cache, tuning_log))
+    options = _with_logs_read(Options(layers, atomics, threads, cache, tuning_log, measure=measure))
     chosen, folder, resident = target_of(target, options), open_cache(cache), resident_bytes()
     opened = open_source(source, example_inputs, shapes)
     fingerprint = opened.fingerprint() if folder else None
@@ -72,6 +74,7 @@ def pipeline(
     *,
     atomics: bool = False,
     tuning_log: LogPaths | None = None,
+    measure: bool = True,
 ) -> tvm.transform.Pass:
     """A pass for `tvm.compile(module, target, relax_pipeline=...)`.
 
@@ -79,9 +82,9 @@ def pipeline(
     `layers` is the highest of Apollo's layers that is on: 1 fuses loops, 2 also stitches
     through fast memory, and 3 also packs independent kernels into one launch. `atomics`
     lets CUDA blocks add into one result, in an order that differs from run to run. `tuning_log`
-    names what `apollo-tvm tune` wrote.
+    names what `apollo-tvm tune` wrote. Without `measure`, nothing is timed while compiling.
     """
-    options = _with_logs_read(Options(layers, atomics, tuning_log=tuning_log))
+    options = _with_logs_read(Options(layers, atomics, tuning_log=tuning_log, measure=measure))
     target_of(target or "cpu", options)  # a wrong one is refused now
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

@@ -11,17 +11,15 @@ from tvm import relax
 from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
 from apollo_tvm.compiler.lines import LinesTable, walks_lines
+from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
-from apollo_tvm.cost.model import CostModel
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
-from apollo_tvm.plan.choices import Chooser
 from apollo_tvm.plan.describe import describe_fallback, describe_launch
 from apollo_tvm.plan.packing import pack
 from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.plan.stages import stages_of
 from apollo_tvm.plan.stitching import Group, Stitcher
-from apollo_tvm.plan.tiler import Tiler
 from apollo_tvm.runtime.plan import PLAN, Kernel, Plan
 from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.packing import Packing
@@ -40,13 +38,11 @@ _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
 _BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES)
 
 
-def FuseKernels(
-    target: Target, cost: CostModel, backend: Backend, layers: int, chooser: Chooser
-) -> tvm.transform.Pass:
+def FuseKernels(target: Target, backend: Backend, layers: int, planners: Planners) -> tvm.transform.Pass:
     """Replace micro-graphs by calls of scheduled kernels, and record the plan in the module."""
 
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        driver = _Driver(module, target, cost, backend, layers, chooser)
+        driver = _Driver(module, target, backend, layers, planners)
         fused = relax.transform.DeadCodeElimination()(
             rewrite_blocks(relax.BlockBuilder(module), driver.rewrite)
         )
@@ -60,22 +56,15 @@ def FuseKernels(
 
 class _Driver:
     def __init__(
-        self,
-        module: tvm.IRModule,
-        target: Target,
-        cost: CostModel,
-        backend: Backend,
-        layers: int,
-        chooser: Chooser,
+        self, module: tvm.IRModule, target: Target, backend: Backend, layers: int, planners: Planners
     ) -> None:
         self.table = KernelTable(target)
         self.kernels: list[Kernel] = []
         self.shapeless: list[str] = []
         self._scatters = ScatterTable(target, self.table.functions)
         self._lines = LinesTable(target, self.table.functions)
-        self._module, self._target, self._cost, self._backend = module, target, cost, backend
-        self._layers, self._chooser = layers, chooser
-        self._tiler, self._tensors = Tiler(target, cost), Tensors()
+        self._module, self._target, self._backend = module, target, backend
+        self._layers, self._planners, self._tensors = layers, planners, Tensors()
         self._tensors.sizes |= typical_sizes(module)
         self._packed: dict[Packing, relax.Expr] = {}
         self._partials: dict[Buffer, relax.Var] = {}
@@ -120,14 +109,13 @@ class _Driver:
     ) -> Iterator[relax.Binding]:
         graphs = read_micro_graphs(self._module, bindings, self._tensors)
         live = {self._tensors.buffer(variable) for variable in needed}
-        stitcher = Stitcher(stages_of(graphs, self._target), live, self._tiler)
+        planner = self._planners.of(stages := stages_of(graphs, self._target))
+        stitcher = Stitcher(stages, live, planner.tiler)
         if self._layers >= 2:
             stitcher.stitch()
-        lowered = self._lowered(
-            stitcher, [part for g in stitcher.groups for part in self._chooser.settle(stitcher, g)]
-        )
+        lowered = self._lowered(stitcher, planner.chooser.settle(stitcher))
         pending = (
-            pack(list(lowered), self._target, self._cost)
+            pack(list(lowered), self._target, planner.cost)
             if self._layers >= 3
             else [[group] for group in lowered]
         )
@@ -141,7 +129,7 @@ class _Driver:
                 continue
             self.kernels.append(
                 describe_launch(
-                    call.name, call.launch, branches, stitcher.refusals, self._tensors, self._cost
+                    call.name, call.launch, branches, stitcher.refusals, self._tensors, planner.cost
                 )
             )
             yield from self._bindings(call)

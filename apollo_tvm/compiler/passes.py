@@ -11,9 +11,10 @@ import relay_passes as partition
 from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.lines import ClaimLines
+from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.options import Options
-from apollo_tvm.plan.choices import Chooser, Site
+from apollo_tvm.plan.choices import Site
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
@@ -29,8 +30,7 @@ def fuse(
 
 
 def fusion_passes(target: Target, options: Options, observe: Callable[[Site], None] | None = None) -> Passes:
-    cost = target.cost_model()
-    backend = partition.Backend(recompute_pays=cost.recompute_pays)
+    backend = partition.Backend(recompute_pays=target.prior().recompute_pays)
     return [
         InlineFunctions(),
         partition.Decompose(),
@@ -48,5 +48,5 @@ def fusion_passes(target: Target, options: Options, observe: Callable[[Site], No
         partition.SeparateOutputs(),
         partition.ExtractSubgraphs(backend),
         partition.Aggregate(backend),
-        FuseKernels(target, cost, backend, options.layers, Chooser(target, cost, options.tuning, observe)),
+        FuseKernels(target, backend, options.layers, Planners(target, options, observe)),
     ]

@@ -14,7 +14,7 @@ import numpy as np
 import tvm
 
 from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
-from apollo_tvm.plan.choices import Choice
+from apollo_tvm.plan.choices import Choice, Site
 from apollo_tvm.runtime.native import ffi, memory_of, numpy_type
 from apollo_tvm.runtime.threads import core_count, on_own_pool
 from apollo_tvm.schedule.packing import Packing
@@ -25,6 +25,7 @@ from relay_passes.refusal import Refusal
 
 TURN_SECONDS = 0.002
 COLD_ELEMENTS = 24 << 20  # of float32: more than a last-level cache holds
+CACHED_WEIGHT_BYTES = 16 << 20  # a model with fewer keeps them in the last-level cache
 _LARGE_WEIGHT = 1 << 12  # elements
 _PAGE = 1024  # elements
 
@@ -36,11 +37,16 @@ class Entrant:
     launches: tuple[tuple[Any, KernelCall], ...]
 
 
+def has_cold_weights(sites: Sequence[Site]) -> bool:
+    weights = {b for site in sites for loop in site.default for b in loop.inputs if isinstance(b, Weight)}
+    return sum(buffer.byte_count for buffer in weights) > CACHED_WEIGHT_BYTES
+
+
 class Stopwatch:
     """`cold` says that a model's weights outgrow the caches, so that each call finds them in memory."""
 
     def __init__(self, target: Target, cold: bool) -> None:
-        self._target, self._cold, self._next_weight = target, cold, 0
+        self._target, self.cold, self._next_weight = target, cold, 0
 
     def build(self, choices: Sequence[Choice]) -> list[Entrant | None]:
         """None for one that a lower layer refuses. Python schedules the next while LLVM compiles the last."""
@@ -87,7 +93,7 @@ class Stopwatch:
             return argument.hint
         buffer = argument.buffer if isinstance(argument, Packing) else argument
         size = buffer.size.hint
-        far = self._cold and isinstance(buffer, Weight) and buffer.dtype == "float32"
+        far = self.cold and isinstance(buffer, Weight) and buffer.dtype == "float32"
         if far and _LARGE_WEIGHT <= size <= COLD_ELEMENTS:
             start = self._next_weight if self._next_weight + size <= COLD_ELEMENTS else 0
             self._next_weight = -(-(start + size) // _PAGE) * _PAGE

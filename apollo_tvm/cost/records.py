@@ -8,14 +8,14 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from apollo_tvm.errors import InputError
 
 FORMAT_VERSION = 1
-FEATURE_SET = 1  # logs store features, so a change to them needs a new number
+FEATURE_SET = 2  # logs store features, so a change to them needs a new number
 # `cat` puts a log's first record, or its byte order mark, straight after the end of a killed log.
 _PIECES = re.compile(rb'(?=\xef\xbb\xbf|\{"version":)')
 _CUT_OFF = re.compile(rb'\{"version":.*(?<!\})|(\{("(v|ve|ver|vers|versi|versio|version"?)?)?)+')
@@ -30,6 +30,8 @@ class Record:
     choice: str
     """Its tile loops, each with its tile and parameters."""
     time: float
+    rates: list[float] = field(default_factory=list, kw_only=True)
+    """The machine's, as measured for planning. Planning with the same gives the same kernels."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,20 @@ class Tuning:
     """For each kernel and hardware in some logs, the choice to use; None if there is no verdict yet."""
 
     choices: Mapping[str, Mapping[str, str | None]]
+    rates: Mapping[str, Sequence[float]]
+    """For each hardware, those of its latest record."""
 
 
 def read_tuning(paths: LogPaths | None) -> Tuning | None:
     if paths is None:
         return None
     choices: dict[str, dict[str, str | None]] = {}
+    rates = {}
     for record in sorted(read_logs(paths), key=lambda record: (record.time, record.choice)):
         known = choices.setdefault(record.kernel, {})
         known[record.hardware] = record.choice if isinstance(record, Verdict) else known.get(record.hardware)
-    return Tuning(choices)
+        rates[record.hardware] = record.rates
+    return Tuning(choices, rates)
 
 
 def read_logs(paths: LogPaths) -> list[Record]:
@@ -133,10 +139,13 @@ def _record(data: Any) -> Record:
         raise ValueError(f"this record has format version {data['version']!r}; we read {FORMAT_VERSION}")
     if (kind := _KINDS.get(str(data.get("kind")))) is None:
         raise ValueError(f"unknown kind of record {data.get('kind')!r}")
-    for field in fields(kind):
-        if field.name not in data or not _has_type(data[field.name], str(field.type)):
-            raise ValueError(f"the field {field.name!r} is missing, or is not of type {field.type}")
-    return kind(**{field.name: data[field.name] for field in fields(kind)})
+    data = {"rates": [], **data}
+    for each in fields(kind):
+        if each.name not in data or not _has_type(data[each.name], str(each.type)):
+            raise ValueError(f"the field {each.name!r} is missing, or is not of type {each.type}")
+    if min(data["rates"], default=1) <= 0:
+        raise ValueError("the field 'rates' holds a number that is not positive")
+    return kind(**{each.name: data[each.name] for each in fields(kind)})
 
 
 def _has_type(value: Any, name: str) -> bool:

@@ -1,9 +1,9 @@
-"""Settle each group's tile and parameters: by a tuning log if it knows the kernel, or else by cost."""
+"""Settle each group's tile and parameters: by a tuning log, or else by a race, or else by cost."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Tuning
@@ -14,6 +14,7 @@ from apollo_tvm.plan.stitching import Group, Stitcher
 from apollo_tvm.plan.tiler import Loop
 from apollo_tvm.runtime.plan import HIT
 from apollo_tvm.schedule.layout import Parameters, TileGroup
+from relay_passes.expr.scalar import Buffer
 from relay_passes.refusal import Refusal
 
 Choice = tuple[TileGroup, ...]
@@ -44,6 +45,10 @@ class Site:
     hardware: Hardware
     default: Choice
 
+    @property
+    def outputs(self) -> tuple[Buffer, ...]:
+        return self.stitcher.outputs(self.stages)
+
     def loops(self, stages: Sequence[Stage]) -> list[TileGroup]:
         """Every tile, with every choice of parameters."""
         return self.stitcher.loops(stages, every=True)
@@ -68,6 +73,10 @@ class Site:
         return None if rest else tuple(found)
 
 
+Referee = Callable[[Sequence[Site], Callable[[Site], bool]], Mapping[str, str | None]]
+"""Times some of the sites that are not settled, and names the winning choice for each kernel."""
+
+
 class Chooser:
     """Grouping comes first and never looks at a log, so a log hits whatever else it holds."""
 
@@ -77,24 +86,46 @@ class Chooser:
         cost: CostModel,
         tuning: Tuning | None,
         observe: Callable[[Site], None] | None,
+        referee: Referee | None,
     ) -> None:
-        self._hardware, self._cost, self._tuning, self._observe = hardware, cost, tuning, observe
+        self._hardware, self._cost, self._tuning = hardware, cost, tuning
+        self._observe, self._referee = observe, referee
 
-    def settle(self, stitcher: Stitcher, group: Group) -> list[Group]:
-        if group.stages[0].mdh.iterations == 0:
-            return [group]
-        if self._cost.ranks_parameters and isinstance(loop := stitcher.best(group.stages, every=True), Loop):
-            group.tiling = loop.tiling
-        if not (self._tuning or self._observe):
-            return [group]
+    def settle(self, stitcher: Stitcher) -> list[Group]:
+        groups = stitcher.groups
+        working = [group for group in groups if group.stages[0].mdh.iterations]
+        for group in working if self._cost.ranks_parameters else ():
+            if isinstance(loop := stitcher.best(group.stages, every=True), Loop):
+                group.tiling = loop.tiling
+        if not (self._tuning or self._observe or self._referee):
+            return groups
+        sites = {group: self._site(stitcher, group) for group in working}
+        winners = self._referee(list(sites.values()), self._is_settled) if self._referee else {}
+        return [
+            part
+            for group in groups
+            for part in (
+                self._parts(group, sites[group], winners.get(sites[group].key)) if group in sites else [group]
+            )
+        ]
+
+    def _site(self, stitcher: Stitcher, group: Group) -> Site:
         key = structure_key([stage.mdh for stage in group.stages], group.tiling.outputs)
-        site = Site(key, group.stages, stitcher, self._hardware, (group.tiling,))
+        return Site(key, group.stages, stitcher, self._hardware, (group.tiling,))
+
+    def _is_settled(self, site: Site) -> bool:
+        """A tuner must start from the same default whatever its log already holds."""
+        return not self._observe and self._look_up(site)[0] is not None
+
+    def _parts(self, group: Group, site: Site, winner: str | None) -> list[Group]:
+        if winner and winner != choice_text(site.default):
+            site = replace(site, default=site.find(winner) or site.default)
         if self._observe:
             self._observe(site)
         choice, outcome = self._look_up(site)
-        parts = stitcher.replace(group, choice or site.default, _MEASURED)
+        parts = site.stitcher.replace(group, choice or site.default, _MEASURED)
         for part in parts:
-            part.tuning = outcome
+            part.tuning, part.raced = outcome, winner is not None
         return parts
 
     def _look_up(self, site: Site) -> tuple[Choice | None, str | None]:

@@ -89,7 +89,7 @@ def describe_launch(
         bytes_moved=sum(bytes_moved(branch.tiling) for branch in branches),
         bytes_written=sum(buffer.byte_count for buffer in outputs),
         estimated_seconds=cost.seconds([branch.tiling for branch in branches]),
-        chosen_by="tuning log" if all(branch.tuning == HIT for branch in branches) else cost.name,
+        chosen_by=_decider(branches, cost),
         tuning=tuple(branch.tuning for branch in branches if branch.tuning),
     )
 
@@ -149,6 +149,12 @@ def describe_lines(name: str, launch: Launch, lines: Lines, source: str, result:
 def plain_name(operator: str) -> str:
     """`tir_exp1`, TVM's name for the second function that it made from `exp`, is `exp`."""
     return re.sub(r"^tir_|\d+$", "", operator)
+
+
+def _decider(branches: Sequence[Group], cost: CostModel) -> str:
+    if all(branch.tuning == HIT for branch in branches):
+        return "tuning log"
+    return "timing" if any(branch.raced for branch in branches) else cost.name
 
 
 def _tile(stage: TiledStage) -> str:

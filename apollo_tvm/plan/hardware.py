@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from apollo_tvm.mdh.form import Mdh
@@ -14,6 +14,10 @@ class Hardware(Protocol):
     @property
     def key(self) -> str:
         """What a measurement holds for."""
+
+    @property
+    def rates(self) -> Sequence[float]:
+        """The speeds that the cost model was given."""
 
     @property
     def tile_bytes(self) -> int:

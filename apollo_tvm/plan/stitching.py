@@ -26,6 +26,7 @@ class Group:
     tiling: TileGroup
     tuning: str | None = None
     """`hit`, or why a tuning log did not decide."""
+    raced: bool = False
 
 
 class Stitcher:
@@ -42,6 +43,10 @@ class Stitcher:
         self._group = {stage: Group(stage.number, [stage], loop.tiling) for stage, loop in alone.items()}
         self._seconds = {self._group[stage]: loop.seconds for stage, loop in alone.items()}
         self.refusals: dict[tuple[Buffer, Stage], Refusal] = {}
+
+    @property
+    def stages(self) -> Sequence[Stage]:
+        return self._stages
 
     @property
     def groups(self) -> list[Group]:
@@ -80,10 +85,10 @@ class Stitcher:
         return parts
 
     def loops(self, stages: Sequence[Stage], every: bool = False) -> list[TileGroup]:
-        return self._tiler.loops([stage.mdh for stage in stages], self._outputs(stages), every)
+        return self._tiler.loops([stage.mdh for stage in stages], self.outputs(stages), every)
 
     def best(self, stages: Sequence[Stage], every: bool = False) -> Loop | Refusal:
-        return self._tiler.best([stage.mdh for stage in stages], self._outputs(stages), every)
+        return self._tiler.best([stage.mdh for stage in stages], self.outputs(stages), every)
 
     def _siblings(self, stage: Stage) -> list[Stage]:
         """The latest earlier stages that read this one's largest input."""
@@ -129,7 +134,7 @@ class Stitcher:
         assert isinstance(loop, Loop), "one stage can always be tiled"
         return loop
 
-    def _outputs(self, stages: Sequence[Stage]) -> tuple[Buffer, ...]:
+    def outputs(self, stages: Sequence[Stage]) -> tuple[Buffer, ...]:
         written = (buffer for stage in stages for buffer in stage.mdh.outputs)
         inside = set(stages)
         return tuple(

@@ -77,6 +77,27 @@ class Target(Hardware, ABC):
         """For a caller that takes longer over each launch than TVM's virtual machine."""
         return self
 
+    @property
+    def can_be_timed(self) -> bool:
+        """Whether it is this machine, so that the compiler may run kernels to choose among them."""
+        return False
+
+    @property
+    def threads(self) -> int:
+        """Of the host, for one launch."""
+        return 1
+
+    @property
+    def rates(self) -> Sequence[float]:
+        """What its prior takes the hardware's speeds to be, as far as those can be measured."""
+        return ()
+
+    def measured_rates(self) -> Sequence[float]:
+        return ()
+
+    def with_rates(self, rates: Sequence[float]) -> Target:
+        return self
+
     def run(self, passes: Passes, module: tvm.IRModule) -> tvm.IRModule:
         """Every pass runs, whatever the caller's `opt_level`."""
         with self.spec:

@@ -71,7 +71,7 @@ def library_chooser(options: Options) -> LibraryChooser:
             )
 
         arguments = map_arg(node.args, described)
-        if _multiplications(node.target, arguments) < WORTH_MEASURING:
+        if _multiplications(node.target, arguments) < WORTH_MEASURING or not options.measure:
             return None
         facts = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
         machine = torch.__version__, torch.get_num_threads(), [each.fp32_precision for each in _PRECISIONS]
@@ -109,7 +109,11 @@ def _gain(node: Any, described: Sequence[Any], options: Options, device: Device)
     ]
     tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
     ours = compile_graph(
-        _alone(node, arguments), tensors, replace(options, layers=3), lambda *_: None, visible=0
+        _alone(node, arguments),
+        tensors,
+        replace(options, layers=3, measure=False),
+        lambda *_: None,
+        visible=0,
     )
     library = with_channels_last(node.target) if operator_name(node.target) in CONVOLUTIONS else node.target
     runs: list[Callable[[], Any]] = [lambda: ours(list(tensors)), lambda: library(*arguments, **node.kwargs)]

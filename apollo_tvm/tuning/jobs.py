@@ -66,7 +66,7 @@ class Builder:
         self._tensors: dict[Buffer | Packing, Tensor] = {}
         self._built: dict[tuple[str, ...], Runnable] = {}
         self._lock = threading.Lock()
-        self.results = [self._tensor(buffer) for buffer in site.default[0].outputs]
+        self.results = [self._tensor(buffer) for buffer in site.outputs]
 
     def build(self, choices: Sequence[Choice]) -> list[Runnable | Refusal]:
         """Python schedules the next candidate while LLVM compiles the last."""

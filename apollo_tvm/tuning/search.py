@@ -31,7 +31,7 @@ class Search:
         self._candidates: dict[str, Choice] = {}
         self._ratios: dict[str, list[float]] = {}
         """Each choice's times over the default's; empty for one that failed or is being measured."""
-        self.seconds = self._prior.seconds(site.default)
+        self.seconds = sum(self._prior.seconds([loop]) for loop in site.default)
 
     def __str__(self) -> str:
         stages = [stage.mdh for stage in self.site.stages]
@@ -98,9 +98,8 @@ class Search:
         return [*records, self.verdict(winner.choice, winner.seconds)]
 
     def verdict(self, choice: str, seconds: float) -> Verdict:
-        return Verdict(
-            self.site.key, self.site.hardware.key, choice, time.time(), _round(seconds), _round(self.seconds)
-        )
+        times = time.time(), _round(seconds), _round(self.seconds)
+        return Verdict(self.site.key, self._target.key, choice, *times, rates=list(self._target.rates))
 
     def _all_candidates(self) -> dict[str, Choice]:
         if not self._candidates:
@@ -125,6 +124,7 @@ class Search:
             prior_seconds=[_round(self._prior.seconds([loop])) for loop in choice],
             features=[list(self._target.features(loop)) for loop in choice],
             feature_set=FEATURE_SET,
+            rates=list(self._target.rates),
             failure=outcome if isinstance(outcome, str) else None,
         )
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import tvm
 
 from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.compiler.stopwatch import has_cold_weights
 from apollo_tvm.cost.records import Record, Verdict, append, prepare_for_appending, read_logs
 from apollo_tvm.errors import MeasuringError
 from apollo_tvm.options import Options
@@ -21,9 +22,7 @@ from apollo_tvm.plan.choices import Site
 from apollo_tvm.targets.target import Target
 from apollo_tvm.tuning.search import Search
 from apollo_tvm.tuning.workers import Worker
-from relay_passes.expr.scalar import Weight
 
-CACHED_WEIGHT_BYTES = 16 << 20  # a model with fewer keeps them in the last-level cache
 CONFIRMING_SECONDS = 1.0  # set aside for each kernel that has been tried
 
 
@@ -45,6 +44,8 @@ class Tuner:
     """Every measurement is in the log as soon as it is made, so a later run goes on from there."""
 
     def __init__(self, sites: Sequence[Site], source: str, target: Target, log: Path) -> None:
+        rates = (site.hardware.rates for site in sites)  # a small block is planned with typical ones
+        target = target.with_rates(next((each for each in rates if each != target.rates), target.rates))
         self._target, self._log = target, log
         self._records = read_logs(log) if log.exists() else []
         prepare_for_appending(log)
@@ -54,8 +55,7 @@ class Tuner:
         self.skipped: list[str] = []
         """Kernels whose default could not be measured, each with the reason."""
         self._cost = target.cost_model()
-        weights = {b for site in sites for loop in site.default for b in loop.inputs if isinstance(b, Weight)}
-        cold = sum(buffer.byte_count for buffer in weights) > CACHED_WEIGHT_BYTES
+        cold = has_cold_weights(sites)
         uses, distinct = Counter(site.key for site in sites), {site.key: site for site in sites}
         self._searches = [
             Search(site, uses[key], source, target, Path(self._folder.name), cold)

@@ -13,6 +13,20 @@ from apollo_tvm.schedule.layout import Parameters
 
 KIB = 1024
 
+_HALF_RATE = ("znver1", "bdver2", "bdver3", "bdver4", "gracemont", "sierraforest")  # 256 bits in two steps
+_DOUBLE_PUMPED = ("znver4",)  # 512 bits in two steps
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Of one core while all are at work, per second. `probes.py` measures them."""
+
+    flops: float = 96e9
+    l2_bytes: float = 80e9
+    l3_bytes: float = 40e9
+    memory_bytes: float = 14e9
+    launches: float = 7e5
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -27,12 +41,9 @@ class Cpu:
     name: str = "generic"
     parameters: Parameters = Parameters()
 
-    cycles_per_second: float = 3e9
-    flops_per_cycle: int = 32
-    l2_bytes_per_cycle: float = 32
-    memory_bytes_per_cycle: float = 10
-    """For one core, from the last cache level or beyond."""
-    launch_cycles: float = 5000
+    l3_bytes: int = 16 << 20
+    """Of all cores together."""
+    rates: Rates = Rates()
     call_seconds: float = 0
     """What the caller adds to every launch, if it is slower than TVM's virtual machine."""
     tile_elements: int = 4096
@@ -51,11 +62,14 @@ class Cpu:
 
 
 def describe(target: tvm.target.Target) -> Cpu:
-    """Vector width comes from the target; caches and cores come from this machine."""
+    """Vector width comes from the target, and caches and cores from this machine. Rates are typical."""
     triple = str(target.attrs.get("mtriple", codegen.llvm_get_system_triple()))
     x86 = triple.startswith("x86")
     avx512 = x86 and codegen.target_has_features("avx512f", target)
     lanes = 16 if avx512 else 8 if x86 and codegen.target_has_features("avx", target) else 4
+    has_fma = not x86 or codegen.target_has_features("fma", target)
+    name = str(target.attrs.get("mcpu", "generic"))
+    halvings = (name in _HALF_RATE) + (name in _DOUBLE_PUMPED) + (not has_fma)
     return Cpu(
         lanes=lanes,
         registers=16 if x86 and not avx512 else 32,
@@ -63,8 +77,10 @@ def describe(target: tvm.target.Target) -> Cpu:
         l2_bytes=_cache_bytes(2) or 512 * KIB,
         cores=core_count(),
         avx512=avx512,
-        has_fma=not x86 or codegen.target_has_features("fma", target),
-        name=str(target.attrs.get("mcpu", "generic")),
+        has_fma=has_fma,
+        name=name,
+        l3_bytes=_cache_bytes(3) or Cpu.l3_bytes,
+        rates=Rates(flops=Rates.flops * lanes / 8 / 2**halvings),
     )
 
 

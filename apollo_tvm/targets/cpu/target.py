@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import tvm
 from tvm import tirx
@@ -17,15 +17,17 @@ from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.options import Options
+from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.cost.features import features_of
-from apollo_tvm.targets.cpu.cost.learned import Learned, shipped_correction, shipped_hardware
+from apollo_tvm.targets.cpu.cost.learned import Learned, shipped_correction
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
-from apollo_tvm.targets.cpu.hardware import Cpu, describe
+from apollo_tvm.targets.cpu.hardware import Cpu, Rates, describe
+from apollo_tvm.targets.cpu.probes import measure_rates
 from apollo_tvm.targets.cpu.schedule import parameters
 from apollo_tvm.targets.cpu.schedule.body import schedule_for_cpu
 from apollo_tvm.targets.cpu.schedule.lines import write_lines
@@ -71,6 +73,27 @@ class CpuTarget(Target):
     def with_call_seconds(self, seconds: float) -> CpuTarget:
         return CpuTarget(self.spec, replace(self.hardware, call_seconds=seconds))
 
+    @property
+    def can_be_timed(self) -> bool:
+        is_here = self.hardware.name == codegen.llvm_get_system_cpu() and not _is_foreign(self.spec)
+        return is_here and "mattr" not in self.spec.attrs and self.threads <= core_count()
+
+    @property
+    def threads(self) -> int:
+        return self.hardware.cores
+
+    @property
+    def rates(self) -> Sequence[float]:
+        return astuple(self.hardware.rates)
+
+    def measured_rates(self) -> Sequence[float]:
+        return astuple(measure_rates(self, self.hardware))
+
+    def with_rates(self, rates: Sequence[float]) -> CpuTarget:
+        if len(rates) != len(self.rates):  # of another release
+            return self
+        return CpuTarget(self.spec, replace(self.hardware, rates=Rates(*rates)))
+
     def graph_passes(self) -> Passes:
         return [Winograd()]
 
@@ -99,8 +122,7 @@ class CpuTarget(Target):
         return Roofline(self.hardware)
 
     def cost_model(self) -> CostModel:
-        """The learned one, on hardware that it has data for."""
-        return Learned(self.hardware) if self.key in shipped_hardware() else self.prior()
+        return Learned(self.hardware)
 
     def features(self, group: TileGroup) -> Sequence[float]:
         return features_of(group, self.hardware)
@@ -108,10 +130,7 @@ class CpuTarget(Target):
     def cost_model_after(self, records: Iterable[Record]) -> CostModel:
         from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel  # xgboost is slow to import
 
-        before = self.cost_model()
-        start = shipped_correction() if isinstance(before, Learned) else None
-        correction = fit(samples_by_kernel(records).values(), start, for_these=True)
-        return Learned(self.hardware, correction) if correction else before
+        return Learned(self.hardware, fit(samples_by_kernel(records).values(), shipped_correction()))
 
     def schedule(self, group: TileGroup) -> Scheduled:
         cpu = replace(self.hardware, parameters=group.parameters)

@@ -27,7 +27,7 @@ CPU_FEATURES = {"haswell": "avx2", "x86-64-v2": "sse4.2"}
 TINY_CPU: dict[str, Any] = {
     "l1_bytes": 2 << 10,
     "l2_bytes": 64 << 10,
-    "launch_cycles": 100,
+    "rates": cpu.Rates(launches=3e7),
     "tile_elements": 100,
 }
 TINY_GPU: dict[str, Any] = {"multiprocessors": 3, "shared_bytes": 48 << 10}

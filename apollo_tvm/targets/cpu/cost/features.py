@@ -1,39 +1,48 @@
-"""What the learned model sees of a tile loop. All is read from its MDHs, parameters and target."""
+"""What the learned model sees of a tile loop. All is read from its MDHs, parameters and target.
+
+Times are shares of the roofline's, and sizes are in units of a cache, so that one model serves every CPU.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import lru_cache
 
-from apollo_tvm.cost.traffic import bytes_moved
 from apollo_tvm.mdh.contraction import is_weight
-from apollo_tvm.schedule.layout import Parameters, TileGroup, tile_extents
-from apollo_tvm.targets.cpu.cost.tile_cost import compute_cycles, far_run_bytes, stage_profile, tile_cost
+from apollo_tvm.schedule.layout import TileGroup, tile_extents
+from apollo_tvm.targets.cpu.cost.instructions import slots_of, stage_profile
+from apollo_tvm.targets.cpu.cost.tile_cost import slot_seconds, tile_cost, with_blocking
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
-from relay_passes.expr.scalar import Load, work
+from relay_passes.expr.scalar import work
 
 
 @dataclass(frozen=True)
 class _Loop:
-    """Counts and sizes are base-2 logarithms; sizes are in units of a cache."""
+    """Counts and sizes are base-2 logarithms."""
 
+    multiplying: float
+    packing: float
+    sweeping: float
+    entering: float
+    l2: float
+    l3: float
+    memory: float
     stages: float
     tiles_per_core: float
-    balance: float
-    tile_cycles: float
-    cache_share: float
-    memory_share: float
-    multiplying_share: float
-    reducing_share: float
+    covered: float
+    """The share of the tiles' points that lie inside the stage."""
+    slots: float
     held_in_l1: float
     held_in_l2: float
-    streamed: float
+    live: float
+    read: float
+    written: float
     weights: float
-    moved: float
-    shortest_run: float
+    tensors_in_l2: float
+    shortest_read: float
+    shortest_write: float
     unroll: float
     prefetch: float
 
@@ -42,102 +51,91 @@ class _Loop:
 class _Stage:
     """Of the stage that computes longest. One that is no contraction has rows and columns too."""
 
+    share: float
     rows: float
-    columns: float
+    vectors: float
     depth: float
     work: float
-    register_rows: float = 0
-    register_vectors: float = 0
     efficiency: float = 0
-    left_is_packed: float = 0
+    registers: float = 0
+    """The share that holds results."""
+    loads_per_product: float = 0
+    panels: float = 0
+    block_in_l2: float = 0
+    left_in_l2: float = 0
+    left_run: float = 0
+    packs_right: float = 0
     right_is_weight: float = 0
     depth_alignment: float = 0
     """Rows that lie a large power of two apart compete for the same sets of a cache."""
 
 
-_OF_THE_SCHEDULE = (
-    "unroll prefetch work register_rows register_vectors efficiency left_is_packed right_is_weight "
-    "depth depth_alignment"
-).split()
-OF_THE_TILE = [field.name not in _OF_THE_SCHEDULE for field in (*fields(_Loop), *fields(_Stage))]
+NAMES = [field.name for field in (*fields(_Loop), *fields(_Stage))]
 
 
 @lru_cache(maxsize=4096)
 def features_of(group: TileGroup, cpu: Cpu) -> tuple[float, ...]:
-    cost, tiles = tile_cost(group, cpu), max(group.tiles.hint, 1)
-    tuned = replace(cpu, parameters=Parameters(group.parameters.vectors))
-    cycles = [compute_cycles(stage, tuned) for stage in group.stages]
-    multiplies = [stage_profile(stage.mdh)[0] is not None for stage in group.stages]
-    reduces = [bool(s.mdh.reduced) and not m for s, m in zip(group.stages, multiplies, strict=True)]
-    held = cost.streamed_bytes + cost.live_bytes
-    moved, shortest_run = _traffic(replace(group, parameters=Parameters()))
-    loop = _Loop(
+    cost, tuned = tile_cost(group, cpu), with_blocking(group, cpu)
+    seconds, size = cost.seconds, cost.footprint
+    terms = (cost.multiplying, cost.packing, cost.sweeping, cost.entering, cost.l2, cost.l3, cost.memory)
+    tensors = sum(buffer.byte_count for buffer in (*group.inputs, *group.outputs))
+    loop = _Loop(  # type: ignore[misc]
+        *(term / seconds for term in terms),
         stages=len(group.stages),
-        tiles_per_core=_log(tiles / cpu.cores),
-        balance=_covered(group) * tiles / (math.ceil(tiles / cpu.cores) * cpu.cores),
-        tile_cycles=_log(cost.cycles),
-        cache_share=cost.cache_cycles / cost.cycles,
-        memory_share=cost.memory_cycles / cost.cycles,
-        multiplying_share=sum(n * each for n, each in zip(cycles, multiplies, strict=True)) / cost.cycles,
-        reducing_share=sum(n * each for n, each in zip(cycles, reduces, strict=True)) / cost.cycles,
-        held_in_l1=_log(held / cpu.l1_bytes),
-        held_in_l2=_log((held + cost.weight_bytes) / cpu.l2_bytes),
-        streamed=_log(cost.streamed_bytes / cpu.l2_bytes),
-        weights=_log(cost.weight_bytes / cpu.l2_bytes),
-        moved=_log(moved / cpu.l2_bytes),
-        shortest_run=_log(shortest_run),
+        tiles_per_core=_log(group.tiles.hint / cpu.cores),
+        covered=math.prod(c.axis.extent.hint / max(c.count.hint * c.length, 1) for c in group.stages[0].cuts),
+        slots=_log(seconds / slot_seconds(cpu)),
+        held_in_l1=_log(size.held / cpu.l1_bytes),
+        held_in_l2=_log(size.held / cpu.l2_bytes),
+        live=_log(size.live / cpu.l2_bytes),
+        read=_log(size.read / cpu.l2_bytes),
+        written=_log(size.written / cpu.l2_bytes),
+        weights=_log(size.weights / cpu.l2_bytes),
+        tensors_in_l2=_log(tensors / cpu.l2_bytes / cpu.cores),
+        shortest_read=_log(size.shortest_read),
+        shortest_write=_log(size.shortest_write),
         unroll=group.parameters.unroll,
         prefetch=group.parameters.prefetch,
     )
-    longest = _stage(group, cycles.index(max(cycles)), tuned)
-    return tuple(round(float(value), 2) for value in (*astuple(loop), *astuple(longest)))
+    return tuple(
+        round(float(value), 2) for each in (loop, _longest(group, tuned)) for value in vars(each).values()
+    )
 
 
-def shares_of(features: Sequence[float]) -> list[float]:
-    """How the prior's cycles divide among the caches, memory, matmuls, reductions and all else."""
-    loop = _Loop(*features[: len(fields(_Loop))])
-    named = [loop.cache_share, loop.memory_share, loop.multiplying_share, loop.reducing_share]
-    return [*named, max(1 - sum(named), 0)]
-
-
-def _stage(group: TileGroup, number: int, cpu: Cpu) -> _Stage:
-    stage = group.stages[number]
-    extents, (roles, along, _) = tile_extents(stage), stage_profile(stage.mdh)
+def _longest(group: TileGroup, cpu: Cpu) -> _Stage:
+    slots = [slots_of(stage, cpu).total for stage in group.stages]
+    stage, share = group.stages[slots.index(max(slots))], max(slots) / sum(slots)
+    extents, (roles, along) = tile_extents(stage), stage_profile(stage.mdh)
     depth = math.prod(extents[axis] for axis in stage.mdh.reduced)
     effort = _log(work([store.value for store in stage.mdh.stores]))
     if roles is None:
         columns = max(extents[along], 1) if along else 1
-        return _Stage(_log(math.prod(extents.values()) / columns), _log(columns), _log(depth), effort)
+        return _Stage(
+            share, _log(math.prod(extents.values()) / columns), _log(columns / cpu.lanes), _log(depth), effort
+        )
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
-    tile = blocking_of(stage, roles, cpu)
-    efficiency = tile.efficiency
+    blocking = blocking_of(stage, roles, cpu)
+    height = min(blocking.rows, max(rows, 1))
+    element = 4 * cpu.lanes // blocking.lanes
     return _Stage(
-        _log(rows),
-        _log(columns),
+        share,
+        _log(rows / blocking.rows),
+        _log(columns / blocking.lanes),
         _log(depth),
         effort,
-        tile.rows,
-        tile.vectors,
-        efficiency,
-        not isinstance(roles.left, Load),
-        is_weight(roles.right),
-        _log(depth & -depth),
+        efficiency=blocking.efficiency,
+        registers=height * blocking.vectors / cpu.registers,
+        loads_per_product=1 / height + 1 / blocking.vectors,
+        panels=_log(blocking.panels),
+        block_in_l2=_log(
+            blocking.panels * blocking.width * min(depth, blocking.depth) * element / cpu.l2_bytes
+        ),
+        left_in_l2=_log(rows * depth * element / cpu.l2_bytes),
+        left_run=-1 if blocking.left_run is None else _log(blocking.left_run or 1024),
+        packs_right=blocking.packs_right,
+        right_is_weight=is_weight(roles.right),
+        depth_alignment=_log(depth & -depth),
     )
-
-
-@lru_cache(maxsize=4096)
-def _traffic(group: TileGroup) -> tuple[int, int]:
-    far = [
-        (a, s) for s in group.stages for a in s.mdh.accesses if a.buffer in (*group.inputs, *group.outputs)
-    ]
-    largest = max(access.buffer.byte_count for access, _ in far)
-    return bytes_moved(group), min(far_run_bytes(a, s) for a, s in far if 8 * a.buffer.byte_count >= largest)
-
-
-def _covered(group: TileGroup) -> float:
-    """The share of the tiles' points that lie inside the stage."""
-    cuts = group.stages[0].cuts
-    return math.prod(cut.axis.extent.hint / max(cut.count.hint * cut.length, 1) for cut in cuts)
 
 
 def _log(value: float) -> float:

@@ -1,63 +1,55 @@
-"""The roofline, corrected by what xgboost has learned from measurements."""
+"""The roofline, corrected by what xgboost has learned from measurements on several CPUs."""
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from apollo_tvm.cost.model import SHORTLIST
-from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.layout import Parameters, TileGroup
-from apollo_tvm.targets.cpu.cost.features import features_of, shares_of
+from apollo_tvm.targets.cpu.cost.features import NAMES, features_of
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
-from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.parameters import tilings_alone
-from relay_passes.expr.index import Axis, as_index
-from relay_passes.expr.scalar import Buffer, load
 
 if TYPE_CHECKING:
     import xgboost
 
-T = TypeVar("T")
 SHIPPED = Path(__file__).with_name("model.json")
-NEAR = 1.15  # the correction is not trusted to overturn more of the prior than this
+NEAR = 1.3  # the trees are not trusted to overturn more of the roofline than this
+TIE = 1.01  # nor to order what lies closer than this
 SHORT_LOOP = 1 << 14  # iterations, which take about as long as a launch
-CLEAR_GAIN = 0.01  # below this the prior's order stands, so that noise in the data moves nothing
+_DOUBTED = [NAMES.index(name) for name in ("packing", "sweeping", "entering", "l2", "l3", "memory")]
+_REMEMBERED = 1 << 15
 
 
 class Correction:
-    """A positive rate for each of the prior's terms, so that more work never looks faster; then the trees."""
+    """The trees give the logarithm of a factor for the roofline's time."""
 
     def __init__(self, booster: xgboost.Booster) -> None:
         self.booster = booster
-        self.rates = np.array(json.loads(str(booster.attr("rates"))))
         booster.set_param({"nthread": 1})  # its threads would spin beside the kernels' own
-        self.factor = lru_cache(1 << 14)(self._factor)
+        self._known: dict[tuple[float, ...], float] = {}
 
-    def _factor(self, features: tuple[float, ...]) -> float:
-        (trees,) = self.booster.inplace_predict(np.array([features], np.float32), validate_features=False)
-        return float(self.rates @ shares_of(features)) * math.exp(trees)
+    def factors(self, rows: Sequence[tuple[float, ...]]) -> list[float]:
+        """One call of xgboost takes as long for a hundred rows as for one."""
+        known = self._known = self._known if len(self._known) < _REMEMBERED else {}
+        if new := [row for row in dict.fromkeys(rows) if row not in known]:
+            trees = self.booster.inplace_predict(np.array(new, np.float32), validate_features=False)
+            known |= zip(new, np.exp(trees).tolist(), strict=True)
+        return [known[row] for row in rows]
 
 
-def first_choice(
-    loops: Sequence[T],
-    plain: Sequence[T],
-    tile: Callable[[T], object],
-    prior: Callable[[T], float],
-    corrected: Callable[[T], float],
-) -> T:
-    """Among the prior's best tiles, and only for a clear gain. `plain` have no parameters, best first."""
-    limit = NEAR * prior(plain[0])
-    tiles = [tile(loop) for loop in plain[:SHORTLIST] if prior(loop) <= limit]
-    best = min((loop for loop in loops if tile(loop) in tiles), key=corrected)
-    return best if corrected(best) <= corrected(plain[0]) * (1 - CLEAR_GAIN) else plain[0]
+def safest(seconds: Sequence[float], features: Sequence[Sequence[float]]) -> int:
+    """Among the near ties for the first place, the one that loses least if any one rate is half as high."""
+    times = np.array(seconds)
+    (ties,) = np.nonzero(times <= TIE * times.min())
+    shares = np.array([features[n] for n in ties])[:, _DOUBTED]
+    cases = times[ties, None] * (1 + np.pad(shares, ((0, 0), (1, 0))))
+    return int(ties[np.argmin((cases / cases.min(0)).max(1))])
 
 
 @dataclass(frozen=True)
@@ -69,29 +61,28 @@ class Learned(Roofline):
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         roofline = Roofline(self.cpu)
-        prior = {group: roofline.seconds([group]) for group in groups if group.parameters == Parameters()}
-        plain = sorted(prior, key=prior.__getitem__)
-        return first_choice(
-            groups, plain, lambda g: g.stages, prior.__getitem__, cache(lambda g: self.seconds([g]))
-        )
+        prior = {
+            group.stages: roofline.seconds([group]) for group in groups if group.parameters == Parameters()
+        }
+        tiles = sorted(prior, key=prior.__getitem__)[:SHORTLIST]
+        if not self._corrects(groups[0]):
+            return TileGroup(tiles[0], groups[0].outputs)
+        near = {tile for tile in tiles if prior[tile] <= NEAR * prior[tiles[0]]}
+        shortlist = [group for group in groups if group.stages in near]
+        features = [features_of(group, self.cpu) for group in shortlist]
+        self._trees.factors(features)
+        return shortlist[safest([self.seconds([group]) for group in shortlist], features)]
 
-    def tile_cycles(self, group: TileGroup) -> float:
-        return super().tile_cycles(group) * self._factor(group)
+    def tile_seconds(self, group: TileGroup) -> float:
+        (factor,) = self._trees.factors([features_of(group, self.cpu)]) if self._corrects(group) else (1,)
+        return super().tile_seconds(group) * factor
 
-    def _factor(self, group: TileGroup) -> float:
-        if self.correction is None and sum(stage.mdh.iterations for stage in group.stages) < SHORT_LOOP:
-            return 1
-        return (self.correction or shipped_correction()).factor(features_of(group, self.cpu))
+    def _corrects(self, group: TileGroup) -> bool:
+        return bool(self.correction) or sum(stage.mdh.iterations for stage in group.stages) >= SHORT_LOOP
 
-    def recompute_pays(self, instructions: int, bytes_saved: int) -> bool:
-        copy = _copy_of(1 << (bytes_saved // 8).bit_length(), self.cpu)
-        return super().recompute_pays(instructions, int(bytes_saved * self._factor(copy)))
-
-
-@cache
-def shipped_hardware() -> tuple[str, ...]:
-    """Read without xgboost, which is slow to import."""
-    return tuple(json.loads(json.loads(SHIPPED.read_bytes())["learner"]["attributes"]["hardware"]))
+    @property
+    def _trees(self) -> Correction:
+        return self.correction or shipped_correction()
 
 
 @cache
@@ -99,12 +90,3 @@ def shipped_correction() -> Correction:
     import xgboost
 
     return Correction(xgboost.Booster(model_file=SHIPPED))
-
-
-@lru_cache(maxsize=64)
-def _copy_of(elements: int, cpu: Cpu) -> TileGroup:
-    """Storing a tensor and loading it again moves what a copy does."""
-    axis = Axis("i1", as_index(elements))
-    source, sink = (Buffer(name, "float32", axis.extent) for name in ("source", "sink"))
-    mdh = Mdh((axis,), (), (store(sink, axis.index, load(source, axis.index)),))
-    return TileGroup((next(tilings_alone(mdh, cpu)),), (sink,))

@@ -9,8 +9,12 @@ from dataclasses import dataclass
 from apollo_tvm.cost.traffic import live_bytes
 from apollo_tvm.mdh.contraction import is_weight
 from apollo_tvm.schedule.layout import TileGroup
-from apollo_tvm.targets.cpu.cost.tile_cost import stage_profile, tile_cost
+from apollo_tvm.targets.cpu.cost.instructions import stage_profile
+from apollo_tvm.targets.cpu.cost.tile_cost import tile_cost
 from apollo_tvm.targets.cpu.hardware import Cpu
+
+# On every CPU alike, so that all get the same stages, and the same results.
+INSTRUCTIONS_PER_BYTE, INSTRUCTIONS_PER_LAUNCH = 1.6, 80_000
 
 
 @dataclass(frozen=True)
@@ -22,8 +26,8 @@ class Roofline:
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))
 
-    def tile_cycles(self, group: TileGroup) -> float:
-        return tile_cost(group, self.cpu).cycles
+    def tile_seconds(self, group: TileGroup) -> float:
+        return tile_cost(group, self.cpu).seconds
 
     def seconds(self, branches: Sequence[TileGroup]) -> float:
         return self._at_typical_sizes(branches) + self._idling_at_small_sizes(branches)
@@ -37,7 +41,7 @@ class Roofline:
         products = sum(
             mdh.iterations for mdh in stages if (r := stage_profile(mdh)[0]) and is_weight(r.right)
         )
-        per_core = 2 * products / self.cpu.flops_per_cycle / self.cpu.cycles_per_second
+        per_core = 2 * products / self.cpu.rates.flops
         return per_core * (1 / max(least, 1) - 1 / self.cpu.cores)
 
     def _at_typical_sizes(self, branches: Sequence[TileGroup]) -> float:
@@ -47,20 +51,17 @@ class Roofline:
         cores = [0.0] * self.cpu.cores
         start = 0
         for branch, count in zip(branches, counts, strict=True):
-            cycles = self.tile_cycles(branch)
+            seconds = self.tile_seconds(branch)
             for core in range(start // share, (start + count - 1) // share + 1):
-                cores[core] += cycles * (min(start + count, (core + 1) * share) - max(start, core * share))
+                cores[core] += seconds * (min(start + count, (core + 1) * share) - max(start, core * share))
             start += count
-        launch = self.cpu.launch_cycles * (1 if start > 1 else 0.1)
-        return (max(cores) + launch) / self.cpu.cycles_per_second + self.cpu.call_seconds
+        return max(cores) + (1 if start > 1 else 0.1) / self.cpu.rates.launches + self.cpu.call_seconds
 
     def footprint(self, group: TileGroup) -> float:
         return live_bytes(group)
 
     def recompute_pays(self, instructions: int, bytes_saved: int) -> bool:
-        cpu = self.cpu
-        saved = bytes_saved / cpu.memory_bytes_per_cycle + cpu.launch_cycles
-        return instructions / (cpu.flops_per_cycle / 2) <= saved
+        return instructions <= bytes_saved * INSTRUCTIONS_PER_BYTE + INSTRUCTIONS_PER_LAUNCH
 
 
 def _fewest_tiles(group: TileGroup) -> int:

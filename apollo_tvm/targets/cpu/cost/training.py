@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,19 +11,18 @@ import numpy as np
 import xgboost
 
 from apollo_tvm.cost.records import FEATURE_SET, Measured, Record
-from apollo_tvm.targets.cpu.cost.features import OF_THE_TILE, shares_of
+from apollo_tvm.targets.cpu.cost.features import NAMES
 from apollo_tvm.targets.cpu.cost.learned import Correction
 
-ROUNDS = 60
-LEAST_RATE = 0.1
+ROUNDS, FURTHER_ROUNDS = 200, 40
+OUTLIER = 0.05  # an error counts as its square up to here; a disturbed measurement must not pull the fit
+LEVEL = 0.05  # the weight of a kernel's mean error, beside that of the differences between its candidates
 SETTINGS = {
-    "objective": "reg:pseudohubererror",  # a disturbed measurement must not pull the fit
-    "huber_slope": 0.1,
     "base_score": 0,
-    "max_depth": 4,
-    "eta": 0.08,
-    "max_delta_step": 0.5,
-    "min_child_weight": 10,
+    "max_depth": 5,
+    "eta": 0.1,
+    "min_child_weight": 6,
+    "colsample_bynode": 0.5,
     "tree_method": "hist",
     "nthread": 1,
 }
@@ -60,45 +58,42 @@ def samples_by_kernel(records: Iterable[Record]) -> dict[tuple[str, str], list[S
     return dict(kernels)
 
 
-def fit(
-    kernels: Iterable[Sequence[Sample]], start: Correction | None = None, *, for_these: bool = False
-) -> Correction | None:
-    """With `start`, keep its rates and add trees to it. None if there is nothing to learn from.
+def fit(kernels: Iterable[Sequence[Sample]], start: Correction | None = None) -> Correction | None:
+    """With `start`, add trees to it. None if there is nothing to learn from.
 
-    The trees learn only how one kernel's candidates differ. Given the levels too, they spend
-    themselves on telling kernels apart, and then choose worse than the prior for a new one. What they
-    learn about tiles does not carry over either, so they see those features only if `for_these`
-    says that the model will be asked about these same kernels.
+    A candidate of two tile loops takes the sum of their times, so tiles and stitching are learned at once.
+    What counts most is how one kernel's candidates differ, since only those are ever compared.
     """
-    groups = [loops for samples in kernels if (loops := list(filter(_is_one_cpu_loop, samples)))]
-    rows = [sample for group in groups for sample in group]
-    if not rows:
+    groups = [usable for samples in kernels if (usable := list(filter(_is_of_a_cpu, samples)))]
+    samples = [sample for group in groups for sample in group]
+    if not samples:
         return start
-    features = np.array([sample.record.features[0] for sample in rows], np.float32)
-    shares = np.array([shares_of(sample.record.features[0]) for sample in rows])
-    labels = np.log([sample.seconds / sample.record.prior_seconds[0] for sample in rows])
-    sizes = [len(group) for group in groups]
-    weights = np.repeat(np.power(sizes, -0.5), sizes)  # or the kernels tuned longest would decide alone
+    kernel_of = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+    sample_of = np.repeat(np.arange(len(samples)), [len(each.record.features) for each in samples])
+    priors = np.concatenate([each.record.prior_seconds for each in samples])
+    measured, counts = np.log([each.seconds for each in samples]), np.bincount(kernel_of)
+    weights = counts[kernel_of] ** -0.5  # or the kernels tuned longest would decide alone
     weights /= weights.mean()
-    rates = start.rates if start else _rates(shares / np.exp(labels)[:, None], weights)
-    labels -= np.log(shares @ rates)
-    known = start.booster.inplace_predict(features, validate_features=False) if start else 0
-    labels -= np.repeat([np.median(each) for each in np.split(labels - known, np.cumsum(sizes)[:-1])], sizes)
-    features[:, OF_THE_TILE] *= for_these
-    data = xgboost.DMatrix(features, labels, weight=weights, nthread=1)
-    booster = xgboost.train(SETTINGS, data, ROUNDS, xgb_model=start and start.booster)
-    hardware = sorted({sample.record.hardware for sample in rows})
-    booster.set_attr(hardware=json.dumps(hardware), rates=json.dumps(rates.tolist()))
-    return Correction(booster)
+
+    def gradients(trees: np.ndarray, _: xgboost.DMatrix) -> tuple[np.ndarray, np.ndarray]:
+        loops = priors * np.exp(trees)
+        totals = np.bincount(sample_of, loops)
+        errors = np.log(totals) - measured
+        errors -= (1 - LEVEL) * np.repeat(
+            [np.median(each) for each in np.split(errors, np.cumsum(counts)[:-1])], counts
+        )
+        shares = loops / totals[sample_of] * (weights / np.hypot(1, errors / OUTLIER))[sample_of]
+        return errors[sample_of] * shares, shares
+
+    features = np.array([row for each in samples for row in each.record.features], np.float32)
+    data, rounds = xgboost.DMatrix(features, nthread=1), FURTHER_ROUNDS if start else ROUNDS
+    return Correction(xgboost.train(SETTINGS, data, rounds, obj=gradients, xgb_model=start and start.booster))
 
 
-def _rates(relative_terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Least squares on the relative error, drawn towards 1 where the data say little."""
-    weighted = relative_terms.T * weights
-    rates = np.linalg.solve(weighted @ relative_terms + np.eye(len(weighted)), weighted.sum(1) + 1)
-    return rates.clip(LEAST_RATE).round(3)
-
-
-def _is_one_cpu_loop(sample: Sample) -> bool:
-    record = sample.record
-    return len(record.features) == 1 and bool(record.features[0]) and record.prior_seconds[0] > 0
+def _is_of_a_cpu(sample: Sample) -> bool:
+    features, priors = sample.record.features, sample.record.prior_seconds
+    return (
+        0 < len(features) == len(priors)
+        and min(priors) > 0
+        and all(len(row) == len(NAMES) for row in features)
+    )

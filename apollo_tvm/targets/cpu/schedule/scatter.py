@@ -49,7 +49,7 @@ class CpuScatter:
 
     @property
     def bytes_per_second(self) -> float:
-        return self.cpu.memory_bytes_per_cycle * self.cpu.cycles_per_second * self.owners * self.strips
+        return self.cpu.rates.l3_bytes * self.owners * self.strips
 
     @property
     def _element_bytes(self) -> int:
