@@ -26,7 +26,7 @@ def main(
     cpu: options.CpuOption = None,
     threads: options.ThreadsOption = None,
 ) -> None:
-    """Time tiles, parameters and stitching decisions. --cpu and --threads make one machine stand for others."""
+    """Time tiles, parameters and stitching decisions. --cpu and --threads widen one machine's data."""
     deadline = time.monotonic() + 60 * minutes
     target = target_of(spec_of_flags("cpu", None, cpu), Options(threads=threads))
     target.require_here()

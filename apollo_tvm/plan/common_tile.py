@@ -60,6 +60,7 @@ def _lengths(axis: Axis) -> list[int]:
         return powers
     even = [even_length(axis, length, min(length, 8)) for length in powers]
     balanced = [-(-extent // parts // 8) * 8 for parts in (2, 4, 8, 16)]
+    balanced += [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows
     return sorted({length for length in powers + even + balanced if 0 < length < extent})
 
 

@@ -29,7 +29,8 @@ def _feed_forward(r: Random) -> tuple[str, str]:
     width = _length(r, 128, 1024, 64)
     rows, hidden = _length(r, 8, 160_000 // width), width * r.choice([2, 4])
     return (
-        f"a = Gemm(x, U, B) b = {_activation(r)}(a) c = MatMul(b, V) d = Add(c, x) y = LayerNormalization(d, G)",
+        f"a = Gemm(x, U, B) b = {_activation(r)}(a) c = MatMul(b, V) d = Add(c, x) "
+        "y = LayerNormalization(d, G)",
         f"x:{rows}x{width} U:{width}x{hidden} B:{hidden} V:{hidden}x{width} G:{width}",
     )
 
@@ -106,7 +107,8 @@ def _gradients(r: Random) -> tuple[str, str]:
     rows, columns = _table(r)
     return (
         "down = Constant <value_ints = [0]> () across = Constant <value_ints = [1]> () a = Mul(x, z) "
-        "m = ReduceMean(a, across) b = Mul(z, m) y = Sub(x, b) y2 = ReduceSum(a, down) y3 = ReduceSum(x, down)",
+        "m = ReduceMean(a, across) b = Mul(z, m) y = Sub(x, b) "
+        "y2 = ReduceSum(a, down) y3 = ReduceSum(x, down)",
         f"x:{rows}x{columns} z:{rows}x{columns}",
     )
 
@@ -128,5 +130,6 @@ def _perceptron(r: Random) -> tuple[str, str]:
 
 
 _FAMILIES = [
-    _feed_forward, _attention, _bottleneck, _rows, _product, _projections, _gradients, _separable, _sweep, _perceptron,
+    _feed_forward, _attention, _bottleneck, _rows, _product, _projections, _gradients, _separable,
+    _sweep, _perceptron,
 ]  # fmt: skip

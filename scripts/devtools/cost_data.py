@@ -47,8 +47,9 @@ def measure(source: str, target: Target, seen: set[str]) -> Iterator[Measured]:
             usual = float(np.median(times[:, 0]))
             for choice, ratio in zip(built, np.median(times / times[:, :1], axis=0), strict=True):
                 record = Measured(
-                    site.key, target.key, choice_text(choice), round(time.time()), _named(source, site.stages),
-                    _round(usual * ratio), choice_text(site.default), _round(usual), [], [], 0, None,
+                    site.key, target.key, choice_text(choice), round(time.time()),
+                    _named(source, site.stages), _round(usual * ratio), choice_text(site.default),
+                    _round(usual), [], [], 0, None,
                 )  # fmt: skip
                 yield _described(record, choice, target)
 

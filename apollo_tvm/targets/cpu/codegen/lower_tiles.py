@@ -10,6 +10,7 @@ from tvm import tirx
 
 from apollo_tvm.codegen.buffers import ON_STACK
 from apollo_tvm.codegen.instructions import divide_size
+from apollo_tvm.targets.cpu.codegen.vector_writer import LASTING
 from relay_passes.expr.scalar import EXACT_FUNCTIONS, bytes_of
 
 STACK_BYTES = 16 * 1024  # larger buffers come from TVM's per-thread workspace pool
@@ -37,7 +38,8 @@ def LowerCpuTiles() -> tvm.transform.Pass:
             (tirx.FloorDiv, divide_size),
             (tvm.ir.Call, _llvm_intrinsic),
         ]
-        body = tvm_ffi.structural_map(function.body, changes)
+        body = tvm_ffi.structural_map(function.body, (tirx.For, _hoist_lasting), order="pre")
+        body = tvm_ffi.structural_map(body, changes)
         if not assertions:
             return function.with_body(body)
         kind, message = assertions[0].error_kind, assertions[0].message_parts[0]
@@ -47,6 +49,25 @@ def LowerCpuTiles() -> tvm.transform.Pass:
         return function.with_body(tirx.stmt_seq(*start, body, tirx.IfThenElse(failed[0] > 0, throw, None)))
 
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="LowerCpuTiles")
+
+
+def _hoist_lasting(loop: tirx.For) -> tirx.Stmt:
+    """Allocate such scratch where a thread starts on its range of tiles."""
+    before: list[tirx.Stmt] = []
+
+    def take(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        if LASTING not in allocation.annotations:
+            return allocation
+        first = tirx.BufferStore(allocation.buffer, allocation.annotations[LASTING], [0])
+        before.extend([tirx.AllocBuffer(allocation.buffer), first])
+        return tirx.Evaluate(0)
+
+    if loop.kind != tirx.ForKind.PARALLEL:
+        return loop
+    rest = tvm_ffi.structural_map(loop, (tirx.AllocBuffer, take))
+    if not before:
+        return loop
+    return tirx.AttrStmt(0, "pragma_parallel_launch_point", 1, tirx.stmt_seq(*before, rest))
 
 
 def _llvm_intrinsic(call: tvm.ir.Call) -> tvm.ir.Call:

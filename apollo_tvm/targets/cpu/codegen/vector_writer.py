@@ -11,7 +11,7 @@ from tvm import tirx
 from apollo_tvm.codegen import instructions as ins
 from apollo_tvm.codegen.buffers import ON_STACK, declare
 from apollo_tvm.codegen.instructions import Expr, number, spread
-from apollo_tvm.codegen.writer import Scope, Writer
+from apollo_tvm.codegen.writer import Scope, Storage, Writer
 from apollo_tvm.mdh.form import Store
 from apollo_tvm.targets.cpu.codegen.lanes import (
     AcrossLanes,
@@ -32,6 +32,7 @@ from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load,
 from relay_passes.expr.term import Term, substitute
 
 CACHE_LINE = 64
+LASTING = "apollo.lasting"
 _FOR_READING_INTO_L2 = (0, 2, 1)  # llvm.prefetch's arguments
 
 
@@ -48,6 +49,15 @@ class VectorWriter(Writer):
 
     def declare(self, buffer: Buffer, shape: Sequence[Expr], scope: str = "global") -> Any:
         return declare(buffer.name, buffer.dtype, shape, scope, 0 if scope == "global" else CACHE_LINE)
+
+    def lasting(self, name: str, dtype: str, size: Index, initial: int = 0) -> Buffer:
+        """Scratch that a core keeps from one tile to the next. At first, its first element is `initial`."""
+        buffer = Buffer(self._fresh(name), dtype, size)
+        declared = self.declare(buffer, [self.extent(size if size.value else size + 1)], "local")
+        self.storage[buffer] = Storage(declared)
+        self._scratch.add(buffer)
+        self.add(tirx.AllocBuffer(declared, {LASTING: number(initial, dtype)}))
+        return buffer
 
     def assign(self, stores: Sequence[Store]) -> None:
         self._prefetch([store for store in stores if isinstance(store, Prefetch)])

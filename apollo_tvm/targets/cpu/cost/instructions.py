@@ -11,6 +11,7 @@ from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step
 from apollo_tvm.mdh.contraction import Contraction, find_contraction
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.layout import TiledStage, tile_extents
+from apollo_tvm.schedule.tiles import tile_count
 from apollo_tvm.targets.cpu.codegen.memory import WIDEST_STRIDE
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
@@ -103,7 +104,10 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
     left, right, epilogue = _operands(roles, lanes)
     packing = rows * math.ceil(depth / lanes) * left * (blocking.left_run is None)
     vectors = math.ceil(columns / lanes)
-    packing += depth * vectors * right * blocking.packs_right
+    series = (
+        min(stage.cuts[-1].count.hint, tile_count(stage.cuts).hint / cpu.cores) if blocking.keeps_right else 1
+    )
+    packing += depth * vectors * right * blocking.packs_right / max(series, 1)
     if (
         len(roles.columns) > 1 and extents[roles.columns[-1]] % lanes
     ):  # a vector's lanes are stored one by one

@@ -8,7 +8,8 @@ from functools import lru_cache
 
 from apollo_tvm.mdh.canonical import step
 from apollo_tvm.mdh.contraction import Contraction, Matrices, as_matrices, is_weight
-from apollo_tvm.schedule.layout import TiledStage, tile_extents
+from apollo_tvm.schedule.layout import TileBuffer, TiledStage, tile_extents
+from apollo_tvm.schedule.tiles import Cut
 from apollo_tvm.targets.cpu.hardware import Cpu
 from relay_passes.expr.index import ONE, Axis, Quotient, as_index
 from relay_passes.expr.scalar import TRUE, Load, Scalar, bytes_of
@@ -37,6 +38,8 @@ class Blocking:
     left_run: int | None
     """Steps of the depth over which the left operand moves evenly: 0 for all, None if it is packed."""
     packs_right: bool
+    keeps_right: bool
+    """Whether what is packed serves a core's next tiles too."""
     efficiency: float
     """The share of the peak rate that the register tiles can reach."""
 
@@ -48,7 +51,14 @@ class Blocking:
 def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     extents = tile_extents(stage)
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
-    return _blocking(roles, max(rows, 1), max(columns, 1), cpu)
+    blocking = _blocking(roles, max(rows, 1), max(columns, 1), cpu)
+    if not blocking.packs_right or not stage.cuts or stage.cuts[-1].count.hint < 2:
+        return blocking
+    sources = roles.right.varies_with
+    same = stage.cuts[-1].axis not in sources and not any(isinstance(b, TileBuffer) for b in sources)
+    alone = all(Cut(axis, 1) in stage.cuts for axis in roles.batch)
+    size = columns * math.prod(extents[axis] for axis in stage.mdh.reduced) * bytes_of(roles.right.dtype)
+    return replace(blocking, keeps_right=same and alone and size <= cpu.l2_bytes // 2)
 
 
 @lru_cache(maxsize=4096)
@@ -73,6 +83,7 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking
         depth=depth,
         left_run=_left_run(m.left, m.depth, depth, columns > 2 * width),
         packs_right=not is_weight(m.right) and (not near or (rows >= REUSED_ROWS and columns >= width)),
+        keeps_right=False,
         efficiency=efficiency,
     )
 

@@ -15,6 +15,7 @@ from apollo_tvm.schedule.layout import TiledStage, TileGroup, tile_layout
 from apollo_tvm.schedule.packing import Packing, pack_weight
 from apollo_tvm.schedule.tile_loop import enter_tile
 from apollo_tvm.schedule.tiles import restrict, tile_count
+from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import Blocking, along_left, blocking_of
 from apollo_tvm.targets.cpu.schedule.contraction import Contractor
@@ -23,7 +24,7 @@ from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.reduce import reduce
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
 from apollo_tvm.targets.cpu.schedule.window import window
-from relay_passes.expr.index import product
+from relay_passes.expr.index import flatten, product
 
 BRIEF_ITERATIONS = 1 << 14
 
@@ -44,7 +45,9 @@ class CpuSchedule:
             tile = restrict(mdh, self.stage.cuts, coordinates)
             streams = [stream.after(coordinates) for stream in self.streams]
             if self.blocking and (roles := find_contraction(mdh)):
-                Contractor(writer, self.blocking, self.cpu, streams).write(as_matrices(tile, roles))
+                assert isinstance(writer, VectorWriter)
+                series = flatten(coordinates[:-1], [cut.count for cut in self.stage.cuts[:-1]])
+                Contractor(writer, self.blocking, self.cpu, streams).write(as_matrices(tile, roles), series)
             else:
                 body = window if self.form is Form.WINDOW else reduce if mdh.reduced else pointwise
                 body(writer, with_fetches(tile, streams), self.cpu)

@@ -20,7 +20,7 @@ from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.layout import TileBuffer
 from apollo_tvm.schedule.tile_loop import nest
 from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
-from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE
+from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE, VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import Blocking, even_parts
 from apollo_tvm.targets.cpu.schedule.loops import Point, blocks, emit, vector_at
@@ -34,9 +34,11 @@ from relay_passes.expr.scalar import (
     Load,
     Scalar,
     Weight,
+    apply,
     bytes_of,
     constant,
     fma,
+    index_value,
     load,
     not_negative,
     work,
@@ -94,17 +96,44 @@ class _Block:
 
 
 @dataclass(frozen=True)
+class _Kept:
+    """A tile's whole right operand, which is packed anew if `stale`."""
+
+    packed: Buffer
+    stale: Scalar
+
+
+@dataclass(frozen=True)
 class Contractor:
-    writer: Writer
+    writer: VectorWriter
     blocking: Blocking
     cpu: Cpu
     streams: Sequence[Stream]
+    kept: _Kept | None = None
 
-    def write(self, m: Matrices) -> None:
+    def write(self, m: Matrices, series: Index) -> None:
+        """Consecutive tiles of one `series` have the same right operand."""
+        if not self.blocking.keeps_right:
+            self._batches(m)
+            return
+        writer, width = self.writer, self.blocking.width
+        columns = (m.column.extent.extreme(True) or as_index(int(m.column.extent.interval[1]))).ceildiv(
+            width
+        ) * width
+        packed = writer.lasting("packed", m.right.dtype, columns * m.depth.extent)
+        tag = writer.lasting("series", "int64", ONE, initial=-1)
+        stale = ~apply("eq", load(tag, ZERO), index_value(series))
+        replace(self, kept=_Kept(packed, stale))._batches(m)
+        writer.assign([store(tag, ZERO, index_value(series))])
+
+    def _batches(self, m: Matrices) -> None:
         with nest(self.writer, m.batch) as point:
             left, right = substitute([m.left, m.right], point)
             if self.blocking.left_run is None:
-                left = self._pack(left, [m.row, m.depth], [m.depth.extent])
+                packed = self.writer.scratch("packed", left.dtype, m.row.extent * m.depth.extent)
+                left = self._pack(
+                    left, [m.row, m.depth], packed, m.row.index * m.depth.extent + m.depth.index
+                )
             extents = [axis.extent for axis in m.batch]
             fetches = _within(
                 list(map(_Fetch, self.streams)), flatten(list(point.values()), extents), product(extents)
@@ -136,16 +165,25 @@ class Contractor:
                 pitch = max(-(-int(column.extent.interval[1]) // lanes), 1) * lanes
                 yield _Block(full * width, Axis("p", ONE), column, pitch), ZERO, as_index(full is ZERO)
 
-    def _pack(
-        self, operand: Scalar, axes: Sequence[Axis], pitches: Sequence[Index], order: Sequence[Axis] = ()
-    ) -> Scalar:
-        """Laid out by `axes`, and read in `order`."""
-        packed = self.writer.scratch("packed", operand.dtype, axes[0].extent * product(pitches))
-        offset = flatten([axis.index for axis in axes], [axes[0].extent, *pitches])
+    def _pack(self, operand: Scalar, axes: Sequence[Axis], packed: Buffer, offset: Index) -> Scalar:
         parts, stores = split_axes(axes, [store(packed, offset, operand)])
-        kept = tuple(part for axis in order or axes for part in parts[axis])
-        pointwise(self.writer, Mdh(kept, (), tuple(stores)), self.cpu)
+        pointwise(
+            self.writer,
+            Mdh(tuple(part for axis in axes for part in parts[axis]), (), tuple(stores)),
+            self.cpu,
+        )
         return load(packed, offset)
+
+    def _packed_right(self, right: Scalar, block: _Block, depth: Axis, done: Index, whole: Index) -> Scalar:
+        """Panel by panel, though it is read row by row. This pass starts at `done`, of the `whole` depth."""
+        axes, cell = [depth, block.panel, block.column], depth.index * block.pitch + block.column.index
+        if self.kept is None:
+            size = (depth.extent.extreme(True) or as_index(self.blocking.depth)) * block.pitch
+            packed = self.writer.scratch("packed", right.dtype, block.panel.extent * size)
+            return self._pack(right, axes, packed, block.panel.index * size + cell)
+        start = (block.start + block.panel.index * block.pitch) * whole + done * block.pitch
+        with self.writer.when(self.kept.stale):
+            return self._pack(right, axes, self.kept.packed, start + cell)
 
     def _block(self, m: Matrices, block: _Block, streams: Sequence[_Fetch]) -> None:
         """Each pass is summed on its own, which keeps rounding errors from growing with the depth."""
@@ -165,13 +203,9 @@ class Contractor:
             }
             fetches = _within(streams, number, passes)
             if self.blocking.packs_right:
-                fetches += map(
-                    _Fetch, _next_block(m, onward, depth, block) if self.cpu.parameters.prefetch else []
-                )
-                pitches = [depth.extent.extreme(True) or depth.extent, as_index(block.pitch)]
-                right = self._pack(
-                    right, [block.panel, depth, block.column], pitches, [depth, block.panel, block.column]
-                )
+                if self.cpu.parameters.prefetch and self.kept is None:
+                    fetches += map(_Fetch, _next_block(m, onward, depth, block))
+                right = self._packed_right(right, block, depth, number * length, m.depth.extent)
             for top, height, step, steps in self._row_blocks(m.row.extent):
                 row, slot = Axis("i", height), ZERO if passes is ONE else top * block.width
                 few, across = (

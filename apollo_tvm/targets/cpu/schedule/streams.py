@@ -88,6 +88,8 @@ def _streams(stage: TiledStage, cpu: Cpu) -> list[Stream]:
             access.buffer, start, tuple(strides[cut.axis] * cut.length for cut in stage.cuts), runs
         )
         fits = stream.count * bytes_of(access.buffer.dtype) <= cpu.l2_bytes // 4
-        if start.value is not None and any(stream.steps) and runs and runs[-1][1] == 1 and fits:
+        # One that many tiles in a row share would be fetched in vain by all but the last.
+        moves = any(stream.steps) and (stream.steps[-1] or stage.cuts[-1].count.hint <= 2)
+        if start.value is not None and moves and runs and runs[-1][1] == 1 and fits:
             found.append(stream)
     return found
