@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from apollo_tvm.mdh.form import Mdh
 from relay_passes.classify import factors
@@ -23,6 +23,12 @@ class Contraction:
     columns: tuple[Axis, ...]
     left: Scalar
     right: Scalar
+
+    def of(self, mdh: Mdh) -> Contraction:
+        """The same roles, in the same stage with other views. A tile's own buffer ignores some axes."""
+        right_first = self.mdh.folds[0].operand.children[0] is self.right
+        left, right = mdh.folds[0].operand.operands[:: -1 if right_first else 1]  # type: ignore[attr-defined]
+        return replace(self, mdh=mdh, left=left, right=right)
 
 
 def find_contraction(mdh: Mdh) -> Contraction | None:
@@ -65,10 +71,9 @@ class Matrices:
 def as_matrices(mdh: Mdh, roles: Contraction, merge_depth: bool = True) -> Matrices:
     """`mdh` may be a tile of the MDH in which `roles` was found."""
     by_name = {axis.name: axis for axis in mdh.kept}
-    right_first = roles.mdh.folds[0].operand.children[0] is roles.right
     mdh, column = mdh.merged([by_name[axis.name] for axis in roles.columns], "n")
     mdh, row = mdh.merged([by_name[axis.name] for axis in roles.rows], "m")
     mdh, depth = mdh.merged(mdh.reduced, "k") if merge_depth else (mdh, mdh.reduced[-1])
     batch = tuple(by_name[axis.name] for axis in roles.batch)
-    left, right = mdh.folds[0].operand.operands[:: -1 if right_first else 1]  # type: ignore[attr-defined]
-    return Matrices(mdh, batch, row, column, depth, left, right)
+    merged = roles.of(mdh)
+    return Matrices(mdh, batch, row, column, depth, merged.left, merged.right)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from apollo_tvm.mdh.contraction import Contraction
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.schedule.tiles import Cut
 from relay_passes.expr.evaluate import evaluate
-from relay_passes.expr.index import Axis, Index, as_index, flatten, product
+from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, least, product
 from relay_passes.expr.scalar import Buffer, Fold, Load, Scalar, Weight, load
-from relay_passes.expr.term import find
+from relay_passes.expr.term import find, substitute
 
 
 @dataclass(frozen=True)
@@ -40,17 +41,37 @@ class Packing:
         return packed.reshape(-1)
 
 
-def pack_weight(roles: Contraction, width: int, name: str) -> tuple[Mdh, Packing] | None:
+def pack_weight(
+    roles: Contraction, width: int, name: str, cuts: Sequence[Cut] = ()
+) -> tuple[Mdh, Packing] | None:
+    """Where `cuts` would start a tile inside a panel, each tile gets panels of its own."""
     mdh = roles.mdh
-    batch, depth, columns = (_extent(axes) for axes in (roles.batch, mdh.reduced, roles.columns))
-    if None in (batch.value, depth.value, columns.value):
+    if None in (_extent(axes).value for axes in (roles.batch, mdh.reduced, roles.columns)):
         return None
-    shape = [batch, columns.ceildiv(width), depth, as_index(width)]
-    buffer = Weight(name, roles.right.dtype, product(shape))
-    column = _position(roles.columns)
-    offset = flatten([_position(roles.batch), column // width, _position(mdh.reduced), column % width], shape)
-    packed = mdh.substituted({mdh.folds[0]: Fold("add", roles.left * load(buffer, offset))})
-    return packed, Packing(buffer, roles.right, roles.batch, mdh.reduced, roles.columns, width)
+    own = [cut for cut in cuts if cut.axis in roles.columns]
+    lined_up = all(
+        cut.axis is roles.columns[0] and (_extent(roles.columns[1:]) * cut.length % width) is ZERO
+        for cut in own
+    )
+    value, batch, columns = roles.right, roles.batch, roles.columns
+    places: dict[Axis, Index] = {}
+    for cut in () if lined_up else own:
+        tile, within = (
+            Axis(f"{cut.axis.name}_tile", cut.count),
+            Axis(f"{cut.axis.name}_within", as_index(cut.length)),
+        )
+        (value,) = substitute(
+            [value], {cut.axis: least(tile.index * cut.length + within.index, cut.axis.extent - 1)}
+        )
+        batch, columns = (*batch, tile), tuple(within if axis is cut.axis else axis for axis in columns)
+        places |= {tile: cut.axis.index // cut.length, within: cut.axis.index % cut.length}
+    shape = [_extent(batch), _extent(columns).ceildiv(width), _extent(mdh.reduced), as_index(width)]
+    buffer, column = Weight(name, roles.right.dtype, product(shape)), _position(columns)
+    offset = flatten([_position(batch), column // width, _position(mdh.reduced), column % width], shape)
+    (read,) = substitute([load(buffer, offset)], places)
+    factors = (read, roles.left) if mdh.folds[0].operand.children[0] is roles.right else (roles.left, read)
+    packed = mdh.substituted({mdh.folds[0]: Fold("add", factors[0] * factors[1])})
+    return packed, Packing(buffer, value, batch, mdh.reduced, columns, width)
 
 
 def _extent(axes: tuple[Axis, ...]) -> Index:

@@ -166,7 +166,11 @@ def _reads(function: tirx.PrimFunc) -> _Reads | None:
     store = realize.block.body if isinstance(realize, s_tir.SBlockRealize) else None
     if not isinstance(store, tirx.BufferStore) or not store.buffer.same_as(function.params[-1]):
         return None
-    names = {each.var: each.var for each in realize.block.iter_vars}  # type: ignore[union-attr]
+    # A depthwise convolution sums over one channel, which must not hide that it carries the channels on.
+    ranges = {each.var: each.dom.extent for each in realize.block.iter_vars}  # type: ignore[union-attr]
+    names = {
+        v: v for v, extent in ranges.items() if not (isinstance(extent, tirx.IntImm) and extent.value == 1)
+    }
     names |= {index: axis for axis, index in enumerate(store.indices) if isinstance(index, tirx.Var)}
     numbers = {parameter: n for n, parameter in enumerate(list(function.params)[:-1])}
     loads: dict[int, Indices] = {}

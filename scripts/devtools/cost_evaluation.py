@@ -1,17 +1,18 @@
-"""How well the cost model chooses for kernels of models that it was not trained on."""
+"""How well the cost model chooses on hardware that it was not trained on."""
 
 from __future__ import annotations
 
+import operator
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from apollo_tvm.cost.records import Measured, Record
+from apollo_tvm.cost.records import Record
 from apollo_tvm.plan.stitching import STITCH_MARGIN
-from apollo_tvm.targets.cpu.cost.learned import Correction, first_choice
+from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, safest
 from apollo_tvm.targets.cpu.cost.training import Sample, fit, samples_by_kernel
 
-LEAST_CANDIDATES = 64
+LEAST_CANDIDATES = 4
 
 
 @dataclass(frozen=True)
@@ -34,50 +35,47 @@ class Score:
         return statistics.fmean([loss == 0 for loss in self.stitching_losses] or [float("nan")])
 
 
-def held_out_scores(records: Sequence[Record], least: int = LEAST_CANDIDATES) -> dict[str, Score]:
-    """Each source in turn is left out of training, with every kernel that it has."""
-    kernels = samples_by_kernel(records)
-    sources: dict[str, set[str]] = {}
-    for record in records:
-        if isinstance(record, Measured):
-            sources.setdefault(record.source, set()).add(record.kernel)
-    scores = {"roofline": Score([], []), "learned": Score([], [])}
-    scored: set[str] = set()
-    for _, own in sorted(sources.items()):
-        correction = fit(samples for (_, kernel), samples in kernels.items() if kernel not in own)
-        for samples in (samples for (_, kernel), samples in kernels.items() if kernel in own - scored):
-            for score, model in zip(scores.values(), (None, correction), strict=True):
-                loops = [sample for sample in samples if len(sample.record.features) == 1]
-                if len(loops) >= least:
-                    best = min(sample.seconds for sample in loops)
-                    score.choice_losses.append(_first_choice(loops, model).seconds / best - 1)
-                score.stitching_losses.extend(_stitching_losses(samples, model))
-        scored |= own
-    return scores
+def held_out_scores(records: Sequence[Record]) -> dict[str, dict[str, Score]]:
+    """Each hardware in turn is left out of training, and so are its kernels on all other hardware."""
+    kernels, found = samples_by_kernel(records), {}
+    for hardware in sorted({hardware for hardware, _ in kernels}):
+        own = {kernel: samples for (where, kernel), samples in kernels.items() if where == hardware}
+        if correction := fit(samples for (_, kernel), samples in kernels.items() if kernel not in own):
+            found[hardware] = scores(list(own.values()), correction)
+    return found
+
+
+def scores(kernels: Sequence[Sequence[Sample]], correction: Correction) -> dict[str, Score]:
+    found = {"roofline": Score([], []), "learned": Score([], [])}
+    for samples in kernels:
+        loops = [sample for sample in samples if len(sample.record.features) == 1]
+        plain = [sample for sample in loops if "=" not in sample.record.choice]
+        if not plain:
+            continue
+        usual = min(plain, key=lambda sample: sample.record.prior_seconds)
+        for score, model in zip(found.values(), (None, correction), strict=True):
+            if len(loops) >= LEAST_CANDIDATES:
+                chosen = _first_choice(loops, usual, model) if model else usual
+                score.choice_losses.append(chosen.seconds / min(sample.seconds for sample in loops) - 1)
+            score.stitching_losses.extend(
+                _stitching_loss(usual, each, model) for each in samples if len(each.record.features) == 2
+            )
+    return found
 
 
 def _estimates(sample: Sample, correction: Correction | None) -> list[float]:
-    loops = zip(sample.record.prior_seconds, sample.record.features, strict=True)
-    return [prior * (correction.factor(tuple(features)) if correction else 1) for prior, features in loops]
+    priors, rows = sample.record.prior_seconds, list(map(tuple, sample.record.features))
+    return list(map(operator.mul, priors, correction.factors(rows))) if correction else priors
 
 
-def _first_choice(samples: Sequence[Sample], correction: Correction | None) -> Sample:
-    def tile(sample: Sample) -> list[str]:
-        return [word for word in sample.record.choice.split() if "=" not in word]
-
-    plain = sorted((s for s in samples if "=" not in s.record.choice), key=lambda s: _estimates(s, None))
-    if correction is None:
-        return plain[0]
-    return first_choice(
-        samples, plain, tile, lambda s: _estimates(s, None)[0], lambda s: _estimates(s, correction)[0]
-    )
+def _first_choice(samples: Sequence[Sample], usual: Sample, correction: Correction) -> Sample:
+    near = [each for each in samples if each.record.prior_seconds[0] <= NEAR * usual.record.prior_seconds[0]]
+    return near[
+        safest([_estimates(each, correction)[0] for each in near], [each.record.features[0] for each in near])
+    ]
 
 
-def _stitching_losses(samples: Sequence[Sample], correction: Correction | None) -> Iterator[float]:
-    """One decision for each measured way to run the kernel's stages as two loops."""
-    together = next((sample for sample in samples if sample.record.choice == sample.record.baseline), None)
-    for apart in (sample for sample in samples if together and len(sample.record.features) == 2):
-        assert together is not None
-        parts = _estimates(apart, correction)
-        stitches = sum(_estimates(together, correction)) < sum(parts) + STITCH_MARGIN * min(parts)
-        yield (together if stitches else apart).seconds / min(together.seconds, apart.seconds) - 1
+def _stitching_loss(together: Sample, apart: Sample, correction: Correction | None) -> float:
+    parts = _estimates(apart, correction)
+    stitches = sum(_estimates(together, correction)) < sum(parts) + STITCH_MARGIN * min(parts)
+    return (together if stitches else apart).seconds / min(together.seconds, apart.seconds) - 1

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.canonical import Form, form_of
-from apollo_tvm.mdh.contraction import as_matrices, find_contraction, is_weight
+from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.schedule.layout import TiledStage, TileGroup, tile_layout
 from apollo_tvm.schedule.packing import Packing, pack_weight
 from apollo_tvm.schedule.tile_loop import enter_tile
@@ -35,6 +35,7 @@ class CpuSchedule:
     form: Form
     cpu: Cpu
     streams: Sequence[Stream]
+    roles: Contraction | None = None
     blocking: Blocking | None = None
     packing: Packing | None = None
 
@@ -44,28 +45,35 @@ class CpuSchedule:
             coordinates = enter_tile(writer, self.stage, number)
             tile = restrict(mdh, self.stage.cuts, coordinates)
             streams = [stream.after(coordinates) for stream in self.streams]
-            if self.blocking and (roles := find_contraction(mdh)):
+            if self.roles and self.blocking:
                 assert isinstance(writer, VectorWriter)
                 series = flatten(coordinates[:-1], [cut.count for cut in self.stage.cuts[:-1]])
-                Contractor(writer, self.blocking, self.cpu, streams).write(as_matrices(tile, roles), series)
+                Contractor(writer, self.blocking, self.cpu, streams).write(
+                    as_matrices(tile, self.roles), series
+                )
             else:
                 body = window if self.form is Form.WINDOW else reduce if mdh.reduced else pointwise
                 body(writer, with_fetches(tile, streams), self.cpu)
 
 
 def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
-    """A form is that of the whole stage: one channel of a depthwise filter would pass for a contraction."""
+    """Forms and roles are those of the whole stage, since an intermediate's view loses cut axes."""
     schedules: list[CpuSchedule] = []
     stages, forms = tile_layout(group), [form_of(stage.mdh) for stage in group.stages]
     shares, marked = share_streams(stages, forms, cpu), with_decays([stage.mdh for stage in stages])
-    for stage, form, mdh, streams in zip(stages, forms, marked, shares, strict=True):
-        stage, blocking, packing = replace(stage, mdh=mdh), None, None
-        if form is Form.CONTRACTION and (roles := find_contraction(mdh)):
-            blocking, name = blocking_of(stage, roles, cpu), f"packed{len(schedules)}"
-            if is_weight(roles.right) and (packed := pack_weight(along_left(roles), blocking.width, name)):
-                stage, packing = replace(stage, mdh=packed[0]), packed[1]
+    for whole, form, mdh, streams in zip(group.stages, forms, marked, shares, strict=True):
+        stage, blocking, packing = replace(whole, mdh=mdh), None, None
+        if roles := find_contraction(whole.mdh):
+            roles, name = roles.of(mdh), f"packed{len(schedules)}"
+            blocking = blocking_of(stage, roles, cpu)
+            if is_weight(roles.right) and (
+                packed := pack_weight(along_left(roles), blocking.width, name, stage.cuts)
+            ):
+                stage, roles, packing = replace(stage, mdh=packed[0]), roles.of(packed[0]), packed[1]
             elif is_weight(roles.right):  # of an open size
                 blocking = replace(blocking, packs_right=True, left_run=None)
         brief = (product(axis.extent for axis in stage.mdh.axes).value or math.inf) <= BRIEF_ITERATIONS
-        schedules.append(CpuSchedule(stage, form, replace(cpu, brief=brief), streams, blocking, packing))
+        schedules.append(
+            CpuSchedule(stage, form, replace(cpu, brief=brief), streams, roles, blocking, packing)
+        )
     return schedules
