@@ -19,6 +19,10 @@ class CostModel(Protocol):
     def ranks_parameters(self) -> bool:
         """Whether it tells a schedule's parameters apart, and not only tiles."""
 
+    @property
+    def stitch_margin(self) -> float:
+        """By how much of the shorter of two loops one may seem slower, since it leaves the caches alone."""
+
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         """The fastest of several ways to compute the same; the first, among equals."""
 

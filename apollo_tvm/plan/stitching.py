@@ -15,8 +15,6 @@ from relay_passes.ordering import reorder_for_merge
 from relay_passes.refusal import Refusal
 
 SIBLINGS_TRIED = 3
-# Where the estimates are close, the stitched kernel measures faster: it leaves the caches alone.
-STITCH_MARGIN = 0.12  # of the shorter of the two
 
 
 @dataclass(eq=False)
@@ -116,7 +114,7 @@ class Stitcher:
     def _objection(self, first: Group, second: Group, loop: Loop) -> Refusal | None:
         times = self._seconds[first], self._seconds[second]
         apart, together = sum(times), loop.seconds
-        if together >= apart + STITCH_MARGIN * min(times):
+        if together >= apart + self._tiler.stitch_margin * min(times):
             cost = f"one tile loop would take {together * 1e6:.0f} µs, and two {apart * 1e6:.0f} µs"
             return Refusal("cost", cost) if loop.shared.stages[0].cuts else NEIGHBOUR
         if between := reorder_for_merge(first, second, self._producers, self._consumers):

@@ -38,6 +38,7 @@ class Loop:
 class Tiler:
     def __init__(self, hardware: Hardware, cost: CostModel) -> None:
         self._hardware, self._cost = hardware, cost
+        self.stitch_margin = cost.stitch_margin
         self._known = cache(self._search)
 
     def best(self, stages: Sequence[Mdh], outputs: Sequence[Buffer], every: bool = False) -> Loop | Refusal:

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from apollo_tvm.cost.records import Record
-from apollo_tvm.plan.stitching import STITCH_MARGIN
-from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, safest
+from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, Learned, safest
+from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.cost.training import Sample, fit, samples_by_kernel
 
 LEAST_CANDIDATES = 4
@@ -35,12 +35,15 @@ class Score:
         return statistics.fmean([loss == 0 for loss in self.stitching_losses] or [float("nan")])
 
 
-def held_out_scores(records: Sequence[Record]) -> dict[str, dict[str, Score]]:
-    """Each hardware in turn is left out of training, and so are its kernels on all other hardware."""
-    kernels, found = samples_by_kernel(records), {}
-    for hardware in sorted({hardware for hardware, _ in kernels}):
-        own = {kernel: samples for (where, kernel), samples in kernels.items() if where == hardware}
-        if correction := fit(samples for (_, kernel), samples in kernels.items() if kernel not in own):
+def held_out_scores(records: Sequence[Record], judged: Sequence[Record]) -> dict[str, dict[str, Score]]:
+    """On each hardware of `judged`. Training sees neither that hardware, nor its kernels on any other."""
+    kernels, tests, found = samples_by_kernel(records), samples_by_kernel(judged), {}
+    for hardware in sorted({hardware for hardware, _ in tests}):
+        own = {kernel: samples for (where, kernel), samples in tests.items() if where == hardware}
+        others = (
+            samples for (where, kernel), samples in kernels.items() if where != hardware and kernel not in own
+        )
+        if correction := fit(others):
             found[hardware] = scores(list(own.values()), correction)
     return found
 
@@ -77,5 +80,7 @@ def _first_choice(samples: Sequence[Sample], usual: Sample, correction: Correcti
 
 def _stitching_loss(together: Sample, apart: Sample, correction: Correction | None) -> float:
     parts = _estimates(apart, correction)
-    stitches = sum(_estimates(together, correction)) < sum(parts) + STITCH_MARGIN * min(parts)
+    stitches = sum(_estimates(together, correction)) < sum(parts) + (
+        Learned if correction else Roofline
+    ).stitch_margin * min(parts)
     return (together if stitches else apart).seconds / min(together.seconds, apart.seconds) - 1

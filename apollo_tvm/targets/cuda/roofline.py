@@ -49,6 +49,7 @@ class GpuRoofline:
     gpu: Gpu
     name = "roofline"
     ranks_parameters = False
+    stitch_margin = 0.12
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))

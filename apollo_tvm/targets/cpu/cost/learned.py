@@ -58,6 +58,7 @@ class Learned(Roofline):
     """By default the shipped one. That is loaded only for a loop long enough to be worth the import."""
     name = "learned"
     ranks_parameters = True
+    stitch_margin = 0.05
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         roofline = Roofline(self.cpu)

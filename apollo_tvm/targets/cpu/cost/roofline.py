@@ -22,6 +22,7 @@ class Roofline:
     cpu: Cpu
     name = "roofline"
     ranks_parameters = False
+    stitch_margin = 0.12
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))

@@ -14,14 +14,14 @@ from apollo_tvm.cost.records import FEATURE_SET, Measured, Record
 from apollo_tvm.targets.cpu.cost.features import NAMES
 from apollo_tvm.targets.cpu.cost.learned import Correction
 
-ROUNDS, FURTHER_ROUNDS = 200, 40
+ROUNDS, FURTHER_ROUNDS = 300, 40
 OUTLIER = 0.05  # an error counts as its square up to here; a disturbed measurement must not pull the fit
 LEVEL = 0.05  # the weight of a kernel's mean error, beside that of the differences between its candidates
 SETTINGS = {
     "base_score": 0,
-    "max_depth": 5,
+    "max_depth": 6,
     "eta": 0.1,
-    "min_child_weight": 6,
+    "min_child_weight": 4,
     "colsample_bynode": 0.5,
     "tree_method": "hist",
     "nthread": 1,
