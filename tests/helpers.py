@@ -1,20 +1,22 @@
 """Build small graphs, and compare results with float64."""
 
+import platform
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import onnx
+import pytest
 import tvm
 from tvm import relax
 
 import apollo_tvm
 from apollo_tvm.bench.tracing import trace
-from apollo_tvm.targets.cpu.cost.learned import Learned, shipped_correction
 from apollo_tvm.targets.cpu.hardware import describe
-from apollo_tvm.targets.cpu.target import CpuTarget
 from devtools.fuzz.trial import TINY_CPU
+
+on_x86 = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="it names an x86 CPU")
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -80,17 +82,18 @@ def run_stock(module, *arrays):
 @contextmanager
 def machine(**changes):
     """Plan for a fixed machine, so that a test of the plan passes on every real one."""
-    fixed = {"l1_bytes": 32 << 10, "l2_bytes": 1 << 20, "cores": 2, "name": "test"} | changes
+    fixed = {
+        "l1_bytes": 32 << 10,
+        "l2_bytes": 1 << 20,
+        "l3_bytes": 32 << 20,
+        "cores": 2,
+        "name": "test",
+    } | changes
 
     with mock.patch(
         "apollo_tvm.targets.cpu.target.describe", lambda target: replace(describe(target), **fixed)
     ):
         yield
-
-
-def learned_model():
-    """Use the shipped trees, whatever this machine is."""
-    return mock.patch.object(CpuTarget, "cost_model", lambda cpu: Learned(cpu.hardware, shipped_correction()))
 
 
 def tiny_tiles():

@@ -54,6 +54,8 @@ class Job:
     inputs: dict[str, np.ndarray]
     origin: BuiltIn | HubModel | None = None
     keep_open: bool = False
+    cpu: str | None = None
+    """What ours is built for, if not for this machine."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,8 @@ class Engine:
 
 def _apollo(layers: int) -> Callable[[Job], Built]:
     def build(job: Job) -> Built:
-        model = compile(job.path, None if job.keep_open else job.inputs, layers=layers, cache=False)
+        examples = None if job.keep_open else job.inputs
+        model = compile(job.path, examples, CpuTarget.spec_of(job.cpu), layers, cache=False)
         return Built(partial(model, *job.inputs.values()), len(model.plan.kernels))
 
     return build
@@ -82,7 +85,7 @@ def _apollo(layers: int) -> Callable[[Job], Built]:
 
 def _stock_tvm(job: Job) -> Built:
     use_all_cores()
-    target = CpuTarget.spec_of()
+    target = CpuTarget.spec_of(job.cpu)
     module = from_onnx(onnx.load(job.path), {name: list(array.shape) for name, array in job.inputs.items()})
     module = relax.get_default_pipeline(target)(module)
     calls = (binding.value for block in module["main"].body.blocks for binding in block.bindings)
@@ -161,7 +164,11 @@ def _limit(job: Job) -> Built:
     bytes_read = sum(array.nbytes for array in (*workload.inputs.values(), *workload.weights))
     outputs = (output.type.tensor_type.shape.dim for output in onnx.load(job.path).graph.output)
     bytes_written = sum(4 * math.prod(dim.dim_value for dim in dims) for dims in outputs)
-    return Built(limit_kernel(bytes_read, bytes_written, workload.flops), None, lambda _: [])
+    return Built(
+        limit_kernel(bytes_read, bytes_written, workload.flops, CpuTarget.spec_of(job.cpu)),
+        None,
+        lambda _: [],
+    )
 
 
 OURS, STOCK, LIMIT = "apollo", "stock", "limit"
@@ -192,3 +199,16 @@ def reference_outputs(job: Job) -> Sequence[np.ndarray]:
         return list(map(np.asarray, ReferenceEvaluator(str(job.path)).run(None, job.inputs)))
     except Exception as error:  # neither has a common base class for its errors
         raise ModelError(f"no reference result for {job.path}: {' '.join(str(error).split())}") from error
+
+
+def peer_switches(lanes: int) -> dict[str, str]:
+    """The variables that hold peers to vectors of so many float32. ONNX Runtime has none."""
+    if lanes >= 16:
+        return {}
+    onednn, aten, others = ("AVX2", "avx2", "AVX2") if lanes == 8 else ("SSE41", "default", "SSE4_2")
+    return {
+        "ONEDNN_MAX_CPU_ISA": onednn,
+        "ATEN_CPU_CAPABILITY": aten,
+        "MKL_ENABLE_INSTRUCTIONS": others,
+        "XLA_FLAGS": f"--xla_cpu_max_isa={others}",
+    }

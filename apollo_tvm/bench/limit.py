@@ -22,9 +22,11 @@ from relay_passes.expr.index import ONE, Index, as_index
 from relay_passes.expr.scalar import Buffer, combine, constant, load
 
 
-def limit_kernel(bytes_read: int, bytes_written: int, flops: int) -> Callable[[], object]:
+def limit_kernel(
+    bytes_read: int, bytes_written: int, flops: int, spec: tvm.target.Target
+) -> Callable[[], object]:
     """With `flops`, that many at peak rate; otherwise the bytes, streamed from aligned arrays."""
-    target = target_of("cpu")
+    target = target_of(spec)
     cpu = target.hardware
     sizes = [max(count // 4, GAP * cpu.cores) for count in (bytes_read, bytes_written)]
     source, sink = (Buffer(name, "float32", as_index(n)) for name, n in zip("ab", sizes, strict=True))

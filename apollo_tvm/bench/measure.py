@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing
+import os
 import statistics
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -40,7 +41,8 @@ class Measurement:
 class Workers:
     """One process for each engine. It serves one job after another, since an import takes seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
         self._running: dict[str, tuple[Connection, BaseProcess]] = {}
 
     def __enter__(self) -> Workers:
@@ -84,7 +86,10 @@ class Workers:
         if name not in self._running:
             context = multiprocessing.get_context("spawn")
             ours, theirs = context.Pipe()
-            self._running[name] = ours, context.Process(target=_serve, args=(name, theirs), daemon=True)
+            self._running[name] = (
+                ours,
+                context.Process(target=_serve, args=(name, self._environment, theirs), daemon=True),
+            )
             self._running[name][1].start()
             theirs.close()
         connection, child = self._running[name]
@@ -120,7 +125,8 @@ def check_outputs(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray],
             result.failure = f"wrong by {error:.2g}"
 
 
-def _serve(name: str, connection: Connection) -> None:
+def _serve(name: str, environment: Mapping[str, str], connection: Connection) -> None:
+    os.environ.update(environment)
     warnings.simplefilter("ignore")
     built = None
     while (request := _next_request(connection)) is not None:

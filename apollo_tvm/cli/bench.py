@@ -13,7 +13,7 @@ import onnx
 import typer
 from rich.text import Text
 
-from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, reference_outputs
+from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, peer_switches, reference_outputs
 from apollo_tvm.bench.hub import HUB_MODELS, HubModel
 from apollo_tvm.bench.measure import Measurement, Workers
 from apollo_tvm.bench.tables import beside_stock, model_table, suite_table
@@ -21,7 +21,7 @@ from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.errors import InputError
-from apollo_tvm.targets import KINDS
+from apollo_tvm.targets import KINDS, spec_of_flags, target_of
 
 ALL_PUBLISHED = "models"
 
@@ -49,6 +49,12 @@ def bench(
         bool,
         typer.Option("--open", help="Compile ours with open dimensions, and use the shapes only to run."),
     ] = False,
+    cpu: Annotated[
+        str | None,
+        typer.Option(
+            metavar="x86-64-v3", help="Build for this older CPU, and hold the peers that have a switch to it."
+        ),
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each engine takes.")] = 5,
     seconds: Annotated[float, typer.Option(min=0, help="The length of a turn.")] = 0.3,
     json_file: Annotated[
@@ -60,12 +66,16 @@ def bench(
         raise InputError("bench times the CPU only; for CUDA, use the bundle: scripts/pack_gpu_bundle.py")
     options.check_destination(json_file)
     names = _engines(against, ablation)
+    built_for = target_of(spec_of_flags(target.value, None, cpu))
+    built_for.require_here()
     rows = {}
-    with Workers() as workers:
+    with Workers(peer_switches(built_for.hardware.lanes) if cpu else None) as workers:
         for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
             # Stock TVM takes minutes on a whole model, so it runs only when asked for.
             chosen = [name for name in names if name != STOCK or against or not _published(model)]
-            rows[model] = measure_model(workers, model, inputs, shape, chosen, rounds, seconds, keep_open)
+            rows[model] = measure_model(
+                workers, model, inputs, shape, chosen, rounds, seconds, keep_open, cpu
+            )
     table = suite_table(rows) if len(rows) > 1 else model_table(*rows.values())
     screen = options.console()
     screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
@@ -116,6 +126,7 @@ def measure_model(
     rounds: int,
     seconds: float,
     keep_open: bool = False,
+    cpu: str | None = None,
 ) -> dict[str, Measurement]:
     progress = options.console(stderr=True)
     with tempfile.TemporaryDirectory() as folder, progress.status(Text(model)) as status:
@@ -140,5 +151,10 @@ def measure_model(
                 onnx.save(proto, job.path)
         able = [name for name in names if ENGINES[name].runs(job.origin)]
         return workers.measure(
-            replace(job, keep_open=keep_open), able, reference_outputs(job), rounds, seconds, announce
+            replace(job, keep_open=keep_open, cpu=cpu),
+            able,
+            reference_outputs(job),
+            rounds,
+            seconds,
+            announce,
         )

@@ -41,7 +41,7 @@ def fusion_passes(target: Target, options: Options, observe: Callable[[Site], No
         relax.backend.DispatchSampling(),
         ClaimLines(target),
         relax.backend.DispatchSortScan(),
-        ClaimScatters(),
+        ClaimScatters(target),
         LegalizeOrRefuse(),
         InlineScatterFills(),
         ChannelsLast(),

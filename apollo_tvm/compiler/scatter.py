@@ -1,4 +1,4 @@
-"""Take scatter-adds out of TVM's hands, and give each a kernel of ours."""
+"""Take scatters out of TVM's hands, and give each a kernel of ours."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from relay_passes.expr.term import find
 from relay_passes.operations import Operation, Tensors, read_operation, read_signature
 from relay_passes.refusal import Refusal
 
-SCATTER_ADD = "apollo.scatter_add"  # stands for the kernel until FuseKernels writes it
+_PREFIX = "apollo.scatter_"  # with the reduction, it stands for the kernel until FuseKernels writes that
 
 
-def ClaimScatters() -> tvm.transform.Pass:
+def ClaimScatters(target: Target) -> tvm.transform.Pass:
     """Before: `y = scatter_nd(data, indices, updates, "add")`
     After:  `y = call_dps_packed("apollo.scatter_add", (data, indices, updates))`
 
@@ -30,13 +30,13 @@ def ClaimScatters() -> tvm.transform.Pass:
     """
 
     def claim(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-        if op_name(value) != "scatter_nd" or value.attrs.reduction != "add":
+        if op_name(value) != "scatter_nd" or value.attrs.reduction not in target.scatter_reductions:
             return None
         signature, dtype = read_signature([*value.args, variable], Tensors()), dtype_of(variable)
         if isinstance(signature, Refusal) or dtype == "bool" or not _names_axes(value.args[1]):
             return None
         wide = relax.TensorType(variable.ty.shape, value_type(dtype))
-        call = relax.call_dps_packed(SCATTER_ADD, list(value.args), wide)
+        call = relax.call_dps_packed(_PREFIX + value.attrs.reduction, list(value.args), wide)
         if value_type(dtype) == dtype:
             return call
         return relax.op.astype(editor.emit(call, f"{variable.name}/sum"), dtype)
@@ -56,7 +56,9 @@ def InlineScatterFills() -> tvm.transform.Pass:
         fill = _fill_of(editor, data)
         if fill is None:
             return None
-        return relax.call_dps_packed(SCATTER_ADD, [relax.const(fill, dtype_of(variable)), *rest], variable.ty)
+        return relax.call_dps_packed(
+            value.args[0], [relax.const(fill, dtype_of(variable)), *rest], variable.ty
+        )
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         return relax.transform.DeadCodeElimination()(rewrite_bindings(module, inline))
@@ -66,11 +68,11 @@ def InlineScatterFills() -> tvm.transform.Pass:
 
 def is_scatter(value: relax.Expr) -> bool:
     callee = value.args[0] if op_name(value) == "call_dps_packed" else None
-    return isinstance(callee, relax.ExternFunc) and callee.global_symbol == SCATTER_ADD
+    return isinstance(callee, relax.ExternFunc) and callee.global_symbol.startswith(_PREFIX)
 
 
 class ScatterTable:
-    """Adds a kernel to `functions` for each distinct scatter-add."""
+    """Adds a kernel to `functions` for each distinct scatter."""
 
     def __init__(self, target: Target, functions: dict[str, tirx.PrimFunc]) -> None:
         self._target, self._functions = target, functions
@@ -82,7 +84,7 @@ class ScatterTable:
         schedule = self._target.schedule_scatter(scatter)
         sizes = find([scatter.count, *scatter.limits, scatter.columns], Size)
         if scatter not in self._names:
-            name = self._names[scatter] = f"scatter_add_{len(self._functions)}"
+            name = self._names[scatter] = f"scatter{'_add' * scatter.adds}_{len(self._functions)}"
             function = write_kernel(
                 schedule.write, self._target.writer, sizes, [*scatter.inputs, scatter.result]
             )
@@ -133,4 +135,5 @@ def _read(binding: relax.Binding, tensors: Tensors) -> Scatter:
         count=product(positions),
         limits=shape[: depth.hint],
         columns=product(shape[depth.hint :]),
+        adds=binding.value.args[0].global_symbol == f"{_PREFIX}add",
     )

@@ -32,6 +32,8 @@ class Scatter:
     limits: tuple[Index, ...]
     """The lengths of the axes that one index tuple names."""
     columns: Index
+    adds: bool = True
+    """Otherwise an update overwrites its row, so the last one stays."""
 
     @property
     def rows(self) -> Index:

@@ -24,7 +24,7 @@ from relay_passes.operations import Tensors, operator_of
 from relay_passes.refusal import Refusal
 
 _SPLIT = Refusal("split", "partial results of a long reduction are combined in a second step")
-_SCATTER = Refusal("scatter", "a scatter-add finds its rows at run time, so it reads stored operands")
+_SCATTER = Refusal("scatter", "a scatter finds its rows at run time, so it reads stored operands")
 _WALK = Refusal("lines", "a line is walked in order, so it is read from a stored operand")
 _LINES = {
     LARGEST: ("topk", "the {} largest"),
@@ -107,9 +107,9 @@ def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, label
     start = scatter.start.value if isinstance(scatter.start, Constant) else data[0]
     tile = f"1/{schedule.owners} of {scatter.rows} rows × 1/{schedule.strips} of {scatter.columns} columns"
     stage = StageReport(
-        form="scatter-add",
+        form="scatter-add" if scatter.adds else "scatter",
         space=f"i1 < {scatter.count}, i2 < {scatter.columns}",
-        mdh=f"{result} = {start}; {result}[{indices}[i1], i2] += {updates}[i1, i2]",
+        mdh=f"{result} = {start}; {result}[{indices}[i1], i2] {'+' * scatter.adds}= {updates}[i1, i2]",
         tile="any updates, added atomically" if schedule.atomic else tile,
     )
     moved = sum(buffer.byte_count for buffer in (*scatter.inputs, scatter.result))

@@ -49,6 +49,8 @@ class Target(Hardware, ABC):
     """Whether a kernel is one object file, which can be cached."""
     is_synchronous: ClassVar[bool]
     """Whether a kernel has ended when its launch returns, so that the host's clock can time it."""
+    scatter_reductions: ClassVar[tuple[str, ...]] = ("add",)
+    """Those of `scatter_nd` that `schedule_scatter` takes."""
     walks_lines: ClassVar[bool] = False
     """Whether it has `write_lines`."""
 

@@ -46,7 +46,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 class CpuTarget(Target):
     name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
-    walks_lines = True
+    scatter_reductions, walks_lines = ("add", "update"), True
     hardware: Cpu
 
     @classmethod

@@ -127,7 +127,8 @@ class CpuScatter:
     def _add(self, writer: Writer, to: Index, source: Index, length: Index) -> None:
         s, at = self.scatter, Axis("at", length)
         column = ZERO if length is ONE else at.index
-        total = load(s.result, to + column) + load(s.updates, source + column)
+        update = load(s.updates, source + column)
+        total = load(s.result, to + column) + update if s.adds else update
         self._along(writer, at, store(s.result, to + column, total))
 
     def _along(self, writer: Writer, axis: Axis, each: Store) -> None:
