@@ -26,7 +26,7 @@ def SeparateOutputs() -> tvm.transform.Pass:
 
 def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Function:
     values = relax.analysis.get_var2val(function)
-    returned: set[relax.Expr] = set()
+    returned: set[tuple[relax.Expr, int | None]] = set()
     copies: list[relax.Binding] = []
 
     def own(result: relax.Expr) -> relax.Expr:
@@ -35,8 +35,14 @@ def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Fu
             source = values[source]
         if isinstance(source, relax.Tuple):
             return relax.Tuple([own(field) for field in source.fields])
-        fresh = op_name(values.get(source)) in ("call_tir", "call_dps_packed") and source not in returned
-        returned.add(source)
+        value, field = values.get(source), None
+        if (
+            isinstance(value, relax.TupleGetItem)
+            and op_name(values.get(value.tuple_value)) == "call_dps_packed"
+        ):
+            source, value, field = value.tuple_value, values[value.tuple_value], value.index
+        fresh = op_name(value) in ("call_tir", "call_dps_packed") and (source, field) not in returned
+        returned.add((source, field))
         if fresh or known_shape(result) is None:
             return result
         copy = builder.call_te(topi.identity, result, primfunc_name_hint="copy")

@@ -36,8 +36,8 @@ def main(
     """Fit xgboost's correction of the roofline to the measurements in some tuning logs."""
     paths = logs or sorted(LOGS.rglob("*.jsonl"))
     for path in paths if refresh else ():
-        for file in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
-            _rewrite(file, refreshed(read_logs(file)))
+        for log in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
+            _rewrite(log, refreshed(read_logs(log)))
     kernels = samples_by_kernel(records := read_logs(paths))
     correction = fit(kernels.values())
     if correction is None:

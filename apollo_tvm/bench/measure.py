@@ -53,7 +53,7 @@ class Workers:
             connection.close()
             with contextlib.suppress(psutil.NoSuchProcess):
                 psutil.Process(process.pid).resume()
-        for _, process in self._running.values():
+        for _connection, process in self._running.values():
             process.join(EXIT_SECONDS)
             process.kill()
 

@@ -79,7 +79,7 @@ class Referee:
             for loop in loops
             if loop.stages == usual.stages and self._target.features(loop) != self._target.features(usual)
         ]
-        kinds = [
+        kinds: list[list[Choice]] = [
             [(cost.best(unlike),)] if unlike else [],
             [(loop,) for loop in varied],
             list(site.splits(cost)),

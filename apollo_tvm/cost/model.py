@@ -8,6 +8,12 @@ from typing import Protocol
 from apollo_tvm.schedule.layout import TileGroup
 
 SHORTLIST = 20  # of the prior's best tiles; the rest are not worth correcting, nor measuring
+STITCH_MARGIN = 0.12  # of the shorter of two loops
+
+
+def is_worth_stitching(together: float, parts: Sequence[float]) -> bool:
+    """Where the estimates are close, the stitched kernel measures faster: it leaves the caches alone."""
+    return together < sum(parts) + STITCH_MARGIN * min(parts)
 
 
 class CostModel(Protocol):
@@ -19,9 +25,8 @@ class CostModel(Protocol):
     def ranks_parameters(self) -> bool:
         """Whether it tells a schedule's parameters apart, and not only tiles."""
 
-    @property
-    def stitch_margin(self) -> float:
-        """By how much of the shorter of two loops one may seem slower, since it leaves the caches alone."""
+    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
+        """A second opinion, where `seconds` would keep two loops apart."""
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         """The fastest of several ways to compute the same; the first, among equals."""

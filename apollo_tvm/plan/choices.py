@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Tuning
+from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.structure import structure_key
 from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.plan.stages import Stage
@@ -14,6 +17,7 @@ from apollo_tvm.plan.stitching import Group, Stitcher
 from apollo_tvm.plan.tiler import Loop
 from apollo_tvm.runtime.plan import HIT
 from apollo_tvm.schedule.layout import Parameters, TileGroup
+from apollo_tvm.schedule.tiles import Cut
 from relay_passes.expr.scalar import Buffer
 from relay_passes.refusal import Refusal
 
@@ -65,12 +69,28 @@ class Site:
             count = part.partition(" ")[0]
             if not count.isdecimal() or not 0 < int(count) <= len(rest):
                 return None
-            loops = (loop for loop in self.loops(rest[: int(count)]) if choice_text((loop,)) == part)
-            if (loop := next(loops, None)) is None:
+            loops = self.loops(rest[: int(count)])
+            named = (loop for loop in chain(loops, _recut(loops, part)) if choice_text((loop,)) == part)
+            if (loop := next(named, None)) is None:
                 return None
             found.append(loop)
             rest = rest[int(count) :]
         return None if rest else tuple(found)
+
+
+def _recut(loops: Sequence[TileGroup], text: str) -> Iterator[TileGroup]:
+    """A contraction can be cut at any length, so also at one that only an earlier release would list."""
+    lengths = {name: int(length) for name, length in re.findall(r"(\w+)/([1-9][0-9]{0,8})\b", text)}
+    for loop in loops:
+        stage, *others = loop.stages
+        if not others and (roles := find_contraction(stage.mdh)):
+            cuts = (
+                cut if cut.axis in roles.batch else Cut(cut.axis, lengths.get(cut.axis.name, 1))
+                for cut in stage.cuts
+            )
+            stage = replace(stage, cuts=tuple(cuts))
+            if all(cut.length <= max(cut.axis.extent.hint, 1) for cut in stage.cuts):
+                yield replace(loop, stages=(stage,))
 
 
 Referee = Callable[[Sequence[Site], Callable[[Site], bool]], Mapping[str, str | None]]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from apollo_tvm.cost.model import is_worth_stitching
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.tiler import NEIGHBOUR, Loop, Tiler
 from apollo_tvm.schedule.layout import TileGroup
@@ -114,7 +115,8 @@ class Stitcher:
     def _objection(self, first: Group, second: Group, loop: Loop) -> Refusal | None:
         times = self._seconds[first], self._seconds[second]
         apart, together = sum(times), loop.seconds
-        if together >= apart + self._tiler.stitch_margin * min(times):
+        close = is_worth_stitching(together, times)
+        if not (close or self._tiler.cost.stitching_pays(loop.shared, first.tiling, second.tiling)):
             cost = f"one tile loop would take {together * 1e6:.0f} µs, and two {apart * 1e6:.0f} µs"
             return Refusal("cost", cost) if loop.shared.stages[0].cuts else NEIGHBOUR
         if between := reorder_for_merge(first, second, self._producers, self._consumers):

@@ -37,8 +37,7 @@ class Loop:
 
 class Tiler:
     def __init__(self, hardware: Hardware, cost: CostModel) -> None:
-        self._hardware, self._cost = hardware, cost
-        self.stitch_margin = cost.stitch_margin
+        self._hardware, self.cost = hardware, cost
         self._known = cache(self._search)
 
     def best(self, stages: Sequence[Mdh], outputs: Sequence[Buffer], every: bool = False) -> Loop | Refusal:
@@ -56,7 +55,7 @@ class Tiler:
         fitting = [
             group
             for group in self._tilings(stages, outputs, every)
-            if len(stages) == 1 or self._cost.footprint(group) <= hardware.tile_bytes
+            if len(stages) == 1 or self.cost.footprint(group) <= hardware.tile_bytes
         ]
         if not (every and fitting):
             return fitting
@@ -72,11 +71,11 @@ class Tiler:
 
     def _search(self, structure: Anonymous, every: bool) -> tuple[TileGroup, float] | Refusal:
         if fitting := self.loops(structure.stages, structure.outputs, every):
-            best = self._cost.best(fitting)
-            return best, self._cost.seconds([best])
+            best = self.cost.best(fitting)
+            return best, self.cost.seconds([best])
         groups = self._tilings(structure.stages, structure.outputs, every)
         if not any(group.stages[0].cuts for group in groups):
             return NEIGHBOUR
-        needed, held = min(map(self._cost.footprint, groups)) / 1024, self._hardware.tile_bytes // 1024
+        needed, held = min(map(self.cost.footprint, groups)) / 1024, self._hardware.tile_bytes // 1024
         amount = f"{int(needed)} KiB" if math.isfinite(needed) else "a size known only at run time"
         return Refusal("footprint", f"a tile needs {amount}; fast memory holds {held} KiB")

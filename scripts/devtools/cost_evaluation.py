@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from apollo_tvm.cost.model import is_worth_stitching
 from apollo_tvm.cost.records import Record
-from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, Learned, safest
-from apollo_tvm.targets.cpu.cost.roofline import Roofline
+from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, safest
 from apollo_tvm.targets.cpu.cost.training import Sample, fit, samples_by_kernel
 
 LEAST_CANDIDATES = 4
@@ -79,8 +79,8 @@ def _first_choice(samples: Sequence[Sample], usual: Sample, correction: Correcti
 
 
 def _stitching_loss(together: Sample, apart: Sample, correction: Correction | None) -> float:
-    parts = _estimates(apart, correction)
-    stitches = sum(_estimates(together, correction)) < sum(parts) + (
-        Learned if correction else Roofline
-    ).stitch_margin * min(parts)
+    stitches = any(
+        is_worth_stitching(sum(_estimates(together, model)), _estimates(apart, model))
+        for model in (correction, None)
+    )
     return (together if stitches else apart).seconds / min(together.seconds, apart.seconds) - 1

@@ -27,7 +27,7 @@ SMALL = [
     Row("runs in passes", "y = Conv(x, W)", "x:1x80x5x5 W:35x80x3x3"),
     Row("streams", "y = MatMul(a, b)", "a:3x70 b:70x1100"),
     Row("doubles", "y = MatMul(a, W) y2 = MatMul(a, b)", "a:f64:50x30 W:f64:30x21 b:f64:30x21"),
-    Row("blocks", "m = Gemm <transA = 1> (a, b) y = Tanh(m)", "a:600x70 b:600x150"),
+    Row("blocks", "m = Gemm <transA = 1> (a, b) y = Softplus(m)", "a:600x70 b:600x150"),
     Row("keeps", "s = MatMul(q, k) p = Softmax(s) y = MatMul(p, v)", "q:3x200x16 k:3x16x150 v:3x150x20"),
 ]
 
@@ -103,4 +103,4 @@ def test_the_last_update_of_an_element_stays():
     for n in range(150):
         want[np.arange(300), inputs["i"][:, n]] = inputs["u"][:, n]
     np.testing.assert_array_equal(compiled(**inputs), want)
-    assert not any(kernel.fallback for kernel in compiled.plan.kernels)
+    assert compiled.plan.kernels[-1].form == "scatter"

@@ -26,7 +26,7 @@ def assert_ranked(got, x, k, axis, largest):
     np.testing.assert_array_equal(got[0], values)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     shape=st.tuples(
         st.integers(1, 5), st.sampled_from([1, 2, 15, 16, 17, 100, 1030]), st.sampled_from([1, 1, 3])

@@ -53,7 +53,7 @@ def written(path, *records):
 
 def test_a_verdict_sets_the_tile_and_the_plan_says_so(tmp_path):
     log = written(tmp_path / "log.jsonl", verdict(only_site(), "4 stages i1/4 vectors=2"))
-    assert apollo_tvm.compile(module()).plan.kernels[0].chosen_by == "roofline"  # and now it is cached
+    assert apollo_tvm.compile(module()).plan.kernels[0].chosen_by == "learned"  # and now it is cached
     model = apollo_tvm.compile(module(), tuning_log=log)
     assert_close(model(X), WANT)
     assert (model.plan.kernels[0].tile, model.plan.kernels[0].chosen_by) == ("4 of 96", "tuning log")

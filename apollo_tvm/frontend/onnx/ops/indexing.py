@@ -19,7 +19,7 @@ from apollo_tvm.frontend.sizes.lengths import (
     shape_of,
 )
 from relay_passes.bindings import is_constant
-from relay_passes.expr.index import ZERO, Size, as_index, product
+from relay_passes.expr.index import ZERO, Size, as_index
 from relay_passes.expr.term import find
 
 
@@ -142,25 +142,24 @@ def _scatter_nd(node: Node) -> Expr:
 def _scatter_elements(node: Node) -> Expr:
     x, indices, _ = node.inputs
     shape, covered = shape_of(x), shape_of(indices)
-    axis, count = range(len(shape))[node.attrs.get("axis", 0)], product(covered)
+    axis = range(len(shape))[node.attrs.get("axis", 0)]
     for other, (taken, length) in enumerate(zip(covered, shape, strict=True)):
         if other != axis:
             require(node.builder, taken, length, node.title)
     node.require_positions(indices, shape[axis], True, "its indices")
 
-    def offsets(given: te.Tensor, lengths: Any) -> te.Tensor:
+    def places(given: te.Tensor, lengths: Any) -> te.Tensor:
         def element(*i: Any) -> Any:
-            offset = 0
-            for n, length in enumerate(lengths):
-                offset = offset * length + (views.from_the_end(given(*i), length) if n == axis else i[n])
-            return offset
+            own = [
+                views.from_the_end(given(*i[:-1]), lengths[n]) if n == axis else i[n]
+                for n in range(len(shape))
+            ]
+            return sum(at.astype("int64") * (i[-1] == n).astype("int64") for n, at in enumerate(own))
 
-        return te.compute(given.shape, element, "offsets")
+        return te.compute([*given.shape, len(shape)], element, "places")
 
-    rows = views.reshape(node.builder, node.builder.emit_te(offsets, indices, shape_expr(shape)), [count, 1])
-    updates = views.reshape(node.builder, node.shaped(2, covered), [count])
-    flat = R.scatter_nd(views.reshape(node.builder, x, [product(shape)]), rows, updates, _reduction(node))
-    return views.reshape(node.builder, flat, shape)
+    rows = node.builder.emit_te(places, indices, shape_expr(shape))
+    return R.scatter_nd(x, rows, node.shaped(2, covered), _reduction(node))
 
 
 INDEXING: dict[str, Converter] = {

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from apollo_tvm.cost.model import SHORTLIST
+from apollo_tvm.cost.model import SHORTLIST, is_worth_stitching
 from apollo_tvm.schedule.layout import Parameters, TileGroup
 from apollo_tvm.targets.cpu.cost.features import NAMES, features_of
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
@@ -47,7 +47,7 @@ def safest(seconds: Sequence[float], features: Sequence[Sequence[float]]) -> int
     """Among the near ties for the first place, the one that loses least if any one rate is half as high."""
     times = np.array(seconds)
     (ties,) = np.nonzero(times <= TIE * times.min())
-    shares = np.array([features[n] for n in ties])[:, _DOUBTED]
+    shares = np.array([features[n] for n in ties.tolist()])[:, _DOUBTED]
     cases = times[ties, None] * (1 + np.pad(shares, ((0, 0), (1, 0))))
     return int(ties[np.argmin((cases / cases.min(0)).max(1))])
 
@@ -58,7 +58,11 @@ class Learned(Roofline):
     """By default the shipped one. That is loaded only for a loop long enough to be worth the import."""
     name = "learned"
     ranks_parameters = True
-    stitch_margin = 0.05
+
+    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
+        """The trees may join what the roofline would part, but on new kernels they part too much."""
+        whole, *parts = (Roofline(self.cpu).seconds([group]) for group in (together, first, second))
+        return is_worth_stitching(whole, parts)
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         roofline = Roofline(self.cpu)

@@ -22,7 +22,9 @@ class Roofline:
     cpu: Cpu
     name = "roofline"
     ranks_parameters = False
-    stitch_margin = 0.12
+
+    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
+        return False
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))

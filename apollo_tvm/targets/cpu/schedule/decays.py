@@ -15,8 +15,9 @@ def with_decays(stages: Sequence[Mdh]) -> list[Mdh]:
     differences: set[Scalar] = set()
 
     def mark(term: Term) -> Term:
-        known = isinstance(term, Apply) and term.op == "exp" and term.operands[0] in differences
-        return Apply("float32", DECAY, term.children) if known else term
+        if isinstance(term, Apply) and term.op == "exp" and term.operands[0] in differences:
+            return Apply(term.dtype, DECAY, term.operands)
+        return term
 
     marked = []
     for mdh in stages:

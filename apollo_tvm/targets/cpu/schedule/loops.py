@@ -17,7 +17,6 @@ from relay_passes.expr.index import ZERO, Axis, Index, as_index, least
 from relay_passes.expr.scalar import (
     TRUE,
     Buffer,
-    Load,
     Lookup,
     Scalar,
     apply,
@@ -92,8 +91,7 @@ def width_for(extent: Index, cpu: Cpu, stores: Sequence[Store] = ()) -> int:
     """
     types = {term.dtype for term in walk(stores) if isinstance(term, Scalar | Buffer)}
     only_bytes = types and extent.value is not None and all(bytes_of(dtype) == 1 for dtype in types)
-    contiguous = all(not find([each.offset], Lookup) for each in (*stores, *find(stores, Load)))
-    most = 4 * cpu.lanes if only_bytes and contiguous else cpu.lanes
+    most = 4 * cpu.lanes if only_bytes and not find(stores, Lookup) else cpu.lanes
     return next(width for width in (2, 4, 8, 16, 32, 64) if width >= min(extent.interval[1], most))
 
 

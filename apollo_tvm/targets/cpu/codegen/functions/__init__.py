@@ -19,25 +19,29 @@ DECAY = "decay"  # an exp whose argument is known not to be positive
 @cache
 def polynomials(avx512: bool, has_fma: bool) -> Callable[[Term], Term]:
     """A rewrite that replaces calls. On one CPU, vectors of every width give the same bits."""
-    functions: dict[str, dict[str, Callable[..., Scalar]]] = {
-        "float32": {
-            "exp": partial(single.exp, avx512=avx512),
-            DECAY: single.decay,
-            "log": single.log,
-            "tanh": single.tanh,
-            "sigmoid": single.sigmoid,
-            "erf": single.piecewise_erf if avx512 else single.erf,
-            "pow": double.power_of_singles,
-            "mod": double.remainder_of_singles,
-            "fmod": double.remainder_of_singles,
-            "atan": circular.atan,
-            "asin": circular.asin,
-            "acos": circular.acos,
-        },
-        "float64": {"exp": double.exp, "log": double.log, "tanh": double.tanh, "sigmoid": double.sigmoid},
+    singles: dict[str, Callable[..., Scalar]] = {
+        "exp": partial(single.exp, avx512=avx512),
+        DECAY: single.decay,
+        "log": single.log,
+        "tanh": single.tanh,
+        "sigmoid": single.sigmoid,
+        "erf": single.piecewise_erf if avx512 else single.erf,
+        "pow": double.power_of_singles,
+        "mod": double.remainder_of_singles,
+        "fmod": double.remainder_of_singles,
+        "atan": circular.atan,
+        "asin": circular.asin,
+        "acos": circular.acos,
     }
     if has_fma:  # without it, taking off a multiple of π loses the digits
-        functions["float32"] |= {"sin": circular.sin, "cos": circular.cos, "tan": circular.tan}
+        singles.update(sin=circular.sin, cos=circular.cos, tan=circular.tan)
+    doubles: dict[str, Callable[..., Scalar]] = {
+        "exp": double.exp,
+        "log": double.log,
+        "tanh": double.tanh,
+        "sigmoid": double.sigmoid,
+    }
+    functions = {"float32": singles, "float64": doubles}
 
     def replace(term: Term) -> Term:
         if isinstance(term, Apply) and term.op in functions.get(term.dtype, ()):
