@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 SHIPPED = Path(__file__).with_name("model.json")
 NEAR = 1.3  # the trees are not trusted to overturn more of the roofline than this
 TIE = 1.01  # nor to order what lies closer than this
+CLOSE = 1.1  # for two loops and their union
 SHORT_LOOP = 1 << 14  # iterations, which take about as long as a launch
 _DOUBTED = [NAMES.index(name) for name in ("packing", "sweeping", "entering", "l2", "l3", "memory")]
 _REMEMBERED = 1 << 15
@@ -60,7 +61,9 @@ class Learned(Roofline):
     ranks_parameters = True
 
     def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
-        """The trees may join what the roofline would part, but on new kernels they part too much."""
+        """Where the trees' verdict is close it is no better than a coin, so the roofline may overturn it."""
+        if self.seconds([together]) > CLOSE * (self.seconds([first]) + self.seconds([second])):
+            return False
         whole, *parts = (Roofline(self.cpu).seconds([group]) for group in (together, first, second))
         return is_worth_stitching(whole, parts)
 

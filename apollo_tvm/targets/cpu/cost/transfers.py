@@ -116,8 +116,11 @@ def _across_tiles(group: TileGroup, parts: list[_Part], live: float, cpu: Cpu) -
                 found += _reused(
                     _effort(part, group) * distinct[number] * (count - 1) / covered, between, cpu
                 )
-    # Weights come from memory, since a model's outgrow the caches. The rest was written not long ago.
-    recent = sum(part.buffer.byte_count for part in parts if not isinstance(part.buffer, Weight)) / cpu.cores
+    # Weights come from memory, since a model's outgrow the caches. The rest was written not long ago. How
+    # long is judged by the largest tensor: by their sum, stitching would seem to push them out of the cache.
+    recent = (
+        max((p.buffer.byte_count for p in parts if not isinstance(p.buffer, Weight)), default=0) / cpu.cores
+    )
     for part, times in zip(parts, distinct, strict=True):
         first = _effort(part, group) * times / covered
         is_far = isinstance(part.buffer, Weight) and part.buffer.byte_count > cpu.l1_bytes / 2
