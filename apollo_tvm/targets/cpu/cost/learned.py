@@ -12,6 +12,7 @@ import numpy as np
 
 from apollo_tvm.cost.model import SHORTLIST, is_worth_stitching
 from apollo_tvm.schedule.layout import Parameters, TileGroup
+from apollo_tvm.schedule.tiles import tile_count
 from apollo_tvm.targets.cpu.cost.features import NAMES, features_of
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 
@@ -23,6 +24,7 @@ NEAR = 1.3  # the trees are not trusted to overturn more of the roofline than th
 TIE = 1.01  # nor to order what lies closer than this
 CLOSE = 1.1  # for two loops and their union
 SHORT_LOOP = 1 << 14  # iterations, which take about as long as a launch
+LONG_LOOP = 10  # launches
 _DOUBTED = [NAMES.index(name) for name in ("packing", "sweeping", "entering", "l2", "l3", "memory")]
 _REMEMBERED = 1 << 15
 
@@ -76,6 +78,9 @@ class Learned(Roofline):
         if not self._corrects(groups[0]):
             return TileGroup(tiles[0], groups[0].outputs)
         near = {tile for tile in tiles if prior[tile] <= NEAR * prior[tiles[0]]}
+        if prior[tiles[0]] * self.cpu.rates.launches > LONG_LOOP:  # then no core is better left idle
+            busy = min(tile_count(tiles[0][0].cuts).hint, self.cpu.cores)
+            near = {tile for tile in near if tile_count(tile[0].cuts).hint >= busy}
         shortlist = [group for group in groups if group.stages in near]
         features = [features_of(group, self.cpu) for group in shortlist]
         self._trees.factors(features)
