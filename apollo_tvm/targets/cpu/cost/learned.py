@@ -15,6 +15,8 @@ from apollo_tvm.schedule.layout import Parameters, TileGroup
 from apollo_tvm.schedule.tiles import tile_count
 from apollo_tvm.targets.cpu.cost.features import NAMES, features_of
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
+from apollo_tvm.targets.cpu.cost.tile_cost import tile_cost
+from apollo_tvm.targets.cpu.hardware import Cpu
 
 if TYPE_CHECKING:
     import xgboost
@@ -24,6 +26,7 @@ NEAR = 1.3  # the trees are not trusted to overturn more of the roofline than th
 TIE = 1.01  # nor to order what lies closer than this
 CLOSE = 1.1  # for two loops and their union
 SHORT_LOOP = 1 << 14  # iterations, which take about as long as a launch
+MORE_WAITING = 0.1  # of a tile's time: the most that the trees may add in traffic with far memory
 LONG_LOOP = 10  # launches
 _DOUBTED = [NAMES.index(name) for name in ("packing", "sweeping", "entering", "l2", "l3", "memory")]
 _REMEMBERED = 1 << 15
@@ -81,6 +84,8 @@ class Learned(Roofline):
         if prior[tiles[0]] * self.cpu.rates.launches > LONG_LOOP:  # then no core is better left idle
             busy = min(tile_count(tiles[0][0].cuts).hint, self.cpu.cores)
             near = {tile for tile in near if tile_count(tile[0].cuts).hint >= busy}
+        far = {tile: _far_share(TileGroup(tile, groups[0].outputs), self.cpu) for tile in near}
+        near = {tile for tile in near if far[tile] <= far[tiles[0]] + MORE_WAITING}
         shortlist = [group for group in groups if group.stages in near]
         features = [features_of(group, self.cpu) for group in shortlist]
         self._trees.factors(features)
@@ -96,6 +101,11 @@ class Learned(Roofline):
     @property
     def _trees(self) -> Correction:
         return self.correction or shipped_correction()
+
+
+def _far_share(group: TileGroup, cpu: Cpu) -> float:
+    cost = tile_cost(group, cpu)
+    return (cost.l3 + cost.memory) / cost.seconds
 
 
 @cache
