@@ -26,6 +26,12 @@ def packed_name(expr: relax.Expr) -> str | None:
     return str(callee.global_symbol) if isinstance(callee, relax.ExternFunc) else None
 
 
+def dps_packed_name(expr: relax.Expr) -> str:
+    """Of the function that `call_dps_packed` calls; empty for anything else."""
+    callee = expr.args[0] if op_name(expr) == "call_dps_packed" else None
+    return str(callee.global_symbol) if isinstance(callee, relax.ExternFunc) else ""
+
+
 def called_function(module: tvm.IRModule, expr: relax.Expr) -> tvm.tirx.PrimFunc | None:
     return module[expr.args[0]] if op_name(expr) == "call_tir" else None
 

@@ -10,7 +10,7 @@ from apollo_tvm.plan.describe import describe_lines
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import KERNEL, Target
-from relay_passes.bindings import Editor, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, dps_packed_name, op_name, rewrite_bindings
 from relay_passes.expr.index import ONE, Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer
@@ -65,8 +65,7 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
 
 
 def walks_lines(value: relax.Expr) -> bool:
-    callee = value.args[0] if op_name(value) == "call_dps_packed" else None
-    return isinstance(callee, relax.ExternFunc) and callee.global_symbol.startswith(_PREFIX)
+    return dps_packed_name(value).startswith(_PREFIX)
 
 
 class LinesTable:
@@ -81,7 +80,7 @@ class LinesTable:
         (x,), ty = binding.value.args[1].fields, binding.var.ty
         types = list(ty.fields) if isinstance(ty, relax.TupleType) else [ty]
         lines = _read(
-            str(binding.value.args[0].global_symbol),
+            dps_packed_name(binding.value),
             x,
             [relax.Var("result", each) for each in types],
             tensors,

@@ -11,7 +11,7 @@ from apollo_tvm.plan.describe import describe_scatter
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import KERNEL, Target
-from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, dps_packed_name, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.index import Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer, Constant, Load, constant, value_type
@@ -67,8 +67,7 @@ def InlineScatterFills() -> tvm.transform.Pass:
 
 
 def is_scatter(value: relax.Expr) -> bool:
-    callee = value.args[0] if op_name(value) == "call_dps_packed" else None
-    return isinstance(callee, relax.ExternFunc) and callee.global_symbol.startswith(_PREFIX)
+    return dps_packed_name(value).startswith(_PREFIX)
 
 
 class ScatterTable:
@@ -135,5 +134,5 @@ def _read(binding: relax.Binding, tensors: Tensors) -> Scatter:
         count=product(positions),
         limits=shape[: depth.hint],
         columns=product(shape[depth.hint :]),
-        adds=binding.value.args[0].global_symbol == f"{_PREFIX}add",
+        adds=dps_packed_name(binding.value) == f"{_PREFIX}add",
     )

@@ -23,20 +23,21 @@ softmax = float64_functions().softmax
 
 @pytest.mark.parametrize("cpu", ["host", "haswell"])
 @pytest.mark.parametrize(
-    ("name", "odd", "most"),
+    ("name", "odd", "most", "most_if_odd"),
     [
-        ("residual_layer_norm", (1021, 765), 1),
-        ("masked_softmax", (3, 5, 131), 1),
-        ("log_softmax", (37, 10007), 1),
-        ("attention", (5, 251, 40), 1),
-        ("adam", ((771, 3001, 16381, 5) * 3,), 1),
-        ("layer_norm_backward", (1021, 765), 3),
+        ("residual_layer_norm", (1021, 765), 1, 1),
+        ("masked_softmax", (3, 5, 131), 1, 1),
+        ("log_softmax", (37, 10007), 1, 1),
+        ("attention", (5, 251, 40), 1, 1),
+        ("adam", ((771, 3001, 16381, 5) * 3,), 1, 1),
+        ("layer_norm_backward", (1021, 765), 2, 3),
     ],
 )
-def test_workloads_are_stitched_at_full_and_at_odd_sizes(name, odd, most, cpu):
-    for workload in (workloads.WORKLOADS[name](), workloads.WORKLOADS[name](*odd)):
+def test_workloads_are_stitched_at_full_and_at_odd_sizes(name, odd, most, most_if_odd, cpu):
+    for sizes, bound in (((), most), (odd, most_if_odd)):
+        workload = workloads.WORKLOADS[name](*sizes)
         model = apollo_tvm.compile(workload.to_onnx(), target=older_cpu(cpu))
-        assert len(model.plan.kernels) <= most
+        assert len(model.plan.kernels) <= bound
         assert_close(model(**workload.inputs), workload.reference())
 
 
