@@ -18,7 +18,7 @@ from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.importer import import_segments, try_import
-from apollo_tvm.torch_backend.kernel_steps import SlottedLaunch, dense_step, launch_step, read_launches
+from apollo_tvm.torch_backend.kernel_steps import Given, SlottedLaunch, dense_step, launch_step, read_launches
 from apollo_tvm.torch_backend.layouts import Layouts
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.segments import Segment, cut
@@ -109,14 +109,13 @@ def _launches(
         inputs = [slots.dense.get(node, slots.of[node]) for node in segment.inputs]
         outputs = [(slots.of[node], layouts[node]) for node in segment.outputs]
         found[segment] = read_launches(function, inputs, outputs, kernels, slots.new)
-    waiting = {
-        slot: dense_step(n, slots.of[n], slot, layouts[n], sizes, slots.device)
-        for n, slot in slots.dense.items()
-    }
+    waiting = {slot: Given(node, slots.of[node], slot, layouts[node]) for node, slot in slots.dense.items()}
     for segment in segments.values():
         items: list[SlottedLaunch | Step] = []
         for launch in found[segment]:
-            items += [*(waiting.pop(slot) for slot in launch.inputs if slot in waiting), launch]
+            if first_read := [waiting.pop(slot) for slot in launch.inputs if slot in waiting]:
+                items.append(dense_step(first_read, sizes, slots.device))
+            items.append(launch)
         yield segment, items
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import tvm
 import tvm_ffi
+from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.utils._pytree import tree_leaves
 
 from apollo_tvm.build.cache import Cache
@@ -59,7 +60,7 @@ class Device:
     def allocator(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
     ) -> Callable[[], Any]:
-        empty = partial(torch.empty_strided, shape, strides, dtype=dtype, device=self.place)
+        empty = partial(_empty_strided_cpu, tuple(shape), tuple(strides), dtype)  # it skips the dispatcher
         size = math.prod(shape) * dtype.itemsize
         if size < HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
             return empty

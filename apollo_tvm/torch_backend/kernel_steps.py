@@ -127,24 +127,39 @@ def launch_step(launch: SlottedLaunch, kernels: Mapping[str, Any], sizes: GraphS
     return Step(inputs, results, at_sizes, launch.kernel)
 
 
-def dense_step(node: Any, source: int, slot: int, order: Order, sizes: GraphSizes, device: Device) -> Step:
+@dataclass(frozen=True)
+class Given:
+    """A tensor from PyTorch: where it is, and where and how kernels read it."""
+
+    node: Any
+    source: int
+    slot: int
+    order: Order
+
+
+def dense_step(given: Sequence[Given], sizes: GraphSizes, device: Device) -> Step:
     """A kernel sees only an address, so a tensor from PyTorch is copied unless it is just as was planned."""
-    dtype, alignment = example(node).dtype, device.alignment
+    sources, targets = [each.source for each in given], [each.slot for each in given]
+    dtypes, alignment = [example(each.node).dtype for each in given], device.alignment
 
     def at_sizes(values: Values) -> Action:
-        shape = tuple(sizes.number(length, values) for length in example(node).shape)
-        strides, plain = dense_strides(shape, order), order == tuple(sorted(order))
+        shapes = [tuple(sizes.number(n, values) for n in example(each.node).shape) for each in given]
+        strides = [tuple(dense_strides(shape, each.order)) for shape, each in zip(shapes, given, strict=True)]
+        plans = list(zip(given, shapes, strides, dtypes, strict=True))
 
         def action(slots: list[Any]) -> None:
-            x = slots[source]
-            if x.shape != shape:
-                raise RuntimeError(f"{node.name} has the shape {tuple(x.shape)}, but was traced with {shape}")
-            dense = (x if plain else x.permute(order)).is_contiguous()
-            address = x.data_ptr()  # null for autograd's zeros, which have no memory
-            if not (dense and address and address % alignment == 0 and x.dtype is dtype and not x.is_neg()):
-                x = torch.empty_strided(shape, strides, dtype=dtype, device=device.place).copy_(x)
-            slots[slot] = x
+            for each, shape, planned, dtype in plans:
+                x = slots[each.source]
+                if x.shape != shape:
+                    raise RuntimeError(
+                        f"{each.node.name} has the shape {tuple(x.shape)}, but was traced with {shape}"
+                    )
+                dense = x.stride() == planned or x.permute(each.order).is_contiguous()
+                address = x.data_ptr()  # null for autograd's zeros, which have no memory
+                if not (dense and address and address % alignment == 0 and x.dtype is dtype) or x.is_neg():
+                    x = torch.empty_strided(shape, planned, dtype=dtype, device=device.place).copy_(x)
+                slots[each.slot] = x
 
         return action
 
-    return Step([source], [slot], at_sizes)
+    return Step(sources, targets, at_sizes)

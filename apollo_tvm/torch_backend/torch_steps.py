@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from apollo_tvm.frontend.torch.graph import operator_name
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, channels_last, dense_strides
@@ -35,6 +37,7 @@ class TorchSteps:
         name, slot = operator_name(node.target), self.slots[node]
         exact = name not in _ANY_STRIDES and node.target is not operator.getitem
         function = _copy_unless_there if name == "copy_" else node.target
+        function = torch.randint if node.target is SEED else function  # the same, without boxing
         function = with_channels_last(node.target) if name in CONVOLUTIONS else function
 
         def at_sizes(values: Values) -> Action:
@@ -56,7 +59,7 @@ class TorchSteps:
         shown = len(results) if visible is None else visible
 
         def at_sizes(values: Values) -> Action:
-            fetches = [self._fetch(result, values, n < shown) for n, result in enumerate(results)]
+            fetches = [self._result(result, values, n < shown) for n, result in enumerate(results)]
 
             def action(slots: list[Any]) -> None:
                 slots[slot] = [fetch(slots) for fetch in fetches]
@@ -65,15 +68,41 @@ class TorchSteps:
 
         return Step(self._reads(output), [slot], at_sizes)
 
+    def _result(self, node: Any, values: Values, exact: bool) -> Fetch:
+        """A chain of views of a kernel's result is tried on a tensor without data, and taken in one step."""
+        fetch = self._fetch(node, values, exact)
+        if not isinstance(node, torch.fx.Node) or self.roles[node] is not Role.VIEW:
+            return fetch
+        base, value = self.roles.base(node), example(self.roles.base(node))
+        if self.roles[base] is not Role.OURS or not isinstance(value, torch.Tensor):
+            return fetch
+        shape, slot = [self.sizes.number(n, values) for n in value.shape], self.slots[base]
+        whole = torch.empty_strided(
+            shape, dense_strides(shape, self.layouts[base]), dtype=value.dtype, device="meta"
+        )
+        view = fetch([*[None] * slot, whole])
+        if (
+            getattr(view, "_base", None) is not whole
+            or view.dtype is not whole.dtype
+            or view.storage_offset()
+        ):
+            return fetch
+        size, strides = tuple(view.shape), view.stride()
+        return lambda slots: slots[slot].as_strided(size, strides)
+
     def _reads(self, node: Any) -> list[int]:
         bases = map(self.roles.base, node.all_input_nodes)
         return [self.slots[base] for base in bases if self.roles[base] is not Role.SIZE]
 
     def _call(self, function: Callable[..., Any], node: Any, fetches: Mapping[Any, Fetch]) -> Fetch:
-        if len(fetches) == 1 and node.args and node.args[0] in node.all_input_nodes and not node.kwargs:
-            first, rest = fetches[node.args[0]], node.args[1:]
-            if not any(isinstance(leaf, torch.fx.Node) for leaf in torch.utils._pytree.tree_leaves(rest)):
+        leading = list(itertools.takewhile(lambda each: isinstance(each, torch.fx.Node), node.args))
+        rest = node.args[len(leading) :]
+        plain = not any(isinstance(leaf, torch.fx.Node) for leaf in tree_leaves(rest)) and not node.kwargs
+        if plain and len(leading) in (1, 2):  # `map_arg` takes longer than a view or a skipped copy
+            first, last = fetches[leading[0]], fetches[leading[-1]]
+            if len(leading) == 1:
                 return lambda slots: function(first(slots), *rest)
+            return lambda slots: function(first(slots), last(slots), *rest)
 
         def call(slots: list[Any]) -> Any:
             args, kwargs = map_arg((node.args, node.kwargs), lambda source: fetches[source](slots))
@@ -117,6 +146,8 @@ def _with_strides(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, .
 
 def _copy_unless_there(target: torch.Tensor, source: Any, *options: Any) -> torch.Tensor:
     """A kernel may already have written it in place."""
+    if source is target:
+        return target
     there = isinstance(source, torch.Tensor) and source.layout is target.layout is torch.strided
     return (
         target

@@ -37,6 +37,8 @@ class Blocking:
     """Reduced iterations between two passes over the rows."""
     left_run: int | None
     """Steps of the depth over which the left operand moves evenly: 0 for all, None if it is packed."""
+    left_is_across: bool
+    """Whether it is read in place although each step of the depth takes another cache line."""
     packs_right: bool
     keeps_right: bool
     """Whether what is packed serves a core's next tiles too."""
@@ -75,13 +77,16 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking
     whole = max(columns // width, 1)
     pitch = _pitch(m.right, m.depth, m.column)
     near = pitch is not None and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)
+    across = isinstance(m.left, Load) and step(m.left.offset, m.depth) > WIDEST_PITCH // 4
+    left_run = None if across and columns > 2 * width else _left_run(m.left, m.depth, depth)
     return Blocking(
         rows=height,
         vectors=vectors,
         lanes=lanes,
         panels=math.ceil(whole / math.ceil(whole / most)),
         depth=depth,
-        left_run=_left_run(m.left, m.depth, depth, columns > 2 * width),
+        left_run=left_run,
+        left_is_across=left_run is not None and across,
         packs_right=not is_weight(m.right) and (not near or (rows >= REUSED_ROWS and columns >= width)),
         keeps_right=False,
         efficiency=efficiency,
@@ -155,11 +160,8 @@ def _pitch(right: Scalar, depth: Axis, column: Axis) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def _left_run(left: Scalar, depth: Axis, length: int, is_wide: bool) -> int | None:
-    """One that lies across the depth would take a cache line for each step, anew in every panel."""
+def _left_run(left: Scalar, depth: Axis, length: int) -> int | None:
     if not isinstance(left, Load) or left.guard is not TRUE or left.buffer.dtype != left.dtype:
-        return None
-    if is_wide and step(left.offset, depth) > WIDEST_PITCH // 4:
         return None
     if left.offset.stride(depth) is not None:
         return 0
