@@ -98,7 +98,7 @@ Referee = Callable[[Sequence[Site], Callable[[Site], bool]], Mapping[str, str | 
 
 
 class Chooser:
-    """Grouping comes first and never looks at a log, so a log hits whatever else it holds."""
+    """Grouping comes first and reads only a log's rates, so a log hits whatever else it holds."""
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tvm import relax, tirx
 from tvm.relax import op as R
@@ -35,6 +35,9 @@ def assert_ranked(got, x, k, axis, largest):
     dtype=st.sampled_from(list(SPECIAL)),
     largest=st.booleans(),
 )
+@example(shape=(3, 100, 1), share=0.37, dtype="float32", largest=False)  # a few of many start from a bar
+@example(shape=(3, 1030, 1), share=0.2, dtype="float32", largest=True)
+@example(shape=(2, 100, 1), share=0.5, dtype="int32", largest=False)
 def test_top_k_is_a_stable_sort(shape, share, dtype, largest):
     k, random = max(round(share**3 * shape[1]), 1), np.random.default_rng(shape)
     x = (normal(*shape) * 20).round().astype(dtype)

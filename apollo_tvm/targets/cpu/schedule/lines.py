@@ -13,7 +13,7 @@ from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SUM, Lines
 from apollo_tvm.mdh.scatter import stored_index
 from apollo_tvm.targets.cpu.codegen.functions.steps import seen_as, shifted
-from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes
+from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, lane_axis
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.loops import vector_at
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
@@ -113,6 +113,8 @@ class _Ranking:
         self._set({self._HELD: ZERO, self._HALF: ZERO, self._THRESHOLD: constant(-(1 << 63), "int64")})
         worst = Fold("max" if s.op == LARGEST else "min", load(self.bar, ZERO)).identity
         writer.assign([store(self.bar, ZERO, worst)])
+        if (s.count.value or CHUNK) < CHUNK and (s.length.value or 0) >= 4 * CHUNK and s.inner.value == 1:
+            self._raise_bar(start)
         with writer.loop(chunks := s.length.ceildiv(CHUNK)) as chunk:
             self._gather(start, chunk * CHUNK)
             full = load(self.state, self._HELD) >= index_value(2 * s.count)
@@ -126,6 +128,22 @@ class _Ranking:
             value, position = self._element(start, load(self.keys, half + n))
             at = (line // s.inner * s.count + n) * s.inner + line % s.inner
             writer.assign([store(s.results[0], at, value), store(s.results[1], at, position)])
+
+    def _raise_bar(self, start: Index) -> None:
+        """If k lanes each meet an element as good as x, nothing worse than x is among the best k."""
+        writer, s, largest = self.writer, self.lines, self.lines.op == LARGEST
+        tops, lane = writer.scratch("tops", s.source.dtype, CHUNK), lane_axis(CHUNK).index
+        writer.assign([store(tops, lane, load(s.source, start + lane))])
+        with writer.loop(s.length // CHUNK) as chunk:
+            x = load(s.source, start + chunk * CHUNK + lane)
+            writer.assign([store(tops, lane, apply("max" if largest else "min", load(tops, lane), x))])
+        with writer.loop(as_index(CHUNK), kind=tirx.ForKind.SERIAL) as n:
+            top, others, bar = load(tops, n), load(tops, lane), load(self.bar, ZERO)
+            as_good = AcrossLanes("add", cast(others >= top if largest else others <= top, "int32"))
+            better = top > bar if largest else top < bar
+            with writer.when(apply("and", as_good >= cast(index_value(s.count), "int32"), better)):
+                writer.assign([store(self.bar, ZERO, top)])
+                self._set({self._THRESHOLD: shifted("shift_left", cast(self._rank(top), "int64"), 32) - 1})
 
     def _element(self, start: Index, key: Scalar) -> tuple[Scalar, Scalar]:
         s = self.lines
