@@ -7,17 +7,32 @@ from apollo_tvm.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from apollo_tvm.compiler.entries import compile, pipeline
-    from apollo_tvm.mdh.custom import md_hom
+    from apollo_tvm.explaining.explanation import explain
+    from apollo_tvm.frontend.custom.md_hom import md_hom
     from apollo_tvm.runtime.model import Model, load
     from apollo_tvm.runtime.plan import Plan
+    from apollo_tvm.tuning.run import tune
 
-__all__ = ["InputError", "Model", "ModelError", "Plan", "compile", "load", "md_hom", "pipeline"]
+__all__ = [
+    "InputError",
+    "Model",
+    "ModelError",
+    "Plan",
+    "compile",
+    "explain",
+    "load",
+    "md_hom",
+    "pipeline",
+    "tune",
+]
 
 # Each is imported at its first use, so that `load` does not bring in the compiler.
 _HOMES = {
     "compile": "compiler.entries",
     "pipeline": "compiler.entries",
-    "md_hom": "mdh.custom",
+    "explain": "explaining.explanation",
+    "tune": "tuning.run",
+    "md_hom": "frontend.custom.md_hom",
     "Model": "runtime.model",
     "load": "runtime.model",
     "Plan": "runtime.plan",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
 from apollo_tvm.runtime.plan import Plan
@@ -24,6 +25,8 @@ class Options:
     library: str = "measured"
     on_plan: Callable[[Plan], object] | None = None
     measure: bool = True
+    cost_model: str | os.PathLike[str] | None = None
+    schedules: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, choices in (("layers", (1, 2, 3)), ("library", ("measured", "never", "always"))):
@@ -36,3 +39,7 @@ class Options:
     def tuning(self) -> Tuning | None:
         """Read at first use, since Dynamo would wrap an error that `torch.compile`'s back end raises."""
         return read_tuning(self.tuning_log)
+
+    def read_logs(self) -> None:
+        """So that a damaged one is reported before the long work."""
+        _ = self.tuning

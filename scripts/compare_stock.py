@@ -1,4 +1,4 @@
-"""Compare models with stock TVM, and plot the times."""
+"""Compare models with stock TVM."""
 
 import sys
 

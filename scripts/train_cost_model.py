@@ -12,7 +12,7 @@ import typer
 from apollo_tvm.cost.records import Record, append, read_logs
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import replacing
-from apollo_tvm.targets.cpu.cost.learned import SHIPPED
+from apollo_tvm.targets.cpu.cost.learned import SHIPPED, shipped_correction
 from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel
 from devtools.cost_data import refreshed
 from devtools.cost_evaluation import held_out_scores
@@ -32,6 +32,10 @@ def main(
     refresh: Annotated[
         bool, typer.Option("--refresh", help="First rewrite the logs' features, for a changed roofline.")
     ] = False,
+    refine: Annotated[
+        bool,
+        typer.Option("--refine", help="Add trees to the shipped model: best for a few logs of your own."),
+    ] = False,
 ) -> None:
     """Fit xgboost's correction of the roofline to the measurements in some tuning logs."""
     paths = logs or sorted(LOGS.rglob("*.jsonl"))
@@ -39,13 +43,14 @@ def main(
         for log in sorted(path.glob("*.jsonl")) if path.is_dir() else [path]:
             _rewrite(log, refreshed(read_logs(log)))
     kernels = samples_by_kernel(records := read_logs(paths))
-    correction = fit(kernels.values())
-    if correction is None:
+    start = shipped_correction() if refine else None
+    correction = fit(kernels.values(), start)
+    if correction is None or correction is start:
         raise InputError("these logs hold no measurement of a CPU kernel by this release")
     typer.echo(f"{sum(map(len, kernels.values()))} candidates of {len(kernels)} kernels")
     if not (evaluate or on):
         with replacing(output) as file:
-            file.write(correction.booster.save_raw("json"))
+            file.write(correction.to_bytes())
         typer.echo(f"wrote {output}")
         return
     if not (scores := held_out_scores(records, read_logs(on) if on else records)):

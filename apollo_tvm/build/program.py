@@ -23,7 +23,6 @@ from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import Program
 from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature
-from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets.target import Passes, Target
 
 
@@ -66,12 +65,12 @@ def model_to_watch(
     fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target
 ) -> Model:
     """With no cache, no linker and no replay, so that every launch can be seen."""
-    return Model(_unlinked(fused, signature, requirements, target), thread_count(None))
+    return Model(_unlinked(fused, signature, requirements, target), target.threads)
 
 
 def build_executable(fused: tvm.IRModule, target: Target) -> Any:
     """With its weights inside, for TVM's own `export_library`."""
-    return _executable(_lowered(fused, target, ()), target)
+    return executable_of(_lowered(fused, target, ()), target)
 
 
 def _unlinked(
@@ -82,7 +81,7 @@ def _unlinked(
     replay: Sequence[tvm.transform.Pass] = (),
 ) -> Program:
     module, weights = target.without_weights(_lowered(fused, target, replay))
-    executable = _executable(module, target).mod
+    executable = executable_of(module, target).mod
     bytecode, code = bytes_written_by(executable, "bin"), Unlinked(_code_modules(executable.imports), target)
     return Program(signature, requirements, Plan.of(fused), target.machine, bytecode, code, weights)
 
@@ -100,6 +99,6 @@ def _lowered(fused: tvm.IRModule, target: Target, replay: Sequence[tvm.transform
     return target.run([AddRelease(), *building_passes(target, replay), SkipEntryChecks()], fused)
 
 
-def _executable(lowered: tvm.IRModule, target: Target) -> Any:
+def executable_of(lowered: tvm.IRModule, target: Target) -> Any:
     with target.compiling():
         return tvm.compile(lowered, target.spec, relax_pipeline=None)

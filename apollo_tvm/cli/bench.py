@@ -21,6 +21,7 @@ from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import KINDS, spec_of_flags, target_of
 
 ALL_PUBLISHED = "models"
@@ -64,7 +65,7 @@ def bench(
     """Check and time apollo-tvm beside stock TVM and each installed peer."""
     if not KINDS[target.value].is_synchronous:
         raise InputError("bench times the CPU only; for CUDA, use the bundle: scripts/pack_gpu_bundle.py")
-    options.check_destination(json_file)
+    check_destination(json_file)
     names = _engines(against, ablation)
     built_for = target_of(spec_of_flags(target.value, None, cpu))
     built_for.require_here()

@@ -1,4 +1,4 @@
-"""Compare a model with stock TVM, each untuned and tuned, and plot the times."""
+"""Compare a model with stock TVM, each untuned and tuned."""
 
 from __future__ import annotations
 
@@ -25,12 +25,16 @@ from apollo_tvm.bench.tables import beside_stock
 from apollo_tvm.cli import options
 from apollo_tvm.cli.bench import measure_model
 from apollo_tvm.cli.models import built_in, open_model
+from apollo_tvm.cli.modules import load_module, names_module
 from apollo_tvm.cli.tune import tune
-from apollo_tvm.compiler.entries import compile
+from apollo_tvm.compiler.entries import compile, pipeline
+from apollo_tvm.compiler.subjects import Functions, public_functions
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.runtime.arrays import from_tvm
+from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.runtime.threads import use_all_cores
 from apollo_tvm.targets.cpu.target import CpuTarget
+from apollo_tvm.tuning import run
 from apollo_tvm.tuning.side_by_side import side_by_side
 
 SECONDS = 5
@@ -38,26 +42,32 @@ ROUNDS, TURN = 3, 0.3  # of the peers, each in a process of its own
 Times = Mapping[str, Mapping[str, float]]
 
 
+MODELS_HELP = f"{options.MODEL_HELP} Or a Relax module: FILE.py, FILE.py:NAME or FILE.json."
+
+
 def compare(
-    models: Annotated[list[str], typer.Argument(help=options.MODEL_HELP, show_default=False)],
+    models: Annotated[list[str], typer.Argument(help=MODELS_HELP, show_default=False)],
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
     trials: Annotated[int, typer.Option(min=0, help="Also tune stock TVM with MetaSchedule.")] = 0,
     budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Also tune ours.")] = 0,
     tuning_log: Annotated[Path | None, typer.Option(help="To apply, and with --budget to add to.")] = None,
-    plot: Annotated[Path, typer.Option(help="A .png, .svg or .pdf file.")] = Path("compare_stock.png"),
+    plot: Annotated[Path | None, typer.Option(help="Also plot to this .png, .svg or .pdf file.")] = None,
 ) -> None:
-    """Check and time models beside stock TVM, and plot the result."""
-    options.check_destination(plot)
-    if plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+    """Check and time models beside stock TVM."""
+    check_destination(plot)
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"cannot plot to {plot}: name a .png, .svg or .pdf file")
-    if importlib.util.find_spec("matplotlib") is None:
+    if plot and importlib.util.find_spec("matplotlib") is None:
         raise InputError("plotting needs matplotlib: pip install 'apollo-tvm[plot]'")
-    times, beside_peers = {}, []
+    times, beside_peers = dict[str, dict[str, float]](), []
     peers = [OURS, *(peer.name for peer in PEERS if peer.installed and peer.runs(None))]
     with tempfile.TemporaryDirectory() as folder:
         log = tuning_log or (Path(folder, "log.jsonl") if budget else None)
         for model in models:
+            if names_module(model):
+                times |= _module_times(model, inputs, shape, trials, budget, log)
+                continue
             if budget and log:
                 tune(model, log, budget, inputs, shape)
             times[model] = _times(model, inputs, shape, trials, log)
@@ -67,8 +77,71 @@ def compare(
                 )
     options.console().print(_table(times))
     typer.echo(note := beside_stock(beside_peers))
-    _plot(times, note, plot)
-    typer.echo(f"wrote {plot}")
+    if plot:
+        _plot(times, note, plot)
+        typer.echo(f"wrote {plot}")
+
+
+def _module_times(
+    word: str, inputs: Path | None, shape: Sequence[str] | None, trials: int, budget: float, log: Path | None
+) -> dict[str, dict[str, float]]:
+    """A row for each function. All run on TVM's virtual machine, and stock TVM is the reference."""
+    module, target, shapes = load_module(word), CpuTarget.spec_of(), options.parse_shapes(shape)
+    examples = _examples(module, options.read_arrays(inputs) if inputs else {})
+    subject = Functions(module, examples, shapes)
+    if budget and log:
+        typer.echo(run.tune(module, examples, log=log, budget=budget, shapes=shapes))
+    built = {"stock TVM": _built_by_stock(module, 0)}
+    if trials:
+        built[f"stock TVM, {trials} trials"] = _built_by_stock(module, trials)
+    for name, applied in _ours(log):
+        built[name] = tvm.compile(module, target, relax_pipeline=pipeline(tuning_log=applied))
+    use_all_cores()
+    calls = {
+        name: subject.calls_on(relax.VirtualMachine(each, tvm.cpu()), tvm.cpu())
+        for name, each in built.items()
+    }
+    if not calls["stock TVM"]:
+        raise InputError("; ".join(subject.not_run.values()))
+    for why in subject.not_run.values():
+        typer.echo(f"left out: {why}")
+    rows = {}
+    for function, stock in calls["stock TVM"].items():
+        row = {name: each[function] for name, each in calls.items()}
+        expected, label = _tensors(stock()), f"{function} of {word}"
+        rows[label] = _checked_times(label, row, _tensors, expected)
+    return rows
+
+
+def _examples(module: tvm.IRModule, arrays: options.Arrays) -> dict[str, options.Arrays]:
+    """An array serves each function that has a parameter of its name."""
+    parameters = {name: {p.name for p in each.params} for name, each in public_functions(module).items()}
+    if unknown := arrays.keys() - set().union(*parameters.values()):
+        raise InputError(f"--inputs holds {min(unknown)!r}, which is no parameter of {', '.join(parameters)}")
+    return {name: {key: arrays[key] for key in names & arrays.keys()} for name, names in parameters.items()}
+
+
+def _tensors(result: Any) -> list[np.ndarray]:
+    if isinstance(result, Sequence) and not isinstance(result, str | tvm.runtime.ShapeTuple):
+        return [array for each in result for array in _tensors(each)]
+    return [result.numpy()] if isinstance(result, tvm.runtime.Tensor) else []
+
+
+def _ours(log: Path | None) -> list[tuple[str, Path | None]]:
+    return [("apollo-tvm", None), ("apollo-tvm, tuned", log)][: 2 if log else 1]
+
+
+def _checked_times(
+    label: str,
+    calls: Mapping[str, Callable[[], Any]],
+    arrays: Callable[[Any], Any],
+    expected: Sequence[np.ndarray],
+) -> dict[str, float]:
+    for name, call in calls.items():
+        check_outputs(arrays(call()), expected, outcome := Measurement())
+        if outcome.failure:
+            raise ModelError(f"{name} on {label}: {outcome.failure}")
+    return dict(zip(calls, side_by_side(list(calls.values()), SECONDS), strict=True))
 
 
 def _times(
@@ -79,36 +152,31 @@ def _times(
     calls = {"stock TVM": _stock(proto, arrays, 0)}
     if trials:
         calls[f"stock TVM, {trials} trials"] = _stock(proto, arrays, trials)
-    for name, applied in [("apollo-tvm", None), ("apollo-tvm, tuned", log)][: 2 if log else 1]:
+    for name, applied in _ours(log):
         ours = compile(proto, arrays, tuning_log=applied)
         calls[name] = lambda ours=ours: ours(**arrays)  # type: ignore[misc]
     expected = reference_outputs(Job(Path(model), arrays, built_in(model)))
-    for name, call in calls.items():
-        results, outcome = call(), Measurement()
-        check_outputs(results if isinstance(results, tuple) else [results], expected, outcome)
-        if outcome.failure:
-            raise ModelError(f"{name} on {model}: {outcome.failure}")
-    return dict(zip(calls, side_by_side(list(calls.values()), SECONDS), strict=True))
+    return _checked_times(model, calls, lambda each: each if isinstance(each, tuple) else [each], expected)
 
 
 def _stock(proto: onnx.ModelProto, arrays: options.Arrays, trials: int) -> Callable[[], Any]:
     """Its inputs are copied into TVM's aligned tensors beforehand, and not in the timed call."""
-    module, target = (
-        from_onnx(proto, {name: list(x.shape) for name, x in arrays.items()}),
-        CpuTarget.spec_of(),
-    )
-    if trials:
-        from apollo_tvm.bench.meta_schedule import tuned_by_meta_schedule  # slow to import
-
-        built = tuned_by_meta_schedule(module, trials)
-    else:
-        built = tvm.compile(module, target, relax_pipeline=relax.get_default_pipeline(target))
+    built = _built_by_stock(from_onnx(proto, {name: list(x.shape) for name, x in arrays.items()}), trials)
     use_all_cores()
     main, tensors = (
         relax.VirtualMachine(built, tvm.cpu())["main"],
         list(map(tvm.runtime.tensor, arrays.values())),
     )
     return lambda: from_tvm(main(*tensors), as_torch=False)
+
+
+def _built_by_stock(module: tvm.IRModule, trials: int) -> Any:
+    if trials:
+        from apollo_tvm.bench.meta_schedule import tuned_by_meta_schedule  # slow to import
+
+        return tuned_by_meta_schedule(module, trials)
+    target = CpuTarget.spec_of()
+    return tvm.compile(module, target, relax_pipeline=relax.get_default_pipeline(target))
 
 
 def _table(times: Times) -> Table:
@@ -132,7 +200,7 @@ def _plot(times: Times, note: str, path: Path) -> None:
         milliseconds = np.array(list(row.values())) * 1e3
         colours = ["#8a8f98" if "stock" in name else "#1f6fb2" for name in row]
         axes.bar_label(axes.barh(list(row), milliseconds, color=colours), fmt="%.3g ms", padding=3)
-        axes.set_title(Path(model).name, loc="left", parse_math=False)
+        axes.set_title(model, loc="left", parse_math=False)
         axes.set(xticks=[], xlim=(0, milliseconds.max() * 1.15))
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)

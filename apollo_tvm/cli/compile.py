@@ -13,7 +13,8 @@ from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.compiler import entries
 from apollo_tvm.errors import InputError
-from apollo_tvm.explain.text import summary
+from apollo_tvm.explaining.text import summary
+from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import spec_of_flags
 
 
@@ -32,9 +33,10 @@ def compile(
     no_cache: options.NoCacheOption = False,
     tuning_log: options.TuningLogOption = None,
     no_measure: options.NoMeasureOption = False,
+    cost_model: options.CostModelOption = None,
 ) -> None:
     """Compile a model to one file, for `run` and `apollo_tvm.load`."""
-    options.check_destination(output)
+    check_destination(output)
     if output.exists() and any(
         each and Path(each).exists() and output.samefile(each) for each in (model, inputs)
     ):
@@ -56,6 +58,7 @@ def compile(
             cache=folder,
             tuning_log=tuning_log,
             measure=not no_measure,
+            cost_model=cost_model,
         )
         compiled.save(output)
     screen = options.console()

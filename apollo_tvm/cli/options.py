@@ -59,6 +59,9 @@ NoMeasureOption = Annotated[
 TuningLogOption = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="What `tune` wrote, or a folder of it. Repeatable.")
 ]
+CostModelOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Your own, from scripts/train_cost_model.py.")
+]
 Arrays = dict[str, np.ndarray]
 
 
@@ -83,7 +86,7 @@ def parse_shapes(shapes: Sequence[str] | None) -> dict[str, list[int]]:
 def fit_inputs(
     signature: Signature, inputs: Path | None, shapes: Sequence[str] | None, default: Arrays | None = None
 ) -> tuple[Signature, Arrays | None]:
-    arrays = _read_arrays(inputs, signature) if inputs else default
+    arrays = _named(read_arrays(inputs), signature) if inputs else default
     signature = signature.fixed(arrays, parse_shapes(shapes))
     if arrays is not None:
         arrays = {e.name: a for e, a in zip(signature.inputs, signature.ordered((), arrays), strict=True)}
@@ -94,25 +97,8 @@ def fit_inputs(
 
 
 def made_up_inputs(signature: Signature) -> Arrays:
-    """Floats are normal. Integers are ones, which serve as token ids and as masks."""
     generator = np.random.default_rng(0)
-    arrays = {}
-    for each in signature.inputs:
-        shape = _fixed(each)
-        try:
-            values = generator.normal(size=shape) if "float" in each.dtype else np.ones(shape)
-        except ValueError as error:
-            raise InputError(f"cannot make up input {each.name!r}: {error}") from error
-        arrays[each.name] = np.asarray(values, each.dtype)
-    return arrays
-
-
-def check_destination(path: Path | None) -> None:
-    """Before the long work, so that none of it is lost."""
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise InputError(
-            f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}"
-        )
+    return {each.name: each.made_up(_fixed(each), generator) for each in signature.inputs}
 
 
 def _fixed(expected: Input) -> list[int]:
@@ -136,14 +122,17 @@ def _parse_shape(text: str) -> tuple[str, list[int]]:
     return name.strip(), list(map(int, lengths))
 
 
-def _read_arrays(path: Path, signature: Signature) -> Arrays:
+def read_arrays(path: Path) -> Arrays:
     try:
         loaded = np.load(path)
-        arrays = {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        return {"arr_0": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from error
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not an .npz file of plain arrays, or is cut short") from error
+
+
+def _named(arrays: Arrays, signature: Signature) -> Arrays:
     unnamed = [f"arr_{n}" for n in range(len(signature.inputs))]  # from np.savez(path, x, y)
     if list(arrays) == unnamed and not set(unnamed) & {each.name for each in signature.inputs}:
         return {each.name: array for each, array in zip(signature.inputs, arrays.values(), strict=True)}

@@ -12,7 +12,8 @@ import typer
 
 from apollo_tvm.cli import options
 from apollo_tvm.errors import InputError
-from apollo_tvm.explain.text import summary
+from apollo_tvm.explaining.text import summary
+from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.runtime.model import load
 from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import format_shape
@@ -34,16 +35,18 @@ def run(
     no_cache: options.NoCacheOption = False,
     tuning_log: options.TuningLogOption = None,
     no_measure: options.NoMeasureOption = False,
+    cost_model: options.CostModelOption = None,
 ) -> None:
     """Compile or load a model, and run it once."""
-    options.check_destination(output)
+    check_destination(output)
     folder = options.choose_cache(cache, no_cache)
     screen = options.console()
     start = time.perf_counter()
     if saved := Path(model).is_file() and is_saved_model(Path(model)):
-        if layers != 3 or arch is not None or atomics or tuning_log:
+        if layers != 3 or arch is not None or atomics or tuning_log or cost_model:
             raise InputError(
-                f"{model} is already compiled: --layers, --arch, --atomics and --tuning-log cannot change it"
+                f"{model} is already compiled: "
+                "--layers, --arch, --atomics, --cost-model and --tuning-log cannot change it"
             )
         compiled = load(model, threads=threads)
         if target is options.Device.CUDA and compiled._program.machine.gpu is None:
@@ -70,6 +73,7 @@ def run(
                 cache=folder,
                 tuning_log=tuning_log,
                 measure=not no_measure,
+                cost_model=cost_model,
             )
     seconds = time.perf_counter() - start
     screen.print(f"{summary(compiled.plan)}; {'loaded' if saved else 'compiled'} in {seconds:.1f} s")

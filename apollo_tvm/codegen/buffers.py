@@ -9,7 +9,7 @@ from typing import Any
 from tvm import tirx
 
 from apollo_tvm.codegen.instructions import Expr, number, storage_type
-from relay_passes.expr.index import Index, Least, Size
+from relay_passes.expr.index import Axis, Index, Least, Size
 from relay_passes.expr.scalar import bytes_of
 from relay_passes.expr.term import Term
 
@@ -24,11 +24,11 @@ def declare(name: str, dtype: str, shape: Sequence[Expr], scope: str = "global",
     )
 
 
-def size_expression(size: Index, variable: Callable[[Size], Expr]) -> Expr:
-    """A size as one TVM expression."""
+def size_expression(size: Index, variable: Callable[[Any], Expr]) -> Expr:
+    """As one TVM expression. `variable` gives that of each size, and of each axis if there are any."""
 
     def atom(factor: Term) -> Expr:
-        if isinstance(factor, Size):
+        if isinstance(factor, Size | Axis):
             return variable(factor).astype("int64")
         a, b = (size_expression(child, variable) for child in factor.children)  # type: ignore[arg-type]
         return tirx.Min(a, b) if isinstance(factor, Least) else a // b

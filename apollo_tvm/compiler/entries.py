@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import tvm
 
@@ -10,10 +12,10 @@ from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.keys import model_key
 from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.build.program import build_program, building_passes
-from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.compiler.own_passes import OnKernels
+from apollo_tvm.compiler.own_schedules import read_schedulers
+from apollo_tvm.compiler.passes import fuse, with_sizes_checked
 from apollo_tvm.cost.records import LogPaths
-from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
-from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
 from apollo_tvm.options import Options
@@ -34,6 +36,7 @@ def compile(
     cache: str | os.PathLike[str] | bool = True,
     tuning_log: LogPaths | None = None,
     measure: bool = True,
+    cost_model: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, or a torch module or ExportedProgram.
 
@@ -42,8 +45,10 @@ def compile(
     `threads` is how many the model is planned for and runs on. `cache` is a folder, or False.
     `tuning_log` names what `apollo-tvm tune` wrote: a file, a folder of them, or a list.
     Without `measure`, nothing is timed while compiling, so the same inputs give the same code.
+    `cost_model` is a file that scripts/train_cost_model.py wrote.
     """
-    options = _with_logs_read(Options(layers, atomics, threads, cache, tuning_log, measure=measure))
+    options = Options(layers, atomics, threads, cache, tuning_log, measure=measure, cost_model=cost_model)
+    options.read_logs()
     chosen, folder, resident = target_of(target, options), open_cache(cache), resident_bytes()
     opened = open_source(source, example_inputs, shapes)
     fingerprint = opened.fingerprint() if folder else None
@@ -75,6 +80,9 @@ def pipeline(
     atomics: bool = False,
     tuning_log: LogPaths | None = None,
     measure: bool = True,
+    cost_model: str | os.PathLike[str] | None = None,
+    schedules: Mapping[str, Any] | None = None,
+    tir_passes: Iterable[tvm.transform.Pass] = (),
 ) -> tvm.transform.Pass:
     """A pass for `tvm.compile(module, target, relax_pipeline=...)`.
 
@@ -83,19 +91,33 @@ def pipeline(
     through fast memory, and 3 also packs independent kernels into one launch. `atomics`
     lets CUDA blocks add into one result, in an order that differs from run to run. `tuning_log`
     names what `apollo-tvm tune` wrote. Without `measure`, nothing is timed while compiling.
+    `schedules` hands kernels, by name, to TVM's own schedules. `tir_passes` rewrite the others once stitched.
     """
-    options = _with_logs_read(Options(layers, atomics, tuning_log=tuning_log, measure=measure))
-    target_of(target or "cpu", options)  # a wrong one is refused now
+    options = pass_options(target, layers, atomics, tuning_log, measure, cost_model, schedules)
+    on_kernels = OnKernels(tir_passes)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         chosen = target_in_build(target, options)
-        fused = fuse(check_sizes(resolve_open_sizes(module)), chosen, options)
-        return chosen.run(building_passes(chosen), fused)
+        fused = fuse(with_sizes_checked(module), chosen, options)
+        return chosen.run([on_kernels, *building_passes(chosen)], fused)
 
     return tvm.transform.module_pass(run, 0, "Apollo")
 
 
-def _with_logs_read(options: Options) -> Options:
-    """A damaged log is reported before the long work."""
-    _ = options.tuning
+def pass_options(
+    target: str | tvm.target.Target | None,
+    layers: int,
+    atomics: bool,
+    tuning_log: LogPaths | None,
+    measure: bool,
+    cost_model: str | os.PathLike[str] | None,
+    schedules: Mapping[str, Any] | None,
+) -> Options:
+    """A mistake is refused when the pass is made, and not in the middle of a build."""
+    options = Options(
+        layers, atomics, tuning_log=tuning_log, measure=measure, cost_model=cost_model, schedules=schedules
+    )
+    options.read_logs()
+    read_schedulers(schedules)
+    target_of(target or "cpu", options)
     return options

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import tvm
 from tvm import relax
@@ -11,21 +12,31 @@ from tvm import relax
 from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
 from apollo_tvm.compiler.lines import LinesTable, walks_lines
+from apollo_tvm.compiler.own_schedules import OwnKernel, OwnSchedules
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
-from apollo_tvm.plan.describe import describe_fallback, describe_launch
+from apollo_tvm.mdh.computation import Computation
+from apollo_tvm.options import Options
+from apollo_tvm.plan.describe import as_scheduled_by, describe_fallback, describe_launch
 from apollo_tvm.plan.packing import pack
 from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.plan.stages import stages_of
 from apollo_tvm.plan.stitching import Group, Stitcher
-from apollo_tvm.runtime.plan import PLAN, Kernel, Plan
+from apollo_tvm.runtime.plan import OURS, PLAN, Kernel, Plan
 from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.packing import Packing
 from apollo_tvm.targets.target import Target
 from relay_passes import Backend
-from relay_passes.bindings import op_name, packed_name, rewrite_blocks
+from relay_passes.bindings import (
+    all_bindings,
+    entry_functions,
+    known_shape,
+    op_name,
+    packed_name,
+    rewrite_blocks,
+)
 from relay_passes.effects import IDENTITY
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
@@ -38,36 +49,81 @@ _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
 _BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES)
 
 
-def FuseKernels(target: Target, backend: Backend, layers: int, planners: Planners) -> tvm.transform.Pass:
-    """Replace micro-graphs by calls of scheduled kernels, and record the plan in the module."""
+Launched = Callable[[Computation | None, Sequence[Size]], None]
+"""Sees each kernel of the plan in turn: what it computes, if that is MDHs, and its size arguments."""
+
+
+def FuseKernels(
+    target: Target,
+    options: Options,
+    planners: Planners,
+    launched: Launched | None = None,
+    staged: bool = False,
+) -> tvm.transform.Pass:
+    """Replace micro-graphs by calls of scheduled kernels, and record the plan in the module.
+
+    `staged` leaves the kernels as Layer I wrote them, for the stitching passes.
+    """
 
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        driver = _Driver(module, target, backend, layers, planners)
-        fused = relax.transform.DeadCodeElimination()(
-            rewrite_blocks(relax.BlockBuilder(module), driver.rewrite)
-        )
+        driver = _Driver(module, target, options, planners, KernelTable(target, staged), launched)
+        fused = relax.transform.DeadCodeElimination()(rewrite_blocks(driver.builder, driver.rewrite))
         if driver.shapeless:
             raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
-        fused.update(tvm.IRModule(driver.table.functions))
+        driver.own.check_all_used()
+        used = {kernel.name for kernel in driver.kernels}
+        fused.update(tvm.IRModule({name: f for name, f in driver.table.functions.items() if name in used}))
         return fused.with_attr(PLAN, Plan(tuple(driver.kernels)).to_json())
 
     return tvm.transform.module_pass(fuse, 0, "FuseKernels")
 
 
+def is_partitioned(module: tvm.IRModule) -> bool:
+    """A module in which nothing can fuse counts too."""
+    bindings = [each for _, function in entry_functions(module) for each in all_bindings(function.body)]
+    return any(calls_micro_graph(module, each.value) for each in bindings) or not any(
+        (_is_left_to_legalize(each) and known_shape(each.var) is not None)
+        or not isinstance(fusible(module, each, Tensors(), Backend()), Refusal)
+        for each in bindings
+    )
+
+
+def _is_left_to_legalize(binding: relax.Binding) -> bool:
+    name = op_name(binding.value)
+    return name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None
+
+
+def backend_of(target: Target) -> Backend:
+    return Backend(recompute_pays=target.prior().recompute_pays)
+
+
 class _Driver:
     def __init__(
-        self, module: tvm.IRModule, target: Target, backend: Backend, layers: int, planners: Planners
+        self,
+        module: tvm.IRModule,
+        target: Target,
+        options: Options,
+        planners: Planners,
+        table: KernelTable,
+        launched: Launched | None,
     ) -> None:
-        self.table = KernelTable(target)
+        self.table, self.builder = table, relax.BlockBuilder(module)
+        self.own = OwnSchedules(options.schedules, target, self.builder)
         self.kernels: list[Kernel] = []
         self.shapeless: list[str] = []
-        self._scatters = ScatterTable(target, self.table.functions)
-        self._lines = LinesTable(target, self.table.functions)
-        self._module, self._target, self._backend = module, target, backend
-        self._layers, self._planners, self._tensors = layers, planners, Tensors()
+        self._scatters = ScatterTable(target, table.functions)
+        self._lines = LinesTable(target, table.functions)
+        self._module, self._target, self._backend = module, target, backend_of(target)
+        self._layers, self._planners, self._launched = options.layers, planners, launched
+        self._tensors = Tensors()
         self._tensors.sizes |= typical_sizes(module)
         self._packed: dict[Packing, relax.Expr] = {}
         self._partials: dict[Buffer, relax.Var] = {}
+        self._function_of = {
+            binding.var: str(name.name_hint)
+            for name, function in entry_functions(module)
+            for binding in all_bindings(function.body)
+        }
 
     def rewrite(self, block: relax.BindingBlock) -> list[relax.BindingBlock]:
         calls = {b.var for b in block.bindings if calls_micro_graph(self._module, b.value)}
@@ -91,17 +147,16 @@ class _Driver:
         if is_scatter(binding.value) or walks_lines(binding.value):
             table = self._scatters if is_scatter(binding.value) else self._lines
             binding, kernel = table.call(binding, self._tensors)
-            self.kernels.append(kernel)
+            self._record(kernel, binding)
         elif (
             isinstance(binding.value, relax.Call)
             and (packed_name(binding.value) or op_name(binding.value)) not in _BOOKKEEPING
         ):
-            name = op_name(binding.value)
-            if name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None:
-                self.shapeless.append(f"{name} {binding.var.name!r}")
+            if _is_left_to_legalize(binding):
+                self.shapeless.append(f"{op_name(binding.value)} {binding.var.name!r}")
             why = fusible(self._module, binding, self._tensors, self._backend)
             why = why if isinstance(why, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
-            self.kernels.append(describe_fallback(self._module, binding, why))
+            self._record(describe_fallback(self._module, binding, why), binding)
         return binding
 
     def _fused(
@@ -127,12 +182,31 @@ class _Driver:
             if isinstance(call, Refusal):
                 pending += [branches[len(branches) // 2 :], branches[: len(branches) // 2]]
                 continue
-            self.kernels.append(
-                describe_launch(
-                    call.name, call.launch, branches, stitcher.refusals, self._tensors, planner.cost
-                )
+            kernel = describe_launch(
+                call.name, call.launch, branches, stitcher.refusals, self._tensors, planner.cost
             )
-            yield from self._bindings(call)
+            computation = Computation(tuple(s.mdh for b in branches for s in b.stages), tuple(call.outputs))
+            if isinstance(own := self.own.kernel(call.name, computation), OwnKernel):
+                kernel = as_scheduled_by(kernel, own.scheduler, str(own.function.name_hint))
+                self._record(kernel, bindings[0], computation, computation.sizes)
+                yield from self.own.bindings(own, computation, self._operand)
+            else:
+                kernel = replace(kernel, scheduled_by=f"{OURS} ({own})") if own else kernel
+                self._record(
+                    kernel, bindings[0], computation, [a for a in call.arguments if isinstance(a, Size)]
+                )
+                yield from self._bindings(call)
+
+    def _record(
+        self,
+        kernel: Kernel,
+        at: relax.Binding,
+        computation: Computation | None = None,
+        sizes: Sequence[Size] = (),
+    ) -> None:
+        self.kernels.append(replace(kernel, function=self._function_of[at.var]))
+        if self._launched:
+            self._launched(computation, sizes)
 
     def _lowered(self, stitcher: Stitcher, groups: list[Group]) -> dict[Group, Scheduled]:
         """Upward feedback: a group that a lower layer refuses is split, and tried again."""

@@ -8,11 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
 from apollo_tvm.codegen.buffers import declare
+from apollo_tvm.compiler.stitching import (
+    BRANCHES,
+    marked_for_stitching,
+    stitched_in_memory,
+    stitched_in_parallel,
+)
 from apollo_tvm.mdh.anonymous import anonymous
 from apollo_tvm.mdh.canonical import Form, form_of
 from apollo_tvm.runtime.plan import Launch
@@ -20,9 +25,6 @@ from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.schedule.packing import Packing
 from apollo_tvm.targets.target import KERNEL, Target
-from apollo_tvm.tir_passes.stitch_memory import StitchMemory
-from apollo_tvm.tir_passes.stitch_parallel import StitchParallel
-from apollo_tvm.tir_passes.tile_loops import refusal_of
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import substitute
@@ -42,9 +44,11 @@ class KernelCall:
 class KernelTable:
     """The twelve layers of a BERT cost one: groups that differ only in buffers share code."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, staged: bool = False) -> None:
+        """`staged` keeps `functions` as they were before stitching. That is still tried, for its refusals."""
         self.functions: dict[str, tirx.PrimFunc] = {}
-        self._target = target
+        self._target, self._staged = target, staged
+        self._unstitched: dict[tirx.PrimFunc, tirx.PrimFunc] = {}
         self._lowered: dict[TileGroup, Scheduled | Refusal] = {}
         self._names: dict[Any, str | Refusal] = {}
 
@@ -67,13 +71,11 @@ class KernelTable:
     def _stitched(self, group: TileGroup) -> Scheduled | Refusal:
         scheduled = self._target.schedule(group)
         if len(group.stages) == 1:  # there is nothing to split, so it stands even if it spills
-            return replace(scheduled, function=self._fitted(scheduled.function)[0])
-        function, refusal = self._fitted(_apply(StitchMemory(self._target.tile_bytes), scheduled.function))
+            return replace(scheduled, function=self._target.fitted(scheduled.function)[0])
+        function, refusal = stitched_in_memory(scheduled.function, self._target)
+        if self._staged:
+            self._unstitched[function] = marked_for_stitching(scheduled.function)
         return refusal or replace(scheduled, function=function)
-
-    def _fitted(self, function: tirx.PrimFunc) -> tuple[tirx.PrimFunc, Refusal | None]:
-        refusal = refusal_of(function)
-        return (function, refusal) if refusal else self._target.fitted(function)
 
     def calls(self, loops: Sequence[TileGroup]) -> list[KernelCall] | Refusal:
         """One launch for each tile loop."""
@@ -98,7 +100,12 @@ class KernelTable:
         if key not in self._names:
             function, refusal = branches[0].function, None
             if len(branches) > 1:
-                function, refusal = self._fitted(_apply(StitchParallel(), _joined(*key)))
+                function, refusal = stitched_in_parallel(_joined(*key), self._target)
+            if self._staged:
+                parts = [self._unstitched.get(branch.function, branch.function) for branch in branches]
+                function = (
+                    _joined(parts, wiring).with_attr(BRANCHES, len(parts)) if len(parts) > 1 else parts[0]
+                )
             forms = dict.fromkeys(
                 form_of(stage.mdh).name.lower() for group in groups for stage in group.stages
             )
@@ -155,7 +162,3 @@ def _with_variables(node: Any, replacements: dict[Any, Any]) -> Any:
     return tvm_ffi.structural_map(
         node, (tirx.Var, lambda variable: replacements.get(variable, variable)), order="pre"
     )
-
-
-def _apply(transform: tvm.transform.Pass, function: tirx.PrimFunc) -> tirx.PrimFunc:
-    return transform(tvm.IRModule({"kernel": function}))["kernel"]

@@ -8,11 +8,13 @@ import tvm
 from tvm import relax
 
 import relay_passes as partition
-from apollo_tvm.compiler.fuse import FuseKernels
+from apollo_tvm.compiler.fuse import FuseKernels, Launched, backend_of
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.lines import ClaimLines
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
+from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
+from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Site
 from apollo_tvm.targets.target import Passes, Target
@@ -21,16 +23,36 @@ from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
 
+Observe = Callable[[Site], None]
+
 
 def fuse(
-    module: tvm.IRModule, target: Target, options: Options, observe: Callable[[Site], None] | None = None
+    module: tvm.IRModule,
+    target: Target,
+    options: Options,
+    observe: Observe | None = None,
+    launched: Launched | None = None,
 ) -> tvm.IRModule:
     """`observe` sees each kernel that could be tuned."""
-    return target.run(fusion_passes(target, options, observe), module)
+    return target.run(fusion_passes(target, options, observe, launched), module)
 
 
-def fusion_passes(target: Target, options: Options, observe: Callable[[Site], None] | None = None) -> Passes:
-    backend = partition.Backend(recompute_pays=target.prior().recompute_pays)
+def with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
+    """For a module whose functions are called through TVM, and not through a `Model`."""
+    return check_sizes(resolve_open_sizes(module))
+
+
+def fusion_passes(
+    target: Target, options: Options, observe: Observe | None = None, launched: Launched | None = None
+) -> Passes:
+    return [
+        *partition_passes(target),
+        FuseKernels(target, options, Planners(target, options, observe), launched),
+    ]
+
+
+def partition_passes(target: Target) -> Passes:
+    backend = backend_of(target)
     return [
         InlineFunctions(),
         partition.Decompose(),
@@ -48,5 +70,4 @@ def fusion_passes(target: Target, options: Options, observe: Callable[[Site], No
         partition.SeparateOutputs(),
         partition.ExtractSubgraphs(backend),
         partition.Aggregate(backend),
-        FuseKernels(target, backend, options.layers, Planners(target, options, observe)),
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tvm
@@ -34,7 +34,7 @@ def check_table(what: str, length: int) -> None:
         raise ModelError(f"{what} has {length:,} elements, and the limit is {FOLDED_ELEMENTS:,}")
 
 
-def count_nodes(module: tvm.IRModule) -> int:
+def count_nodes(module: tvm.IRModule, functions: Iterable[str] = ("main",)) -> int:
     """With a function's nodes counted at each call, since it is inlined there."""
     counts: dict[tvm.ir.GlobalVar, int] = {}
 
@@ -46,7 +46,7 @@ def count_nodes(module: tvm.IRModule) -> int:
                 counts[name] = sum(of_function(c) if isinstance(c, tvm.ir.GlobalVar) else 1 for c in callees)
         return counts[name]
 
-    return of_function(module.get_global_var("main"))
+    return sum(of_function(module.get_global_var(name)) for name in functions)
 
 
 def check_tensors(module: tvm.IRModule) -> None:

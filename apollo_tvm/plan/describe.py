@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -16,7 +18,7 @@ from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SMALLEST, SUM, Lines
 from apollo_tvm.mdh.notation import notation
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group
-from apollo_tvm.runtime.plan import HIT, Boundary, Kernel, Launch, Operator, StageReport
+from apollo_tvm.runtime.plan import HIT, TVM, Boundary, Kernel, Launch, Operator, StageReport
 from apollo_tvm.schedule.function import ScatterSchedule
 from apollo_tvm.schedule.layout import TiledStage
 from relay_passes.expr.scalar import Buffer, Constant, Weight
@@ -94,10 +96,18 @@ def describe_launch(
     )
 
 
+def as_scheduled_by(kernel: Kernel, scheduler: str, name: str) -> Kernel:
+    """Without what only our schedule would have made true."""
+    stages = tuple(replace(stage, tile="its schedule's") for stage in kernel.stages)
+    unknown: dict[str, Any] = {"launch": None, "tuning": (), "estimated_seconds": 0}
+    return replace(kernel, name=name, stages=stages, scheduled_by=scheduler, chosen_by=scheduler, **unknown)
+
+
 def describe_fallback(module: tvm.IRModule, binding: relax.Binding, why: Refusal) -> Kernel:
     op, name = operator_of(module, binding.value), str(binding.var.name)
     inputs = tuple(str(variable.name) for variable in relax.analysis.free_vars(binding.value))
-    return Kernel(op, (Operator(name, plain_name(op), inputs),), outputs=(name,), fallback=why.detail)
+    operators = (Operator(name, plain_name(op), inputs),)
+    return Kernel(op, operators, outputs=(name,), fallback=why.detail, scheduled_by=TVM)
 
 
 def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, labels: Sequence[str]) -> Kernel:

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from apollo_tvm.errors import InputError
+
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
@@ -26,3 +28,11 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_destination(path: Path | None) -> None:
+    """Before the long work, so that none of it is lost."""
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise InputError(
+            f"cannot write {path}: {'it is a folder' if path.is_dir() else 'its folder does not exist'}"
+        )

@@ -10,6 +10,7 @@ from typing import Any
 PLAN = "apollo.plan"
 FORMAT_VERSION = 1
 HIT = "hit"
+OURS, TVM = "apollo-tvm", "TVM"
 
 
 @dataclass(frozen=True)
@@ -65,11 +66,15 @@ class Kernel:
     fallback: str | None = None
     """Why it runs on TVM's own code, if it does."""
     chosen_by: str = "roofline"
-    """What decided its tile and parameters: `roofline`, `learned`, or `tuning log`."""
+    """What decided its tile and parameters: `roofline`, `learned`, `own model`, `timing` or `tuning log`."""
     tuning: tuple[str, ...] = ()
     """With a tuning log, for each of its tile loops: `hit`, or why the log missed."""
     launch: Launch | None = None
     """None for a fallback, and in a plan that was stored without it."""
+    function: str = "main"
+    """The Relax function that launches it."""
+    scheduled_by: str = OURS
+    """`TVM` for a fallback, or the name of the user's own schedule."""
 
     @property
     def form(self) -> str:
@@ -119,6 +124,7 @@ def _kernel(data: dict[str, Any]) -> Kernel:
         "rules": tuple(data["rules"]),
         "outputs": tuple(data["outputs"]),
         "tuning": tuple(data.get("tuning", ())),
+        "scheduled_by": data.get("scheduled_by", TVM if data.get("fallback") else OURS),
     }
     if launch := data.get("launch"):
         pairs = tuple((read, write) for read, write in launch["may_overwrite"])

@@ -21,6 +21,14 @@ class Input:
     shape: tuple[Dimension, ...] | None
     """None if not even the rank is known."""
 
+    def made_up(self, shape: Sequence[int], generator: np.random.Generator) -> np.ndarray:
+        """Floats are normal. Integers are ones, which serve as token ids and as masks."""
+        try:
+            values = generator.normal(size=shape) if "float" in self.dtype else np.ones(shape)
+        except ValueError as error:
+            raise InputError(f"cannot make up input {self.name!r}: {error}") from error
+        return np.asarray(values, self.dtype)
+
     def check_dtype(self, dtype: str) -> None:
         if dtype != self.dtype:
             raise InputError(f"input {self.name!r}: expected dtype {self.dtype}, got {dtype}")

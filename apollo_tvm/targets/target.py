@@ -15,6 +15,7 @@ from tvm.target import codegen
 from tvm.tirx.build import split_host_device_mods, tir_to_runtime
 
 from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.cost.limits import Limits
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Record
 from apollo_tvm.mdh.lines import Lines
@@ -53,6 +54,8 @@ class Target(Hardware, ABC):
     """Those of `scatter_nd` that `schedule_scatter` takes."""
     walks_lines: ClassVar[bool] = False
     """Whether it has `write_lines`."""
+    runs_loops_in_turn: ClassVar[bool] = False
+    """Whether a kernel whose tile loops were never stitched can still be built."""
 
     def __init__(self, spec: tvm.target.Target, hardware: Any) -> None:
         self.spec, self.hardware = spec, hardware
@@ -117,6 +120,9 @@ class Target(Hardware, ABC):
 
     def cost_model(self) -> CostModel:
         return self.prior()
+
+    @abstractmethod
+    def limits(self) -> Limits: ...
 
     def features(self, group: TileGroup) -> Sequence[float]:
         """What a tuning log keeps of a tile loop, to learn from."""

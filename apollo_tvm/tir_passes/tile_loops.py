@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from apollo_tvm.codegen.buffers import declare
+from apollo_tvm.codegen.instructions import split_type, spread
 from apollo_tvm.codegen.threads import ATOMIC_ADD
 from relay_passes.refusal import Refusal
 
@@ -88,23 +90,47 @@ def touches(statement: tirx.Stmt) -> list[Touch]:
 
 def drop_rows(statement: tirx.Stmt, replacements: Mapping[Any, Any]) -> tirx.Stmt:
     """Turn `buffer[row, i]` and `buffer[row, thread, i]` into `replacement[i]`."""
+    return _reindexed(statement, replacements, lambda _, indices: indices[-1])
 
+
+def flatten_rows(statement: tirx.Stmt) -> tirx.Stmt:
+    """Turn the intermediates `buffer[row, i]` into `buffer[row * n + i]`, as code generators need them."""
+    parts = list(tirx.stmt_list(statement))
+    rows = [s.buffer for s in parts if isinstance(s, tirx.AllocBuffer) and len(s.buffer.shape) == 2]
+    flat = {b: declare(b.name, str(b.dtype), [b.shape[0] * b.shape[1]]) for b in rows}
+
+    def index(buffer: Any, indices: Sequence[Any]) -> Any:
+        start, at = indices[0] * buffer.shape[1], indices[1]
+        if isinstance(at, tirx.Ramp):
+            return tirx.Ramp(start + at.base, at.stride, at.lanes)
+        return tirx.Add(spread(start, split_type(at)[1]), at)
+
+    rest = (s for s in parts if not (isinstance(s, tirx.AllocBuffer) and s.buffer in flat))
+    return tirx.stmt_seq(*map(tirx.AllocBuffer, flat.values()), *(_reindexed(s, flat, index) for s in rest))
+
+
+def _reindexed(
+    statement: tirx.Stmt, replacements: Mapping[Any, Any], index: Callable[[Any, Sequence[Any]], Any]
+) -> tirx.Stmt:
     def load(node: tvm.ir.TensorLoad) -> Any:
         new = replacements.get(node.source)
-        return node if new is None else tirx.BufferLoad(new, list(node.indices)[-1:])
+        return node if new is None else tirx.BufferLoad(new, [index(node.source, list(node.indices))])
 
     def store(node: tirx.BufferStore) -> Any:
         new = replacements.get(node.buffer)
-        return node if new is None else tirx.BufferStore(new, node.value, list(node.indices)[-1:])
+        return (
+            node
+            if new is None
+            else tirx.BufferStore(new, node.value, [index(node.buffer, list(node.indices))])
+        )
 
     def call(node: tvm.ir.Call) -> Any:
         start = _MASKED_INDEX.get(node.op.name)
         if start is None or node.args[0] not in replacements:
             return node
-        arguments = list(node.args)
-        arguments[0] = replacements[arguments[0]]
-        del arguments[start]
-        return tirx.call_intrin(node.ty, node.op, *arguments)
+        buffer, *_, mask = arguments = list(node.args)
+        place = index(buffer, arguments[start:-1])
+        return tirx.call_intrin(node.ty, node.op, replacements[buffer], *arguments[1:start], place, mask)
 
     return tvm_ffi.structural_map(
         statement, [(tvm.ir.TensorLoad, load), (tirx.BufferStore, store), (tvm.ir.Call, call)]
@@ -120,13 +146,13 @@ def stitching_pass(
         function: tirx.PrimFunc, _module: tvm.IRModule, _context: tvm.transform.PassContext
     ) -> tirx.PrimFunc:
         result = stitch(function)
-        return (
-            function.with_attr(REFUSAL, json.dumps([result.code, result.detail]))
-            if isinstance(result, Refusal)
-            else result
-        )
+        return with_refusal(function, result) if isinstance(result, Refusal) else result
 
     return tirx.transform.prim_func_pass(run, opt_level=0, name=name)
+
+
+def with_refusal(function: tirx.PrimFunc, refusal: Refusal) -> tirx.PrimFunc:
+    return function.with_attr(REFUSAL, json.dumps([refusal.code, refusal.detail]))
 
 
 def refusal_of(function: tirx.PrimFunc) -> Refusal | None:

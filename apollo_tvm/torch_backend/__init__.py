@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-_OPTIONS = ("layers", "library", "atomics", "cache", "tuning_log", "on_plan", "measure")
+_OPTIONS = ("layers", "library", "atomics", "cache", "tuning_log", "on_plan", "measure", "cost_model")
 
 
 def backend(

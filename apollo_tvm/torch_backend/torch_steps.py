@@ -80,7 +80,7 @@ class TorchSteps:
         whole = torch.empty_strided(
             shape, dense_strides(shape, self.layouts[base]), dtype=value.dtype, device="meta"
         )
-        view = fetch([*[None] * slot, whole])
+        view: Any = fetch([*[None] * slot, whole])
         if (
             getattr(view, "_base", None) is not whole
             or view.dtype is not whole.dtype

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import multiprocessing
-import signal
 import socket
+import subprocess
+import sys
 from dataclasses import replace
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import Connection, Pipe
 
 from tvm import rpc
 
@@ -18,13 +17,15 @@ from apollo_tvm.tuning.timing import Bench, Outcome, Place, Tracker
 START_SECONDS = 60  # for a worker to import TVM, and to wait for a server
 CONNECT_SECONDS = 5
 ATTEMPTS = 3  # on a pool, where it may be the server that died and not the candidate
+# Not multiprocessing, whose child would run the user's script again.
+_SERVE = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve(int(sys.argv[1]))"
 
 
 class Worker:
     def __init__(self, place: Place, limit_seconds: float) -> None:
         """`limit_seconds` is for one candidate."""
         self._place, self._limit = place, limit_seconds
-        self._running: tuple[BaseProcess, Connection] | None = None
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._closed = False
 
     def measure(self, job: Job) -> list[Outcome]:
@@ -49,7 +50,7 @@ class Worker:
         if running := self._running:
             self._running = None
             running[0].kill()
-            running[0].join()
+            running[0].wait()
 
     def _attempt(self, job: Job) -> list[Outcome] | tuple[int, str]:
         """The outcomes; or the candidate that was running, and what became of the worker."""
@@ -78,10 +79,14 @@ class Worker:
         if self._closed:
             raise MeasuringError("the run was stopped")
         if self._running is None:
-            context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(self._place, self._limit, theirs), daemon=True)
-            process.start()
+            ours, theirs = Pipe()
+            process = subprocess.Popen(
+                [sys.executable, "-c", _SERVE, str(theirs.fileno()), *sys.path],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches the tuner, which ends it
+            )
+            ours.send((self._place, self._limit))
             theirs.close()
             self._running = process, ours
         return self._running[1]
@@ -102,16 +107,16 @@ def server_count(tracker: Tracker) -> int:
     return keys.count(tracker.key)
 
 
-def _serve(place: Place, limit: float, connection: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the tuner ends us
-    bench = None
+def serve(descriptor: int) -> None:
+    connection, bench = Connection(descriptor), None
     try:
+        place, limit = connection.recv()
         while job := connection.recv():
             bench = bench or Bench(place, START_SECONDS + limit * len(job.candidates) * job.rounds)
             outcomes = bench.run(job, connection.send)
             bench = None if place.tracker else bench  # hand the server back to the pool
             connection.send(outcomes)
-    except EOFError:
+    except (EOFError, BrokenPipeError, ConnectionResetError):
         return
     except (RuntimeError, OSError, IndexError) as error:
         connection.send(" ".join(str(error).split())[:200])

@@ -430,14 +430,15 @@ def _power(op: str, operands: Sequence[Scalar]) -> Scalar | None:
 
 def work(values: Sequence[Scalar]) -> int:
     """Roughly how many vector instructions one evaluation of `values` takes."""
-    count = 0
-    for term in walk(values):
-        if isinstance(term, Apply):
-            if term.op in _POLYNOMIALS:
-                count += 18
-            elif term.op in MATH_FUNCTIONS:
-                count += 200  # a library call for each lane
-            else:
-                count += 6 if term.op in ("div", "sqrt", "mod", "floordiv", "floormod") else 1
-        count += isinstance(term, Fold)
-    return count
+    return sum(map(own_work, walk(values)))
+
+
+def own_work(term: Term) -> int:
+    """Without its operands'."""
+    if not isinstance(term, Apply):
+        return int(isinstance(term, Fold))
+    if term.op in _POLYNOMIALS:
+        return 18
+    if term.op in MATH_FUNCTIONS:
+        return 200  # a library call for each lane
+    return 6 if term.op in ("div", "sqrt", "mod", "floordiv", "floormod") else 1

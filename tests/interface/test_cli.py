@@ -11,8 +11,8 @@ import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.measure import Measurement, check_outputs
 from apollo_tvm.bench.tables import suite_table
-from apollo_tvm.explain.folding import Run, fold_repeats
-from apollo_tvm.explain.page import render_page
+from apollo_tvm.explaining.folding import Run, fold_repeats
+from apollo_tvm.explaining.page import render_page
 from tests.helpers import assert_close, normal, onnx_text
 
 NAME = 'in/[bold]é "<script>alert(1)</script>$x'

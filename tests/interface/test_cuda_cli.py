@@ -19,8 +19,8 @@ def test_explain_prints_cuda_without_a_gpu(cli):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["explain", *CUDA, "--source", "--language", "asm"], "no --language asm; choose from tir, cuda"),
-        (["explain", "mdh_mask", "--source", "--language", "cuda"], "--target cpu has no --language cuda"),
+        (["explain", *CUDA, "--source", "--language", "asm"], "no language 'asm'; choose from tir, cuda"),
+        (["explain", "mdh_mask", "--source", "--language", "cuda"], "a cpu target has no language 'cuda'"),
         (["run", "mdh_mask", "--arch", "sm_90"], "--arch needs --target cuda"),
         (["run", "mdh_mask", "--atomics"], "--atomics needs --target cuda"),
         (["explain", *CUDA, "--arch", "hopper"], "hopper"),

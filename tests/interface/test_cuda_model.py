@@ -1,5 +1,6 @@
 """Calls on a real GPU."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,6 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.bench import workloads
-from apollo_tvm.explain.profile import profile
 from tests.helpers import assert_close, normal, relax_module
 
 pytestmark = pytest.mark.skipif(not tvm.cuda().exist, reason="this machine has no CUDA GPU")
@@ -116,5 +116,6 @@ def test_threads_share_a_model(doubled):
     assert_close(tuple(results), [2 * X * n for n in range(16)])
 
 
-def test_a_profile_times_each_launch(doubled):
-    assert [seconds > 0 for seconds in profile(doubled, {"x0": X})] == [True]
+def test_a_profile_times_each_launch():
+    explained = apollo_tvm.explain(relax_module(lambda _, x: x + x, X), target="cuda", profile=True)
+    assert [kernel["measured_seconds"] > 0 for kernel in json.loads(explained.to_json())["kernels"]] == [True]

@@ -15,7 +15,9 @@ EXAMPLES.remove(EXAMPLES[0].with_name("train_ddp.py"))  # the test of data paral
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_checks_itself_and_reports(example, capsys, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "2")
-    runpy.run_path(str(example))
+    monkeypatch.setenv("TUNING_SECONDS", "0")
+    monkeypatch.setattr("apollo_tvm.tuning.run.CHECK_SECONDS", 0.1)
+    runpy.run_path(str(example), run_name="__main__")
     assert capsys.readouterr().out
 
 
@@ -38,10 +40,18 @@ def test_a_stencil_reads_one_input_through_several_views():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"combine": ("+", "max")}, "combine may hold"),
+        ({"combine": ("++", "mean")}, "combine may hold"),
         ({"out_view": lambda i, j: (j,)}, "out_view must list each"),
         ({"inp_view": [lambda i, j: (i,)]}, "1 coordinates, but its tensor has rank 2"),
-        ({"inp_view": [lambda i, j: (i, j + 1)]}, "no input axis gives the extent of i2"),
+        ({"inp_view": [lambda i, j: (i, j // 2)]}, "no input axis gives the extent of i2"),
+        ({"inp_view": [lambda i, j: (i, j - 1)]}, "i2 - 1 may leave an axis of length 5"),
+        ({"inp_view": [lambda i, j: (i, j * 0.5)]}, "is not integer arithmetic"),
+        ({"out_view": lambda i, j: i // 2}, "no two points share an element"),
+        ({"out_view": lambda i, j: i - 1}, "may leave an output's axis"),
+        ({"out_shapes": [(3,)]}, "may leave an output's axis of length 3"),
+        ({"out_view": [lambda i, j: i] * 2}, "f returns 1 values, but out_view has 2 views"),
+        ({"combine": ("++", ("+", "max"))}, "one for each of the 1 results"),
+        ({"extents": [4]}, "extents has 1 entries, and needs 2"),
         (
             {"inp_view": [lambda i, j: (i, j + 1)], "extents": [None, 5]},
             r"i2 \+ 1 may leave an axis of length 5",

@@ -43,7 +43,7 @@ def model(tmp_path):
 
 
 def tune(*arguments):
-    with mock.patch("apollo_tvm.cli.tune.CHECK_SECONDS", 0.1):
+    with mock.patch("apollo_tvm.tuning.run.CHECK_SECONDS", 0.1):
         return CliRunner().invoke(application(), ["tune", *map(str, arguments)], catch_exceptions=False)
 
 
@@ -96,7 +96,7 @@ def test_a_slower_model_goes_back_to_the_defaults(model, tmp_path):
     log = tmp_path / "log.jsonl"
     with (
         mock.patch.object(Worker, "measure", flattering),
-        mock.patch("apollo_tvm.cli.tune.side_by_side", lambda *_: [1.0, 1.1]),
+        mock.patch("apollo_tvm.tuning.run.side_by_side", lambda *_: [1.0, 1.1]),
     ):
         assert "keeps the defaults" in tune(model, "--budget", 0, "--log", log).output
     plain, tuned = (apollo_tvm.compile(model, tuning_log=each).plan.kernels[0] for each in (None, log))

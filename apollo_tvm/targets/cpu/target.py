@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple, replace
+from pathlib import Path
 
 import tvm
 from tvm import tirx
 from tvm.target import codegen
 
 from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.cost.limits import Level, Limits
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Record
 from apollo_tvm.mdh.form import Mdh
@@ -23,7 +26,7 @@ from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.cost.features import features_of
-from apollo_tvm.targets.cpu.cost.learned import Learned, shipped_correction
+from apollo_tvm.targets.cpu.cost.learned import Correction, Learned, shipped_correction
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
 from apollo_tvm.targets.cpu.hardware import Cpu, Rates, describe
@@ -46,13 +49,19 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 class CpuTarget(Target):
     name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
-    scatter_reductions, walks_lines = ("add", "update"), True
+    scatter_reductions, walks_lines, runs_loops_in_turn = ("add", "update"), True, True
     hardware: Cpu
+
+    def __init__(self, spec: tvm.target.Target, hardware: Cpu, correction: Correction | None = None) -> None:
+        """`correction` is the user's own."""
+        super().__init__(spec, hardware)
+        self._correction = correction
 
     @classmethod
     def of(cls, spec: tvm.target.Target, options: Options) -> CpuTarget:
         cpu = describe(spec)
-        return cls(spec, replace(cpu, cores=options.threads or cpu.cores))
+        correction = None if options.cost_model is None else Correction.read(Path(options.cost_model))
+        return cls(spec, replace(cpu, cores=options.threads or cpu.cores), correction)
 
     @staticmethod
     def spec_of(model: str | None = None) -> tvm.target.Target:
@@ -71,7 +80,7 @@ class CpuTarget(Target):
         return tvm.target.Target({**spec.export(), "mcpu": codegen.llvm_get_system_cpu()})
 
     def with_call_seconds(self, seconds: float) -> CpuTarget:
-        return CpuTarget(self.spec, replace(self.hardware, call_seconds=seconds))
+        return CpuTarget(self.spec, replace(self.hardware, call_seconds=seconds), self._correction)
 
     @property
     def can_be_timed(self) -> bool:
@@ -92,7 +101,7 @@ class CpuTarget(Target):
     def with_rates(self, rates: Sequence[float]) -> CpuTarget:
         if len(rates) != len(self.rates):  # of another release
             return self
-        return CpuTarget(self.spec, replace(self.hardware, rates=Rates(*rates)))
+        return CpuTarget(self.spec, replace(self.hardware, rates=Rates(*rates)), self._correction)
 
     def graph_passes(self) -> Passes:
         return [Winograd()]
@@ -122,7 +131,16 @@ class CpuTarget(Target):
         return Roofline(self.hardware)
 
     def cost_model(self) -> CostModel:
-        return Learned(self.hardware)
+        return Learned(self.hardware, self._correction, "own model" if self._correction else Learned.name)
+
+    def limits(self) -> Limits:
+        cpu, rates = self.hardware, self.hardware.rates
+        levels = (
+            Level("L2", cpu.l2_bytes * cpu.cores, rates.l2_bytes * cpu.cores),
+            Level("L3", cpu.l3_bytes, rates.l3_bytes * cpu.cores),
+            Level("memory", math.inf, rates.memory_bytes * cpu.cores),
+        )
+        return Limits(rates.flops * cpu.cores, levels, 1 / rates.launches, {"float64": 0.5})
 
     def features(self, group: TileGroup) -> Sequence[float]:
         return features_of(group, self.hardware)
@@ -130,7 +148,8 @@ class CpuTarget(Target):
     def cost_model_after(self, records: Iterable[Record]) -> CostModel:
         from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel  # xgboost is slow to import
 
-        return Learned(self.hardware, fit(samples_by_kernel(records).values(), shipped_correction()))
+        start = self._correction or shipped_correction()
+        return Learned(self.hardware, fit(samples_by_kernel(records).values(), start))
 
     def schedule(self, group: TileGroup) -> Scheduled:
         cpu = replace(self.hardware, parameters=group.parameters)
@@ -163,6 +182,10 @@ class CpuTarget(Target):
 
     def source(self, function: tirx.PrimFunc, language: str) -> str:
         return str(self.build_kernel(function).inspect_source("ll" if language == "llvm" else language))
+
+    def fingerprint(self) -> list[str]:
+        own = [self._correction.to_bytes().decode()] if self._correction else []
+        return [*super().fingerprint(), *own]
 
 
 def _is_foreign(spec: tvm.target.Target) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -11,7 +12,9 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.cost.limits import Level, Limits
 from apollo_tvm.cost.model import CostModel
+from apollo_tvm.errors import InputError
 from apollo_tvm.mdh.canonical import Form
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.scatter import Scatter
@@ -32,7 +35,7 @@ from apollo_tvm.targets.cuda.codegen.split import SplitLaunches
 from apollo_tvm.targets.cuda.codegen.writer import CudaWriter
 from apollo_tvm.targets.cuda.graphs import CaptureCudaGraphs, can_replay
 from apollo_tvm.targets.cuda.hardware import Gpu, describe
-from apollo_tvm.targets.cuda.roofline import GpuRoofline
+from apollo_tvm.targets.cuda.roofline import TENSOR_CORE_GAIN, GpuRoofline
 from apollo_tvm.targets.cuda.schedule import parameters
 from apollo_tvm.targets.cuda.schedule.body import schedule_for_cuda
 from apollo_tvm.targets.cuda.schedule.scatter import CudaScatter
@@ -54,6 +57,8 @@ class CudaTarget(Target):
 
     @classmethod
     def of(cls, spec: tvm.target.Target, options: Options) -> CudaTarget:
+        if options.cost_model is not None:
+            raise InputError("a cost model corrects the roofline of a CPU; CUDA has none yet")
         return cls(spec, replace(describe(str(spec.attrs["arch"])), atomics=options.atomics))
 
     @staticmethod
@@ -95,6 +100,15 @@ class CudaTarget(Target):
 
     def prior(self) -> CostModel:
         return GpuRoofline(self.hardware)
+
+    def limits(self) -> Limits:
+        gpu = self.hardware
+        return Limits(
+            2 * gpu.lanes * gpu.multiprocessors * gpu.cycles_per_second,
+            (Level("memory", math.inf, gpu.memory_bytes_per_second),),
+            gpu.launch_seconds,
+            dict.fromkeys(gpu.tensor_core_types, TENSOR_CORE_GAIN),
+        )
 
     def schedule(self, group: TileGroup) -> Scheduled:
         threads = self.tile_threads(group)

@@ -18,7 +18,7 @@ from apollo_tvm.bench.measure import Measurement, check_outputs
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.errors import InputError, ModelError
-from apollo_tvm.explain.text import summary
+from apollo_tvm.explaining.text import summary
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.targets import spec_of_flags
 from apollo_tvm.targets.cuda.codegen import nvcc

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from apollo_tvm.cost.model import SHORTLIST, is_worth_stitching
+from apollo_tvm.cost.records import FEATURE_SET
+from apollo_tvm.errors import InputError
 from apollo_tvm.schedule.layout import Parameters, TileGroup
 from apollo_tvm.schedule.tiles import tile_count
 from apollo_tvm.targets.cpu.cost.features import NAMES, features_of
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     import xgboost
 
 SHIPPED = Path(__file__).with_name("model.json")
+FORMAT_VERSION = 1
 NEAR = 1.3  # the trees are not trusted to overturn more of the roofline than this
 TIE = 1.01  # nor to order what lies closer than this
 CLOSE = 1.1  # for two loops and their union
@@ -30,6 +34,7 @@ MORE_WAITING = 0.1  # of a tile's time: the most that the trees may add in traff
 LONG_LOOP = 10  # launches
 _DOUBTED = [NAMES.index(name) for name in ("packing", "sweeping", "entering", "l2", "l3", "memory")]
 _REMEMBERED = 1 << 15
+_TRAIN = "scripts/train_cost_model.py makes one from tuning logs"
 
 
 class Correction:
@@ -39,6 +44,32 @@ class Correction:
         self.booster = booster
         booster.set_param({"nthread": 1})  # its threads would spin beside the kernels' own
         self._known: dict[tuple[float, ...], float] = {}
+
+    @staticmethod
+    def read(path: Path) -> Correction:
+        """Those of earlier releases have no attributes, and are told by their number of features."""
+        import xgboost
+
+        try:
+            content = path.read_bytes()
+            json.loads(content)  # xgboost would take anything else for a binary format, and may crash
+            booster = xgboost.Booster(model_file=bytearray(content))
+        except OSError as error:
+            raise InputError(f"cannot read the cost model {path}: {error.strerror}") from error
+        except ValueError as error:
+            raise InputError(f"{path} is no cost model; {_TRAIN}") from error
+        if (version := booster.attr("version") or str(FORMAT_VERSION)) != str(FORMAT_VERSION):
+            raise InputError(f"{path} has format version {version}; we read {FORMAT_VERSION}")
+        if booster.num_features() != len(NAMES) or booster.attr("feature_set") not in (
+            None,
+            str(FEATURE_SET),
+        ):
+            raise InputError(f"{path} was trained on other features than this release has; {_TRAIN}")
+        return Correction(booster)
+
+    def to_bytes(self) -> bytes:
+        self.booster.set_attr(version=str(FORMAT_VERSION), feature_set=str(FEATURE_SET))
+        return bytes(self.booster.save_raw("json"))
 
     def factors(self, rows: Sequence[tuple[float, ...]]) -> list[float]:
         """One call of xgboost takes as long for a hundred rows as for one."""
@@ -62,7 +93,7 @@ def safest(seconds: Sequence[float], features: Sequence[Sequence[float]]) -> int
 class Learned(Roofline):
     correction: Correction | None = None
     """By default the shipped one. That is loaded only for a loop long enough to be worth the import."""
-    name = "learned"
+    name: str = "learned"
     ranks_parameters = True
 
     def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
@@ -110,6 +141,4 @@ def _far_share(group: TileGroup, cpu: Cpu) -> float:
 
 @cache
 def shipped_correction() -> Correction:
-    import xgboost
-
-    return Correction(xgboost.Booster(model_file=SHIPPED))
+    return Correction.read(SHIPPED)

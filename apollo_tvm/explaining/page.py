@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from html import escape
 from importlib import resources
 from string import Template
 
-from apollo_tvm.explain.folding import Run, fold_repeats
-from apollo_tvm.explain.text import Times, facts, headline, summary
+from apollo_tvm.explaining.folding import Run, fold_repeats
+from apollo_tvm.explaining.roofline import Point, plot_roofline
+from apollo_tvm.explaining.text import facts, headline, names_functions, slowest, summary
+from apollo_tvm.explaining.timings import Profile
 from apollo_tvm.runtime.plan import Kernel, Plan
 
 COLUMNS, CELL_WIDTH, CELL_HEIGHT, NODE_WIDTH, NODE_HEIGHT = 10, 94, 42, 80, 22
@@ -17,21 +21,39 @@ WIDTH = COLUMNS * CELL_WIDTH + 8
 GOLDEN_ANGLE = 137.5
 
 
-def render_page(title: str, plan: Plan, seconds: Times, sources: Mapping[str, str]) -> str:
-    drawing = _Drawing(plan, seconds)
-    for run in fold_repeats([kernel.name for kernel in plan.kernels]):
-        drawing.add_run(run)
+def render_page(title: str, plan: Plan, profile: Profile | None, sources: Mapping[str, str]) -> str:
+    drawing, first = _Drawing(plan, profile), 0
+    for function, kernels in itertools.groupby(plan.kernels, lambda kernel: kernel.function):
+        names = [kernel.name for kernel in kernels]
+        if names_functions(plan):
+            drawing.add_title(function)
+        for run in fold_repeats(names):
+            drawing.add_run(replace(run, start=first + run.start))
+        first += len(names)
     details = (_details(plan.kernels[n], n, drawing, sources) for n in drawing.shown)
+    roofline = ""
+    if profile:
+        points = [
+            Point(timing, f"#kernel{n}", drawing.hue(plan.kernels[n]), f"{n + 1}. {plan.kernels[n].name}")
+            for n in drawing.shown
+            if (timing := profile.timings[n])
+        ]
+        lines = escape("\n".join(slowest(plan, profile)))
+        roofline = f'{plot_roofline(points, profile.limits)}<pre class="slowest">{lines}</pre>'
     template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.substitute(
-        title=escape(title), summary=escape(summary(plan)), graph=drawing.svg(), details="".join(details)
+        title=escape(title),
+        summary=escape(summary(plan)),
+        roofline=roofline,
+        graph=drawing.svg(),
+        details="".join(details),
     )
 
 
 class _Drawing:
-    def __init__(self, plan: Plan, seconds: Times) -> None:
+    def __init__(self, plan: Plan, profile: Profile | None) -> None:
         self.shown: list[int] = []
-        self._plan, self._seconds = plan, seconds
+        self._plan, self.timings = plan, profile.timings if profile else [None] * len(plan.kernels)
         self._names = {name: n for n, name in enumerate(dict.fromkeys(k.name for k in plan.kernels))}
         self._shapes: list[str] = []
         self._y = 4
@@ -50,7 +72,11 @@ class _Drawing:
 
     def heading(self, number: int) -> str:
         kernel = self._plan.kernels[number]
-        return escape(f"{number + 1}. {headline(kernel, self._seconds[number] if self._seconds else None)}")
+        return escape(f"{number + 1}. {headline(kernel, self.timings[number])}")
+
+    def add_title(self, function: str) -> None:
+        self._shapes.append(f'<text class="function" x="{LEFT}" y="{self._y + 24}">{escape(function)}</text>')
+        self._y += 38
 
     def add_run(self, run: Run) -> None:
         top, end = self._y, run.start + run.length * run.count
@@ -122,7 +148,9 @@ def _edge(start: tuple[int, int], end: tuple[int, int]) -> str:
 
 
 def _details(kernel: Kernel, number: int, drawing: _Drawing, sources: Mapping[str, str]) -> str:
-    rows = "".join(f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in facts(kernel))
+    rows = "".join(
+        f"<dt>{label}</dt><dd>{escape(text)}</dd>" for label, text in facts(kernel, drawing.timings[number])
+    )
     code = (
         f"<details><summary>code</summary><pre>{escape(sources[kernel.name])}</pre></details>"
         if kernel.name in sources
