@@ -12,7 +12,7 @@ from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.explaining import explanation
 from apollo_tvm.runtime.atomic import check_destination
-from apollo_tvm.targets import spec_of_flags
+from apollo_tvm.targets import spec_of_flags, target_of
 
 
 class Language(str, enum.Enum):
@@ -47,6 +47,8 @@ def explain(
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
     check_destination(html)
     spec = spec_of_flags(target.value, arch, atomics=atomics)
+    if profile:
+        target_of(spec).require_here()  # before a large file is read
     opened, signature, arrays = source_to_compile(model, inputs, shape)
     if profile and arrays is None:
         arrays = options.made_up_inputs(signature)

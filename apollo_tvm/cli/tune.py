@@ -11,7 +11,7 @@ from rich.text import Text
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.errors import InputError
-from apollo_tvm.targets import spec_of_flags
+from apollo_tvm.targets import spec_of_flags, target_of
 from apollo_tvm.tuning import run
 
 
@@ -35,6 +35,8 @@ def tune(
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
     tracker, spec = _tracker(rpc, key), spec_of_flags(target.value, arch, cpu)
+    if tracker is None:
+        target_of(spec).require_here()  # before a large file is read
     source, _, arrays = source_to_compile(model, inputs, shape)
     screen = options.console(stderr=True)
     with screen.status("planning") as status:

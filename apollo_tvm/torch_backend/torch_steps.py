@@ -82,7 +82,8 @@ class TorchSteps:
         )
         view: Any = fetch([*[None] * slot, whole])
         if (
-            getattr(view, "_base", None) is not whole
+            not isinstance(view, torch.Tensor)
+            or view._base is not whole
             or view.dtype is not whole.dtype
             or view.storage_offset()
         ):

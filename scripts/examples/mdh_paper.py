@@ -29,7 +29,7 @@ def jacobi(rank: int) -> tuple[Function, Function]:
     views = [lambda *i, move=move: [n + 1 + int(m) for n, m in zip(i, move, strict=True)] for move in moves]
 
     def reference(x: np.ndarray) -> Any:
-        return sum(np.roll(x, -move, range(rank)) for move in moves)[(slice(1, -1),) * rank] / len(moves)
+        return np.mean([np.roll(x, -move, range(rank)) for move in moves], 0)[(slice(1, -1),) * rank]
 
     return md_hom(lambda *near: sum(near) / len(near), JOIN * rank, [views], lambda *i: i), reference
 

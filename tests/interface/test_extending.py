@@ -13,7 +13,7 @@ import relay_passes
 from apollo_tvm import Plan, passes
 from tests.helpers import assert_close, normal, relax_module, tiny_tiles
 
-X, W, Y = normal(7, 24), normal(24, 40), normal(30, 9)
+X, W, Y = normal(64, 24), normal(24, 40), normal(64, 40)
 CUDA = tvm.target.Target({"kind": "cuda", "arch": "sm_90"})
 
 
