@@ -12,6 +12,12 @@ from apollo_tvm.cost.records import LogPaths, Tuning, read_tuning
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.threads import thread_count
 
+_CHOICES = {
+    "layers": (1, 2, 3),
+    "library": ("measured", "never", "always"),
+    "weights": (None, "float16", "int8", "int4"),
+}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -26,10 +32,11 @@ class Options:
     on_plan: Callable[[Plan], object] | None = None
     measure: bool = True
     cost_model: str | os.PathLike[str] | None = None
+    weights: str | None = None
     schedules: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("layers", (1, 2, 3)), ("library", ("measured", "never", "always"))):
+        for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 *others, last = map(repr, choices)
                 raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")

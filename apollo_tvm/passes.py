@@ -27,14 +27,16 @@ __all__ = ["Build", "FuseLoops", "OnKernels", "Partition", "StitchMemory", "Stit
 _SCHEDULED_FOR = "apollo.target"  # on a module, from FuseLoops until Build
 
 
-def Partition(target: str | tvm.target.Target | None = None) -> tvm.transform.Pass:
+def Partition(
+    target: str | tvm.target.Target | None = None, *, weights: str | None = None
+) -> tvm.transform.Pass:
     """Prepare the graph, open its operators, and move each micro-graph into a function."""
-    target_of(target or "cpu")
+    target_of(target or "cpu", Options(weights=weights))
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         _refuse_planned(module, "Partition")
         chosen = target_in_build(target, Options())
-        return chosen.run(partition_passes(chosen), with_sizes_checked(module))
+        return chosen.run(partition_passes(chosen, weights), with_sizes_checked(module))
 
     return tvm.transform.module_pass(run, 0, "Partition")
 

@@ -10,7 +10,7 @@ from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, product
-from relay_passes.expr.scalar import Apply, Buffer, Load
+from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, is_float
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
 from relay_passes.placement import Placement, place
@@ -21,6 +21,7 @@ from relay_passes.rules import Rule, merged_kind, rule_for
 # A contraction's prologue runs when an operand is packed, which happens about this often.
 PACKINGS = {Kind.MATMUL: 4, Kind.CONV: 16}
 STENCIL_TAPS = 4
+DECODING_WORK = 4  # instructions in one step
 
 
 @dataclass(eq=False)
@@ -49,7 +50,17 @@ class Partition:
         self._owner: dict[Buffer, Group] = {}
         self._readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
         self._users: dict[Buffer, int] = defaultdict(int)
+        self._decoded: set[Buffer] = set()
+        """What is cheaply computed from weights alone, as a narrow one is widened and scaled."""
         for rank, operation in enumerate(operations):
+            fixed = [isinstance(b, Weight) or b in self._decoded for b in operation.inputs]
+            if (
+                fixed
+                and all(fixed)
+                and operation.primitive.work <= DECODING_WORK
+                and not operation.primitive.folds
+            ):
+                self._decoded.add(operation.result)
             self._owner[operation.result] = Group(rank, kind_of(operation.primitive), [operation])
             for buffer in operation.inputs:
                 self._readers[buffer][self._owner[operation.result]] = None
@@ -94,7 +105,8 @@ class Partition:
             return
         readers = _by_rank(self._readers[operation.result])
         shared = len(readers) > 1 or operation.result in self._live
-        if is_copy(operation.primitive) or (shared and self._is_cheaper_to_repeat(operation)):
+        free = is_copy(operation.primitive) or (shared and operation.result in self._decoded)
+        if free or (shared and self._is_cheaper_to_repeat(operation)):
             for reader in readers:
                 self._repeat_in(reader, group)
             if not self.outputs(group):
@@ -159,6 +171,8 @@ class Partition:
             return rule
         if _transposes_a_stencil(producer, consumer):
             return Refusal("recompute", "the image would be transposed again for every tap of a window")
+        if consumer.kind in PACKINGS and producer.kind not in FOLDING and _quantizes(producer):
+            return Refusal("recompute", "its bytes are cheaper to read than the floats that they come from")
         if len(operations) > self._backend.max_operators:
             return Refusal("size", f"a micro-graph holds at most {self._backend.max_operators} operators")
         if len(_inputs(operations)) + len(outputs) > self._backend.max_tensors:
@@ -168,7 +182,9 @@ class Partition:
         placement = place(operations, outputs)
         if isinstance(placement, Refusal):
             return placement
-        extra, saved = _recomputation(operations, placement, merged_kind(producer.kind, consumer.kind))
+        kind = merged_kind(producer.kind, consumer.kind)
+        repeated = [each for each in operations if kind not in PACKINGS or each.result not in self._decoded]
+        extra, saved = _recomputation(repeated, placement, kind)
         if extra and not self._backend.recompute_pays(extra, saved):
             return Refusal("recompute", f"it would take {extra:,} more instructions to save {saved:,} bytes")
         return rule
@@ -216,6 +232,13 @@ def _edge_kind(producer: Group, consumer: Group) -> Kind:
         return consumer.kind
     worst_first = (Kind.VIEW, Kind.BROADCAST, Kind.TRANSPOSE)
     return next((kind for kind in worst_first if kind in kinds), Kind.ELEMENTWISE)
+
+
+def _quantizes(group: Group) -> bool:
+    return any(
+        each.result.dtype in ("int8", "uint8") and any(is_float(b.dtype) for b in each.inputs)
+        for each in group.operations
+    )
 
 
 def _transposes_a_stencil(producer: Group, consumer: Group) -> bool:

@@ -15,11 +15,14 @@ from relay_passes.effects import KeepEffects, exposed_variables, may_merge_calls
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.evaluate import evaluate
 from relay_passes.expr.index import Size
+from relay_passes.expr.parse import VALUE_TYPES, dtype_of
+from relay_passes.expr.scalar import bytes_of
 from relay_passes.expr.term import find
 from relay_passes.legalize import legalize
 from relay_passes.limits import FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_ITERATIONS, FOLDS_PER_WEIGHT
 from relay_passes.operations import Operation, Tensors, read_operation
 
+WORTH_KEEPING_HALF = 1 << 14  # elements
 _REMEMBERED = 16  # results for each set of operands, which are searched one by one
 _RESHAPES = ("reshape", "broadcast_to", "squeeze", "flatten", "astype")
 
@@ -100,7 +103,7 @@ def _simplify(
         return editor.resolve(value.args[0])
     arguments = [_resolved(editor, argument) for argument in value.args]
     call = relax.Call(value.op, arguments, value.attrs, value.ty_args)
-    if _is_foldable(variable, call):
+    if _is_foldable(variable, call) and not _widens_a_weight(variable, call):
         folded = folder.fold(editor.module, call, math.prod(map(int, variable.ty.shape.values)))
         if folded is not None:
             return folded
@@ -126,6 +129,19 @@ def _is_foldable(variable: relax.Var, call: relax.Call) -> bool:
         return False
     varies = any(isinstance(leaf, relax.Var) for leaf in _leaves(call))
     return not varies and not relax.analysis.contains_impure_call(call)
+
+
+def _widens_a_weight(variable: relax.Var, call: relax.Call) -> bool:
+    """Its readers widen it, so that it stays as narrow as the file has it."""
+    weights = [
+        each for each in filter(is_constant, _leaves(call)) if sum(n > 1 for n in each.value.shape) > 1
+    ]
+    if not weights or not {dtype_of(variable), *map(dtype_of, weights)} <= VALUE_TYPES - {"bool"}:
+        return False
+    largest = max(weights, key=lambda each: math.prod(each.value.shape))
+    count, size = math.prod(largest.value.shape), bytes_of(dtype_of(largest))
+    grows = math.prod(map(int, variable.ty.shape.values)) >= count and bytes_of(dtype_of(variable)) > size
+    return grows and (size == 1 or (size == 2 and count >= WORTH_KEEPING_HALF))
 
 
 def _leaves(call: relax.Call) -> list[relax.Expr]:

@@ -11,7 +11,7 @@ import statistics
 import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from apollo_tvm.bench.workloads import BuiltIn
 from apollo_tvm.compiler.entries import compile
 from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime.arrays import from_tvm
+from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.threads import core_count, use_all_cores
 from apollo_tvm.targets.cpu.target import CpuTarget
 
@@ -56,6 +57,8 @@ class Job:
     keep_open: bool = False
     cpu: str | None = None
     """What ours is built for, if not for this machine."""
+    is_approximate: bool = False
+    """Whether the expected results are those of the float32 model that the file was made from."""
 
 
 @dataclass(frozen=True)
@@ -76,11 +79,19 @@ class Engine:
 
 def _apollo(layers: int) -> Callable[[Job], Built]:
     def build(job: Job) -> Built:
-        examples = None if job.keep_open else job.inputs
-        model = compile(job.path, examples, CpuTarget.spec_of(job.cpu), layers, cache=False)
+        if job.keep_open:
+            model = _with_open_shapes(job.path, job.cpu, layers)
+        else:
+            model = compile(job.path, job.inputs, CpuTarget.spec_of(job.cpu), layers, cache=False)
         return Built(partial(model, *job.inputs.values()), len(model.plan.kernels))
 
     return build
+
+
+@lru_cache(maxsize=1)
+def _with_open_shapes(path: Path, cpu: str | None, layers: int) -> Model:
+    """One compile serves a file's jobs at every length."""
+    return compile(path, None, CpuTarget.spec_of(cpu), layers, cache=False)
 
 
 def _stock_tvm(job: Job) -> Built:

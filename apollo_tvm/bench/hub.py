@@ -32,8 +32,8 @@ class HubModel:
     loader: str = "AutoModel"
     result: str = "last_hidden_state"
 
-    def inputs(self, batch: int = 1, tokens: int = TOKENS) -> Arrays:
-        generator = np.random.default_rng(0)
+    def inputs(self, batch: int = 1, tokens: int = TOKENS, seed: int = 0) -> Arrays:
+        generator = np.random.default_rng(seed)
         known: Arrays = {
             "input_ids": generator.integers(_ORDINARY_TOKENS.start, _ORDINARY_TOKENS.stop, (batch, tokens)),
             "attention_mask": np.ones((batch, tokens), np.int64),
@@ -73,7 +73,7 @@ class HubModel:
 
     def onnx_file(self) -> Path:
         """The export for the default inputs' shapes, which is made once and kept."""
-        path = _cache_folder() / f"{self.repository.replace('/', '--')}.onnx"
+        path = cache_folder() / f"{self.repository.replace('/', '--')}.onnx"
         if not path.is_file():
             module = self.module()
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -98,13 +98,24 @@ class HubModel:
             )
 
 
+def downloaded(repository: str, file: str) -> Path:
+    if importlib.util.find_spec("huggingface_hub") is None:
+        raise ModelError(f"{repository} needs more packages: pip install huggingface_hub")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, file))
+    except OSError as error:
+        raise ModelError(f"cannot download {repository}: {' '.join(str(error).split())}") from error
+
+
 def _tensors(inputs: Arrays) -> tuple[Any, ...]:
     import torch
 
     return tuple(map(torch.from_numpy, inputs.values()))
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     """Each release of the exporting packages writes another graph."""
     versions = (importlib.metadata.version(name) for name in PACKAGES if importlib.util.find_spec(name))
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

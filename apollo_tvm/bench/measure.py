@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import multiprocessing
 import os
 import statistics
@@ -16,11 +17,12 @@ from multiprocessing.process import BaseProcess
 import numpy as np
 import psutil
 
-from apollo_tvm.bench.engines import ENGINES, LIMIT, Built, Job
+from apollo_tvm.bench.engines import ENGINES, LIMIT, OURS, Built, Job
 
 PAUSE_SECONDS = 0.05
 WARM_UP_SECONDS = 0.1
 EXIT_SECONDS = 5
+FARTHEST = 1.5  # from the float32 original, in units of ONNX Runtime's distance
 TOLERANCE = 1e-4  # of the largest expected value
 
 
@@ -71,8 +73,21 @@ class Workers:
             announce(f"compiling with {name}")
             if (outputs := self._ask(name, job, result)) is not None:
                 result.compile_seconds, result.kernels = outputs.pop()
-                if name != LIMIT:
+                if job.is_approximate:
+                    result.error = distance(outputs, expected)
+                elif name != LIMIT:
                     check_outputs(outputs, expected, result)
+        ours, theirs = (results[name].error if name in results else None for name in (OURS, "onnxruntime"))
+        if (
+            job.is_approximate
+            and ours is not None
+            and not ours <= FARTHEST * (theirs or math.inf) + TOLERANCE
+        ):
+            results[
+                OURS
+            ].failure = (
+                f"{ours:.2g} from the float32 original, where ONNX Runtime is {theirs or math.nan:.2g}"
+            )
         for number in range(rounds):
             announce(f"timing, round {number + 1} of {rounds}")
             for name, result in results.items():
@@ -108,6 +123,14 @@ class Workers:
             result.failure = answer
             return None
         return list(answer)
+
+
+def distance(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """The root mean square of the error, over that of the float32 original's results."""
+    got, want = (
+        np.concatenate([np.ravel(each) for each in arrays]).astype(float) for arrays in (outputs, expected)
+    )
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 def check_outputs(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray], result: Measurement) -> None:

@@ -64,6 +64,15 @@ def suite_table(rows: Mapping[str, Row]) -> Table:
     return table
 
 
+def distance_table(rows: Mapping[str, Row]) -> Table:
+    engines = list(dict.fromkeys(name for row in rows.values() for name in row))
+    table = _table("error, relative to float32", *engines)
+    for label, row in rows.items():
+        errors = (row[name].error if name in row else None for name in engines)
+        table.add_row(Text(label), *("" if error is None else f"{error:.2g}" for error in errors))
+    return table
+
+
 def _share_of_limit(row: Row) -> float | None:
     limit, ours = row[LIMIT].seconds if LIMIT in row else None, row[OURS].seconds
     return limit / ours if limit and ours else None

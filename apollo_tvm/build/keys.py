@@ -46,7 +46,7 @@ def model_key(source: bytes, target: Target, options: Options) -> str:
             COMPILER,
             source,
             *target.fingerprint(),
-            repr((options.layers, options.tuning, options.measure)),
+            repr((options.layers, options.tuning, options.measure, options.weights)),
             context,
         ]
     )

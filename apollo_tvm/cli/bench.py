@@ -13,10 +13,11 @@ import onnx
 import typer
 from rich.text import Text
 
+from apollo_tvm.bench.deployed import DEPLOYED, Deployed
 from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, peer_switches, reference_outputs
 from apollo_tvm.bench.hub import HUB_MODELS, HubModel
 from apollo_tvm.bench.measure import Measurement, Workers
-from apollo_tvm.bench.tables import beside_stock, model_table, suite_table
+from apollo_tvm.bench.tables import beside_stock, distance_table, model_table, suite_table
 from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
@@ -24,7 +25,7 @@ from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import KINDS, spec_of_flags, target_of
 
-ALL_PUBLISHED = "models"
+ALL_PUBLISHED, ALL_DEPLOYED = "models", "quantized"
 
 
 def bench(
@@ -32,7 +33,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             help=f"{options.MODEL_HELP} Or a published model: {', '.join(HUB_MODELS)}, or {ALL_PUBLISHED} "
-            "for all of them. Default: the twelve sub-graphs."
+            f"for all of them. Or a deployed file: {', '.join(DEPLOYED)}, or {ALL_DEPLOYED} for all. "
+            "Default: the twelve sub-graphs."
         ),
     ] = None,
     inputs: options.InputsOption = None,
@@ -72,6 +74,9 @@ def bench(
     rows = {}
     with Workers(peer_switches(built_for.hardware.lanes) if cpu else None) as workers:
         for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
+            if model in DEPLOYED and not Path(model).is_file():
+                rows |= _measure_deployed(workers, DEPLOYED[model], names, rounds, seconds, cpu)
+                continue
             # Stock TVM takes minutes on a whole model, so it runs only when asked for.
             chosen = [name for name in names if name != STOCK or against or not _published(model)]
             rows[model] = measure_model(
@@ -81,6 +86,10 @@ def bench(
     screen = options.console()
     screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
     screen.print(table)
+    if len(rows) > 1 and (
+        deployed := {label: row for label, row in rows.items() if label.split()[0] in DEPLOYED}
+    ):
+        screen.print(distance_table(deployed))
     if any(STOCK in row for row in rows.values()):
         screen.print(beside_stock(list(rows.values())), soft_wrap=True)
     for model, row in rows.items():
@@ -97,7 +106,24 @@ def bench(
 
 
 def _expanded(model: str) -> list[str]:
-    return list(HUB_MODELS) if model == ALL_PUBLISHED and not Path(model).is_file() else [model]
+    suites = {ALL_PUBLISHED: list(HUB_MODELS), ALL_DEPLOYED: list(DEPLOYED)}
+    return [model] if Path(model).is_file() else suites.get(model, [model])
+
+
+def _measure_deployed(
+    workers: Workers, deployed: Deployed, names: Sequence[str], rounds: int, seconds: float, cpu: str | None
+) -> dict[str, dict[str, Measurement]]:
+    if not ENGINES["onnxruntime"].installed:
+        raise InputError(
+            f"{deployed.name} is made and checked with the package onnxruntime, which is not installed"
+        )
+    rows, able = {}, [name for name in names if name != STOCK and ENGINES[name].runs(None)]
+    for label, inputs in deployed.cases().items():
+        options.console(stderr=True).print(label)
+        job = Job(deployed.file(), inputs, keep_open=True, cpu=cpu, is_approximate=True)
+        expected = reference_outputs(Job(deployed.original(), inputs))
+        rows[label] = workers.measure(job, able, expected, rounds, seconds, lambda _: None)
+    return rows
 
 
 def _published(model: str) -> HubModel | None:

@@ -34,6 +34,7 @@ def compile(
     tuning_log: options.TuningLogOption = None,
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
+    weights: options.WeightsOption = None,
 ) -> None:
     """Compile a model to one file, for `run` and `apollo_tvm.load`."""
     check_destination(output)
@@ -59,6 +60,7 @@ def compile(
             tuning_log=tuning_log,
             measure=not no_measure,
             cost_model=cost_model,
+            weights=weights and weights.value,
         )
         compiled.save(output)
     screen = options.console()

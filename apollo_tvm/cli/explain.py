@@ -42,6 +42,7 @@ def explain(
     tuning_log: options.TuningLogOption = None,
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
+    weights: options.WeightsOption = None,
     threads: options.ThreadsOption = None,
 ) -> None:
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
@@ -64,6 +65,7 @@ def explain(
             tuning_log=tuning_log,
             measure=not no_measure,
             cost_model=cost_model,
+            weights=weights and weights.value,
             profile=profile,
             code=language.value if source else None,
         )

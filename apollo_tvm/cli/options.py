@@ -23,6 +23,12 @@ class Device(str, enum.Enum):
     CUDA = "cuda"
 
 
+class Narrow(str, enum.Enum):
+    FLOAT16 = "float16"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
 MODEL_HELP = f"An ONNX file, or a built-in workload: {', '.join(WORKLOADS)}."
 ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
 InputsOption = Annotated[
@@ -61,6 +67,9 @@ TuningLogOption = Annotated[
 ]
 CostModelOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Your own, from scripts/train_cost_model.py.")
+]
+WeightsOption = Annotated[
+    Narrow | None, typer.Option(help="Store float32 weights in this type. It changes the results.")
 ]
 Arrays = dict[str, np.ndarray]
 

@@ -36,6 +36,7 @@ def run(
     tuning_log: options.TuningLogOption = None,
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
+    weights: options.WeightsOption = None,
 ) -> None:
     """Compile or load a model, and run it once."""
     check_destination(output)
@@ -43,10 +44,10 @@ def run(
     screen = options.console()
     start = time.perf_counter()
     if saved := Path(model).is_file() and is_saved_model(Path(model)):
-        if layers != 3 or arch is not None or atomics or tuning_log or cost_model:
+        if layers != 3 or arch is not None or atomics or tuning_log or cost_model or weights:
             raise InputError(
                 f"{model} is already compiled: "
-                "--layers, --arch, --atomics, --cost-model and --tuning-log cannot change it"
+                "--layers, --arch, --atomics, --cost-model, --weights and --tuning-log cannot change it"
             )
         compiled = load(model, threads=threads)
         if target is options.Device.CUDA and compiled._program.machine.gpu is None:
@@ -74,6 +75,7 @@ def run(
                 tuning_log=tuning_log,
                 measure=not no_measure,
                 cost_model=cost_model,
+                weights=weights and weights.value,
             )
     seconds = time.perf_counter() - start
     screen.print(f"{summary(compiled.plan)}; {'loaded' if saved else 'compiled'} in {seconds:.1f} s")

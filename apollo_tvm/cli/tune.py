@@ -32,6 +32,7 @@ def tune(
     key: Annotated[str | None, typer.Option(help="Of the tracker's servers to use.")] = None,
     time_limit: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="For one candidate.")] = 20,
     cost_model: options.CostModelOption = None,
+    weights: options.WeightsOption = None,
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
     tracker, spec = _tracker(rpc, key), spec_of_flags(target.value, arch, cpu)
@@ -51,6 +52,7 @@ def tune(
                 shapes=options.parse_shapes(shape),
                 threads=threads,
                 cost_model=cost_model,
+                weights=weights and weights.value,
                 time_limit=time_limit,
                 rpc=tracker,
                 progress=lambda line: status.update(Text(line)) if screen.is_terminal else screen.print(line),

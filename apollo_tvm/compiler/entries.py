@@ -37,6 +37,7 @@ def compile(
     tuning_log: LogPaths | None = None,
     measure: bool = True,
     cost_model: str | os.PathLike[str] | None = None,
+    weights: str | None = None,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, or a torch module or ExportedProgram.
 
@@ -45,9 +46,12 @@ def compile(
     `threads` is how many the model is planned for and runs on. `cache` is a folder, or False.
     `tuning_log` names what `apollo-tvm tune` wrote: a file, a folder of them, or a list.
     Without `measure`, nothing is timed while compiling, so the same inputs give the same code.
-    `cost_model` is a file that scripts/train_cost_model.py wrote.
+    `cost_model` is a file that scripts/train_cost_model.py wrote. `weights` narrows float32 weights
+    to `float16`, `int8` or `int4`, which changes the results.
     """
-    options = Options(layers, atomics, threads, cache, tuning_log, measure=measure, cost_model=cost_model)
+    options = Options(
+        layers, atomics, threads, cache, tuning_log, measure=measure, cost_model=cost_model, weights=weights
+    )
     options.read_logs()
     chosen, folder, resident = target_of(target, options), open_cache(cache), resident_bytes()
     opened = open_source(source, example_inputs, shapes)
@@ -81,6 +85,7 @@ def pipeline(
     tuning_log: LogPaths | None = None,
     measure: bool = True,
     cost_model: str | os.PathLike[str] | None = None,
+    weights: str | None = None,
     schedules: Mapping[str, Any] | None = None,
     tir_passes: Iterable[tvm.transform.Pass] = (),
 ) -> tvm.transform.Pass:
@@ -93,7 +98,7 @@ def pipeline(
     names what `apollo-tvm tune` wrote. Without `measure`, nothing is timed while compiling.
     `schedules` hands kernels, by name, to TVM's own schedules. `tir_passes` rewrite the others once stitched.
     """
-    options = pass_options(target, layers, atomics, tuning_log, measure, cost_model, schedules)
+    options = pass_options(target, layers, atomics, tuning_log, measure, cost_model, schedules, weights)
     on_kernels = OnKernels(tir_passes)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -112,10 +117,17 @@ def pass_options(
     measure: bool,
     cost_model: str | os.PathLike[str] | None,
     schedules: Mapping[str, Any] | None,
+    weights: str | None = None,
 ) -> Options:
     """A mistake is refused when the pass is made, and not in the middle of a build."""
     options = Options(
-        layers, atomics, tuning_log=tuning_log, measure=measure, cost_model=cost_model, schedules=schedules
+        layers,
+        atomics,
+        tuning_log=tuning_log,
+        measure=measure,
+        cost_model=cost_model,
+        weights=weights,
+        schedules=schedules,
     )
     options.read_logs()
     read_schedulers(schedules)

@@ -15,6 +15,7 @@ from apollo_tvm.compiler.lines import LinesTable, walks_lines
 from apollo_tvm.compiler.own_schedules import OwnKernel, OwnSchedules
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
+from apollo_tvm.compiler.tied import gathering_from, panels_by_source
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
 from apollo_tvm.mdh.computation import Computation
@@ -118,6 +119,7 @@ class _Driver:
         self._tensors = Tensors()
         self._tensors.sizes |= typical_sizes(module)
         self._packed: dict[Packing, relax.Expr] = {}
+        self._panels: dict[Argument, Packing] = {}
         self._partials: dict[Buffer, relax.Var] = {}
         self._function_of = {
             binding.var: str(name.name_hint)
@@ -169,6 +171,7 @@ class _Driver:
         if self._layers >= 2:
             stitcher.stitch()
         lowered = self._lowered(stitcher, planner.chooser.settle(stitcher))
+        lowered = self._with_tied_weights_once(lowered)
         pending = (
             pack(list(lowered), self._target, planner.cost)
             if self._layers >= 3
@@ -221,6 +224,16 @@ class _Driver:
                 lowered[group] = result
         return lowered
 
+    def _with_tied_weights_once(self, lowered: dict[Group, Scheduled]) -> dict[Group, Scheduled]:
+        panels = panels_by_source(lowered.values())
+        self._panels |= {each.buffer: each.packing for each in panels.values()}
+        for group, scheduled in lowered.items():
+            if not panels.keys().isdisjoint(scheduled.inputs):
+                tiling = gathering_from(group.tiling, panels)
+                if not isinstance(result := self.table.lower(tiling), Refusal):
+                    group.tiling, lowered[group] = tiling, result
+        return lowered
+
     def _bindings(self, kernel: KernelCall) -> Sequence[relax.Binding]:
         results = [self._operand(buffer) for buffer in kernel.outputs]
         operands = [self._operand(argument) for argument in kernel.arguments]
@@ -234,6 +247,7 @@ class _Driver:
     def _operand(self, argument: Argument) -> relax.Expr:
         if isinstance(argument, Size):
             return argument.variable
+        argument = self._panels.get(argument, argument)
         if isinstance(argument, Packing):
             if argument not in self._packed:
                 arrays = {b: self._tensors.tensor(b).value.numpy() for b in argument.sources}

@@ -11,6 +11,7 @@ import relay_passes as partition
 from apollo_tvm.compiler.fuse import FuseKernels, Launched, backend_of
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.lines import ClaimLines
+from apollo_tvm.compiler.narrowing import NarrowWeights
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
@@ -21,6 +22,8 @@ from apollo_tvm.targets.target import Passes, Target
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
+from relay_passes.prepare.integer_products import IntegerProducts
+from relay_passes.prepare.tied_weights import TieWeights
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
 
 Observe = Callable[[Site], None]
@@ -46,19 +49,22 @@ def fusion_passes(
     target: Target, options: Options, observe: Observe | None = None, launched: Launched | None = None
 ) -> Passes:
     return [
-        *partition_passes(target),
+        *partition_passes(target, options.weights),
         FuseKernels(target, options, Planners(target, options, observe), launched),
     ]
 
 
-def partition_passes(target: Target) -> Passes:
+def partition_passes(target: Target, weights: str | None = None) -> Passes:
     backend = backend_of(target)
     return [
         InlineFunctions(),
         partition.Decompose(),
         partition.Simplify(),
+        IntegerProducts(target.activation_type),
         FoldScales(),
         ConvolvePhases(),
+        TieWeights(),
+        *([NarrowWeights(weights)] if weights else []),
         *target.graph_passes(),
         relax.backend.DispatchSampling(),
         ClaimLines(target),

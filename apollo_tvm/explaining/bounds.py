@@ -63,7 +63,8 @@ def _operations(mdh: Mdh, points: Callable[[Iterable[Axis]], int], limits: Limit
             count += own_work(term) * points(axis for axis in axes if axis in term.varies_with)
     if roles := find_contraction(mdh):
         stored = [each.buffer.dtype for each in mdh.loads if each.buffer in roles.right.varies_with]
-        count += 2 * points(mdh.axes) * (1 / limits.gains.get(next(iter(stored), ""), 1) - 1)
+        gain = next((limits.gains[each] for each in (roles.right.dtype, *stored) if each in limits.gains), 1)
+        count += 2 * points(mdh.axes) * (1 / gain - 1)
     return count
 
 

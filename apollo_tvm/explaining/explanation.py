@@ -91,6 +91,7 @@ def explain(
     tuning_log: LogPaths | None = None,
     measure: bool = True,
     cost_model: str | os.PathLike[str] | None = None,
+    weights: str | None = None,
     schedules: Mapping[str, Any] | None = None,
     profile: bool = False,
     code: str | None = None,
@@ -107,6 +108,7 @@ def explain(
         tuning_log=tuning_log,
         measure=measure,
         cost_model=cost_model,
+        weights=weights,
         schedules=schedules,
     )
     options.read_logs()

@@ -35,7 +35,8 @@ def find_contraction(mdh: Mdh) -> Contraction | None:
     if len(mdh.folds) != 1 or not mdh.kept or mdh.swept_stores or mdh.block:
         return None
     fold = mdh.folds[0]
-    operands = factors(fold.operand) if fold.op == "add" and is_float(fold.dtype) else None
+    summed = fold.op == "add" and (is_float(fold.dtype) or fold.dtype == "int32")
+    operands = factors(fold.operand) if summed else None
     if operands is None:
         return None
     left, right = sorted(operands, key=lambda factor: mdh.kept[-1] in factor.varies_with)

@@ -34,7 +34,7 @@ class StageSchedule(Protocol):
     def stage(self) -> TiledStage: ...
 
     @property
-    def packing(self) -> Packing | None: ...
+    def packings(self) -> Sequence[Packing]: ...
 
     def write(self, writer: Writer) -> None: ...
 
@@ -89,7 +89,7 @@ def write_function(
     function = tirx.PrimFunc(
         [*variables.values(), *(writer.storage[b].buffer for b in parameters)], writer.finish()
     )
-    packings = [each.packing for each in schedules if each.packing]
+    packings = [packing for each in schedules for packing in each.packings]
     return Scheduled(function.with_attr("tirx.noalias", True), sizes, inputs, group.outputs, packings)
 
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from apollo_tvm.mdh.contraction import Contraction
+from apollo_tvm.mdh.contraction import Contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.tiles import Cut
 from relay_passes.expr.evaluate import evaluate
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, least, product
-from relay_passes.expr.scalar import Buffer, Fold, Load, Scalar, Weight, load
+from relay_passes.expr.scalar import TRUE, Buffer, Fold, Load, Scalar, Weight, bytes_of, cast, load
 from relay_passes.expr.term import find, substitute
 
 
 @dataclass(frozen=True)
 class Packing:
-    """`buffer[batch, panel, depth, column in panel] = value`, with the last panel zero-padded."""
+    """`buffer[batch, panel, group of the depth, column in panel, depth in group] = value`, zero-padded."""
 
     buffer: Weight
     value: Scalar
@@ -26,25 +26,51 @@ class Packing:
     depth: tuple[Axis, ...]
     columns: tuple[Axis, ...]
     width: int
+    group: int
 
     @property
     def sources(self) -> list[Buffer]:
         return list(dict.fromkeys(read.buffer for read in find([self.value], Load)))
 
+    @property
+    def offset(self) -> Index:
+        depth, column = _position(self.depth), _position(self.columns)
+        parts = [column // self.width, depth // self.group, column % self.width, depth % self.group]
+        return flatten(
+            [_position(self.batch), *parts],
+            _shape(self.batch, self.depth, self.columns, self.width, self.group),
+        )
+
     def array(self, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
         groups = (self.batch, self.depth, self.columns)
         batch, depth, columns = (_extent(axes).hint for axes in groups)
         values = evaluate(self.value, sum(groups, ()), (), arrays).reshape(batch, depth, columns)
-        packed = np.zeros((batch, -(-columns // self.width), depth, self.width), self.buffer.dtype)
+        packed = np.zeros([n.hint for n in _shape(*groups, self.width, self.group)], self.buffer.dtype)
         for panel, start in enumerate(range(0, columns, self.width)):
-            packed[:, panel, :, : columns - start] = values[:, :, start : start + self.width]
+            for n in range(self.group):
+                part = values[:, n :: self.group, start : start + self.width]
+                packed[:, panel, : part.shape[1], : columns - start, n] = part
         return packed.reshape(-1)
 
 
+def narrow_loads(roles: Contraction, dtype: str) -> list[Load]:
+    """What a weight is decoded from, if that takes less room than its values would as `dtype`."""
+    loads, reduced = find([roles.right], Load), roles.mdh.reduced
+    if not is_weight(roles.right) or any(
+        each.guard is not TRUE or find([each.offset], Load) for each in loads
+    ):
+        return []
+    stored = sum(bytes_of(each.buffer.dtype) * _extent(_along(each, reduced)).hint for each in loads)
+    return loads if stored < bytes_of(dtype) * _extent(reduced).hint else []
+
+
 def pack_weight(
-    roles: Contraction, width: int, name: str, cuts: Sequence[Cut] = ()
-) -> tuple[Mdh, Packing] | None:
-    """Where `cuts` would start a tile inside a panel, each tile gets panels of its own."""
+    roles: Contraction, width: int, name: str, cuts: Sequence[Cut], dtype: str, group: int
+) -> tuple[Mdh, list[Packing]] | None:
+    """Narrow weights stay so: each tensor that they are decoded from gets panels of its own.
+
+    Where `cuts` would start a tile inside a panel, each tile does too.
+    """
     mdh = roles.mdh
     if None in (_extent(axes).value for axes in (roles.batch, mdh.reduced, roles.columns)):
         return None
@@ -53,25 +79,39 @@ def pack_weight(
         cut.axis is roles.columns[0] and (_extent(roles.columns[1:]) * cut.length % width) is ZERO
         for cut in own
     )
-    value, batch, columns = roles.right, roles.batch, roles.columns
+    batch, columns = roles.batch, roles.columns
     places: dict[Axis, Index] = {}
+    in_tile: dict[Axis, Index] = {}
     for cut in () if lined_up else own:
         tile, within = (
             Axis(f"{cut.axis.name}_tile", cut.count),
             Axis(f"{cut.axis.name}_within", as_index(cut.length)),
         )
-        (value,) = substitute(
-            [value], {cut.axis: least(tile.index * cut.length + within.index, cut.axis.extent - 1)}
-        )
+        in_tile[cut.axis] = least(tile.index * cut.length + within.index, cut.axis.extent - 1)
         batch, columns = (*batch, tile), tuple(within if axis is cut.axis else axis for axis in columns)
         places |= {tile: cut.axis.index // cut.length, within: cut.axis.index % cut.length}
-    shape = [_extent(batch), _extent(columns).ceildiv(width), _extent(mdh.reduced), as_index(width)]
-    buffer, column = Weight(name, roles.right.dtype, product(shape)), _position(columns)
-    offset = flatten([_position(batch), column // width, _position(mdh.reduced), column % width], shape)
-    (read,) = substitute([load(buffer, offset)], places)
+    loads, packings, reads = narrow_loads(roles, dtype), [], {}
+    for n, part in enumerate(loads or [roles.right]):
+        depth = _along(part, mdh.reduced) if loads else mdh.reduced
+        layout = batch, depth, columns, width, group if depth == mdh.reduced else 1
+        stored = part.buffer.dtype if isinstance(part, Load) and loads else dtype
+        buffer = Weight(name + f"_{n}" * bool(n), stored, product(_shape(*layout)))
+        packings.append(Packing(buffer, substitute([part], in_tile)[0], *layout))
+        reads[part] = cast(substitute([load(buffer, packings[-1].offset)], places)[0], part.dtype)
+    (read,) = substitute([roles.right], reads)
     factors = (read, roles.left) if mdh.folds[0].operand.children[0] is roles.right else (roles.left, read)
-    packed = mdh.substituted({mdh.folds[0]: Fold("add", factors[0] * factors[1])})
-    return packed, Packing(buffer, value, batch, mdh.reduced, columns, width)
+    return mdh.substituted({mdh.folds[0]: Fold("add", factors[0] * factors[1])}), packings
+
+
+def _shape(
+    batch: tuple[Axis, ...], depth: tuple[Axis, ...], columns: tuple[Axis, ...], width: int, group: int
+) -> list[Index]:
+    panels, groups = _extent(columns).ceildiv(width), _extent(depth).ceildiv(group)
+    return [_extent(batch), panels, groups, as_index(width), as_index(group)]
+
+
+def _along(value: Scalar, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return tuple(axis for axis in axes if axis in value.varies_with)
 
 
 def _extent(axes: tuple[Axis, ...]) -> Index:

@@ -110,6 +110,11 @@ class Target(Hardware, ABC):
                 module = each(module)
         return module
 
+    @property
+    def activation_type(self) -> str | None:
+        """The bytes that it multiplies with signed ones fastest, if it cares."""
+        return None
+
     def graph_passes(self) -> Passes:
         """Rewrites that pay on this target alone, before the partition."""
         return []

@@ -57,6 +57,7 @@ def tune(
     shapes: Shapes = None,
     threads: int | None = None,
     cost_model: str | os.PathLike[str] | None = None,
+    weights: str | None = None,
     time_limit: float = 20,
     rpc: tuple[str, int, str] | None = None,
     progress: Callable[[str], object] | None = None,
@@ -71,7 +72,14 @@ def tune(
         raise ValueError(f"budget and time_limit are seconds; got {budget!r} and {time_limit!r}")
     check_destination(path)
     tracker, earlier = rpc and Tracker(*rpc), path if path.exists() else None
-    options = Options(layers, threads=threads, tuning_log=earlier, measure=not tracker, cost_model=cost_model)
+    options = Options(
+        layers,
+        threads=threads,
+        tuning_log=earlier,
+        measure=not tracker,
+        cost_model=cost_model,
+        weights=weights,
+    )
     options.read_logs()
     chosen = target_of(target, options)
     if not tracker:

@@ -344,13 +344,14 @@ def is_exact_in(value: Scalar, half: str) -> bool:
 
 
 def fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
-    return apply("fma", a, a._like(b), a._like(c))
+    return apply("fma", a, a._like(b), a._like(c)) if is_float(a.dtype) else a * b + c
 
 
 def shift(op: str, value: Scalar, places: Scalar) -> Scalar:
     """As in NumPy, all bits leave if `places` is negative or past the width. LLVM leaves that undefined."""
     bits = 8 * bytes_of(value.dtype)
-    if isinstance(places, Constant) and 0 <= places.value < bits:
+    inside = isinstance(places, IndexValue) and places.index.within(as_index(bits))
+    if inside or (isinstance(places, Constant) and 0 <= places.value < bits):
         return apply(op, value, places)
     last = constant(bits - 1, places.dtype)
     within = apply("bitwise_and", places, last)

@@ -62,6 +62,13 @@ class _Layouts:
         blocks = (block for _, function in entry_functions(module) for block in function.body.blocks)
         bindings = [binding for block in blocks for binding in block.bindings]
         self._outside_branches = {binding.var for binding in bindings}  # a twin must not leave its scope
+        self._decoded: set[relax.Var] = set()  # from constants alone, as a narrow filter is
+        for binding in bindings:
+            operands = (
+                binding.value.args[1].fields if called_function(module, binding.value) is not None else ()
+            )
+            if operands and all(is_constant(each) or each in self._decoded for each in operands):
+                self._decoded.add(binding.var)
         for binding in reversed(bindings):
             function = called_function(module, binding.value)
             if function is not None and (reads := _reads(function)):
@@ -69,7 +76,7 @@ class _Layouts:
 
     def _look_ahead(self, result: relax.Var, function: Any, reads: _Reads, arguments: Sequence[Any]) -> None:
         """Find the convolutions, and ask for their images, through any padding, with channels last."""
-        filters = [n for n in reads.factors if is_constant(arguments[n])]
+        filters = [n for n in reads.factors if is_constant(arguments[n]) or arguments[n] in self._decoded]
         if CHANNEL_AXIS in function.attrs:
             self.started[result] = int(function.attrs[CHANNEL_AXIS])
         elif IMAGE_CHANNEL_AXIS in function.attrs:

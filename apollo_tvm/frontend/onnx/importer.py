@@ -21,7 +21,8 @@ from apollo_tvm.frontend.onnx import functions
 from apollo_tvm.frontend.onnx.folding import BROADCASTING, SMALL, broadcast_shape, evaluate
 from apollo_tvm.frontend.onnx.node import Node, results
 from apollo_tvm.frontend.onnx.open_dimensions import Meeting, meetings, unified
-from apollo_tvm.frontend.onnx.ops import CONVERTERS
+from apollo_tvm.frontend.onnx.ops import CONVERTERS, MICROSOFT
+from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
 from apollo_tvm.frontend.onnx.refusals import refusal_of
 from apollo_tvm.frontend.onnx.size_arithmetic import is_symbolic
 from apollo_tvm.frontend.ops.broadcasting import aligned
@@ -36,6 +37,7 @@ from relay_passes.limits import MAX_NODES
 DEEPEST_NESTING = 64
 _MICROSOFT = "com.microsoft"
 _TVM_OPERATORS = frozenset(onnx_frontend._get_convert_map())
+_TAKE_FOUR_BITS = ("DequantizeLinear", "GatherBlockQuantized")
 _UNKNOWN = object()  # the value of whatever follows a refused node
 
 
@@ -229,7 +231,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if missing := [name for name in node.input if name and name not in self._nodes]:
             raise ValueError(f"it reads {missing[0]!r}, which nothing before it defines")
         for name in filter(None, node.input):
-            _check_type(self._nodes[name])
+            if not (isinstance(self._nodes[name], FourBits) and node.op_type in _TAKE_FOUR_BITS):
+                _check_type(self._nodes[name])
         if not self._branches:
             self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
         if _key(node) in self._functions:
@@ -359,7 +362,7 @@ def _describe(node: onnx.NodeProto) -> str:
 def _has_converter(node: onnx.NodeProto) -> bool:
     """TVM's Attention is Microsoft's, which has only the name in common with ONNX's."""
     if node.domain == _MICROSOFT:
-        return node.op_type in _TVM_OPERATORS
+        return node.op_type in _TVM_OPERATORS or node.op_type in MICROSOFT
     known = node.op_type in _TVM_OPERATORS or node.op_type in CONVERTERS or node.op_type == "If"
     return known and not functions.domain_of(node) and node.op_type != "Attention"
 
@@ -372,6 +375,8 @@ def _initial_value(tensor: onnx.TensorProto) -> Any:
 
 
 def _constant(array: np.ndarray) -> Any:
+    if array.dtype.name in FOUR_BIT_TYPES:
+        return FourBits.of(array)
     if array.dtype.name not in VALUE_TYPES:
         return "text" if array.dtype.kind in "OSU" else array.dtype.name
     return relax.const(tvm.runtime.tensor(array))

@@ -13,7 +13,6 @@ from relay_passes.expr.parse import VALUE_TYPES
 Attributes = Mapping[str, Any]
 _Rule = tuple[str, Callable[[Attributes, int], Any]]
 _OLD_BROADCAST: _Rule = "broadcasting along an axis, from before opset 7,", lambda attrs, _: "axis" in attrs
-_BLOCKED: _Rule = "blocked quantization", lambda attrs, _: attrs.get("block_size")
 _OTHER_REDUCTION: _Rule = (
     "a reduction other than add, mul, min and max",
     lambda attrs, _: attrs.get("reduction", b"none") not in (b"none", b"add", b"mul", b"min", b"max"),
@@ -22,7 +21,6 @@ _ANY: _Rule = "the operator", lambda *_: True
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys("Add And Div Equal Greater Less Mul Or Sub Xor".split(), _OLD_BROADCAST),
     **dict.fromkeys(("NonMaxSuppression", "AllClassNMS"), _ANY),
-    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _BLOCKED),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _OTHER_REDUCTION),
     "AveragePool": (  # ONNX and ONNX Runtime count the last window differently
         "ceil_mode with count_include_pad and dilations",

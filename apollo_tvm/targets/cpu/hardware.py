@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import tvm
@@ -10,6 +10,7 @@ from tvm.target import codegen
 
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.layout import Parameters
+from apollo_tvm.targets.cpu.dots import DOTS, Dot
 
 KIB = 1024
 
@@ -39,6 +40,7 @@ class Cpu:
     avx512: bool = False
     has_fma: bool = True
     name: str = "generic"
+    dots: tuple[Dot, ...] = field(default=tuple(dot for dot in DOTS if dot.feature is None), hash=False)
     parameters: Parameters = Parameters()
 
     l3_bytes: int = 16 << 20
@@ -69,6 +71,7 @@ def describe(target: tvm.target.Target) -> Cpu:
     lanes = 16 if avx512 else 8 if x86 and codegen.target_has_features("avx", target) else 4
     has_fma = not x86 or codegen.target_has_features("fma", target)
     name = str(target.attrs.get("mcpu", "generic"))
+    features = set(map(str, codegen.llvm_get_cpu_features(target)))
     halvings = (name in _HALF_RATE) + (name in _DOUBLE_PUMPED) + (not has_fma)
     return Cpu(
         lanes=lanes,
@@ -79,6 +82,7 @@ def describe(target: tvm.target.Target) -> Cpu:
         avx512=avx512,
         has_fma=has_fma,
         name=name,
+        dots=tuple(dot for dot in DOTS if dot.feature is None or dot.feature in features),
         l3_bytes=_cache_bytes(3) or Cpu.l3_bytes,
         rates=Rates(flops=Rates.flops * lanes / 8 / 2**halvings),
     )

@@ -103,6 +103,11 @@ class CpuTarget(Target):
             return self
         return CpuTarget(self.spec, replace(self.hardware, rates=Rates(*rates)), self._correction)
 
+    @property
+    def activation_type(self) -> str | None:
+        cpu = self.hardware
+        return next((dot.left for dot in cpu.dots if dot.lanes == cpu.lanes and dot.right == "int8"), None)
+
     def graph_passes(self) -> Passes:
         return [Winograd()]
 
@@ -140,7 +145,9 @@ class CpuTarget(Target):
             Level("L3", cpu.l3_bytes, rates.l3_bytes * cpu.cores),
             Level("memory", math.inf, rates.memory_bytes * cpu.cores),
         )
-        return Limits(rates.flops * cpu.cores, levels, 1 / rates.launches, {"float64": 0.5})
+        gain = max(dot.group / dot.slots for dot in cpu.dots if dot.total == "int32")
+        gains = {"float64": 0.5, "int32": gain}
+        return Limits(rates.flops * cpu.cores, levels, 1 / rates.launches, gains)
 
     def features(self, group: TileGroup) -> Sequence[float]:
         return features_of(group, self.hardware)

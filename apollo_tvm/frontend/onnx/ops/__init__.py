@@ -1,5 +1,7 @@
 """Our converters for ONNX's operators, by family. What none of them takes goes to TVM's."""
 
+from apollo_tvm.frontend.onnx.ops.attention import ATTENTION
+from apollo_tvm.frontend.onnx.ops.blockwise import BLOCKWISE
 from apollo_tvm.frontend.onnx.ops.contrib import CONTRIB
 from apollo_tvm.frontend.onnx.ops.control import CONTROL
 from apollo_tvm.frontend.onnx.ops.creation import CREATION
@@ -8,15 +10,16 @@ from apollo_tvm.frontend.onnx.ops.indexing import INDEXING
 from apollo_tvm.frontend.onnx.ops.norms import NORMS
 from apollo_tvm.frontend.onnx.ops.pooling import POOLING
 from apollo_tvm.frontend.onnx.ops.products import PRODUCTS
-from apollo_tvm.frontend.onnx.ops.quantized import QUANTIZED
+from apollo_tvm.frontend.onnx.ops.quantized import QUANTIZED, QUANTIZED_CONTRIB
 from apollo_tvm.frontend.onnx.ops.recurrent import RECURRENT
 from apollo_tvm.frontend.onnx.ops.reductions import REDUCTIONS
 from apollo_tvm.frontend.onnx.ops.resize import RESIZE
 from apollo_tvm.frontend.onnx.ops.shaping import SHAPING
 from apollo_tvm.frontend.onnx.ops.vision import VISION
 
+MICROSOFT = {**ATTENTION, **BLOCKWISE, **CONTRIB, **QUANTIZED_CONTRIB}
 FAMILIES = (
-    CONTRIB,
+    MICROSOFT,
     CONTROL,
     CREATION,
     ELEMENTWISE,

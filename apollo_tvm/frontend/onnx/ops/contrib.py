@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Callable, Sequence
+from functools import partial
+
 from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.onnx.node import Converter, Node
+from apollo_tvm.frontend.onnx.node import Converter, Node, widened
+from apollo_tvm.frontend.onnx.quantization import dequantized
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import stretched
-from apollo_tvm.frontend.sizes.lengths import require, shape_of
-from relay_passes.expr.index import as_index
+from apollo_tvm.frontend.sizes.lengths import shape_of
+from relay_passes import compounds
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
 
@@ -28,13 +31,31 @@ def _layer_norm(node: Node, x: Expr, scale: int) -> relax.Tuple:
     return node.importer.convert("LayerNormalization", x, *vectors, epsilon=node.attrs.get("epsilon", 1e-12))
 
 
-def _skip_layer_norm(node: Node) -> Expr:
+def _rms_norm(node: Node, x: Expr, scale: int, axis: int, epsilon: float) -> tuple[Expr, Expr]:
+    """With the reciprocal of the root."""
+    axes, wide = (
+        list(range(axis % x.ty.ndim, x.ty.ndim)),
+        node.builder.emit(R.astype(x, value_type(dtype_of(x)))),
+    )
+    small = relax.const(node.attrs.get("epsilon", epsilon), dtype_of(wide))
+    inverse = node.builder.emit(
+        compounds.inverse_rms(wide, lambda each: R.mean(each, axes, keepdims=True), small)
+    )
+    weight = R.astype(stretched(node.builder, node.inputs[scale], shape_of(x)), dtype_of(wide))
+    return R.astype(R.multiply(R.multiply(wide, inverse), weight), dtype_of(node.inputs[scale])), inverse
+
+
+def _skip_norm(node: Node, centres: bool) -> Expr:
     dtype = dtype_of(node.inputs[0])
     node.inputs[:] = [
         x if x is None else node.builder.emit(R.astype(x, value_type(dtype))) for x in node.inputs
     ]
-    total = _plus(node, _plus(node, node.inputs[0], 1), 4)
-    normal, *statistics = _layer_norm(node, total, 2).fields
+    total = _plus(node, _plus(node, node.inputs[0], 1), 3 + centres)
+    if centres:
+        normal, *statistics = _layer_norm(node, total, 2).fields
+    else:
+        normal, inverse = _rms_norm(node, total, 2, -1, 1e-12)
+        statistics = [R.zeros_like(inverse), inverse]
     return relax.Tuple([R.astype(normal, dtype), *statistics, R.astype(total, dtype)])
 
 
@@ -51,51 +72,69 @@ def _embed_layer_norm(node: Node) -> Expr:
     return relax.Tuple([_layer_norm(node, total, 5).fields[0], R.sum(mask, [1]), total])
 
 
-def _attention(node: Node) -> Expr:
-    attrs, builder = node.attrs, node.builder
-    if node.output_count > 1 or node.optional(4) is not None or attrs.get("do_rotary"):
-        raise NotImplementedError("past keys and values, and rotary embeddings, are not supported")
-    (batch, length, _), heads, dtype = shape_of(node.inputs[0]), attrs["num_heads"], dtype_of(node.inputs[0])
-    projected = _plus(node, R.matmul(*node.inputs[:2]), 2)
-    if (total := shape_of(projected)[2].value) is None:
-        raise NotImplementedError("its weights' width must be fixed")
-    widths = attrs.get("qkv_hidden_sizes") or [total // 3] * 3
-    require(builder, sum(widths), shape_of(projected)[2], node.title)
-    if any(width % heads for width in widths):
-        raise ValueError(f"its widths {list(widths)} cannot be shared among {heads} heads")
-
-    def by_head(number: int, order: list[int]) -> Expr:
-        part = views.take_range(
-            projected, 2, as_index(sum(widths[:number])), as_index(sum(widths[: number + 1]))
-        )
-        return R.permute_dims(
-            views.reshape(builder, part, [batch, length, heads, widths[number] // heads]), order
-        )
-
-    scale = relax.const(attrs.get("scale") or (widths[0] // heads) ** -0.5, dtype)
-    scores = _plus(node, R.multiply(R.matmul(by_head(0, [0, 2, 1, 3]), by_head(1, [0, 2, 3, 1])), scale), 5)
-    keys = builder.emit(views.arange(builder, 0, 1, length))
-    if node.optional(3) is not None:
-        penalty = relax.const(attrs.get("mask_filter_value", -10000), dtype)
-        scores = R.add(scores, R.where(_visible(node, keys), relax.const(0, dtype), penalty))
-    if attrs.get("unidirectional"):
-        scores = R.where(R.less_equal(keys, R.expand_dims(keys, 1)), scores, relax.const(-np.inf, dtype))
-    mixed = R.permute_dims(R.matmul(R.nn.softmax(scores), by_head(2, [0, 2, 1, 3])), [0, 2, 1, 3])
-    return views.reshape(builder, mixed, [batch, length, widths[2]])
+def _quantized_embed_layer_norm(node: Node) -> Expr:
+    """Its three tables, scale and shift come first, then the mask, their scales, and their zero points."""
+    given = [
+        None if node.optional(n) is None else dequantized(node, *map(node.optional, (n, n + 6, n + 11)))
+        for n in range(2, 7)
+    ]
+    node.inputs[:] = [*node.inputs[:2], *given, node.optional(7)]
+    return _embed_layer_norm(node)
 
 
-def _visible(node: Node, keys: Expr) -> Expr:
-    """The mask is each sample's length, or a flag for each key, or one for each query and key."""
-    (batch, length, _), rank = shape_of(node.inputs[0]), node.inputs[3].ty.ndim
-    mask = R.astype(node.shaped(3, [batch, length, length][:rank]), "int64")
-    mask = R.expand_dims(mask, list(range(1, 5 - rank)))
-    return R.less(keys, mask) if rank == 1 else R.greater(mask, relax.const(0, "int64"))
+def _fused_matmul(node: Node) -> Expr:
+    operands = []
+    for x, letter in zip(node.inputs, "AB", strict=True):
+        order = list(range(x.ty.ndim))
+        if node.attrs.get(f"transBatch{letter}") and len(order) > 2:
+            order = [*order[1:-1], 0, order[-1]]
+        if node.attrs.get(f"trans{letter}"):
+            order[-2:] = order[-2:][::-1]
+        operands.append(R.permute_dims(x, order))
+    product, alpha = node.importer.convert("MatMul", *operands), node.attrs.get("alpha", 1)
+    return product if alpha == 1 else R.multiply(product, node.number(alpha))
+
+
+def _activated(node: Node, x: Expr, name: bytes | None, parameters: Sequence[float | None]) -> Expr:
+    if name == b"Clip":
+        low, high = (node.number(each or 0) for each in parameters)
+        return R.minimum(R.maximum(x, low), high)
+    named = {
+        key: value
+        for key, value in zip(("alpha", "beta", "gamma"), parameters, strict=False)
+        if value is not None
+    }
+    return x if name is None else node.importer.convert(name.decode(), x, **named)
+
+
+def _fused_gemm(node: Node) -> Expr:
+    name = node.attrs.pop("activation", None)
+    parameters = [node.attrs.pop(f"activation_{each}", None) for each in ("alpha", "beta", "gamma")]
+    return _activated(node, node.importer.convert("Gemm", *node.inputs, **node.attrs), name, parameters)
+
+
+def _fused_convolution(node: Node) -> Expr:
+    name, parameters = node.attrs.pop("activation", None), node.attrs.pop("activation_params", ())
+    result = _plus(node, node.importer.convert("Conv", *node.inputs[:3], **node.attrs), 3)
+    return _activated(node, result, name, parameters)
+
+
+def _quick_gelu(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
+    return R.multiply(x, R.sigmoid(R.multiply(x, number(node.attrs.get("alpha", 1.702)))))
 
 
 CONTRIB: dict[str, Converter] = {
-    "Attention": _attention,
     "BiasGelu": lambda node: R.nn.gelu(_plus(node, node.inputs[0], 1)),
     "FastGelu": lambda node: R.nn.gelu_tanh(_plus(node, node.inputs[0], 1)),
+    "QuickGelu": widened(_quick_gelu),
+    "FusedMatMul": _fused_matmul,
+    "FusedGemm": _fused_gemm,
+    "FusedConv": _fused_convolution,
     "EmbedLayerNormalization": _embed_layer_norm,
-    "SkipLayerNormalization": _skip_layer_norm,
+    "QEmbedLayerNormalization": _quantized_embed_layer_norm,
+    "SkipLayerNormalization": partial(_skip_norm, centres=True),
+    "SkipSimplifiedLayerNormalization": partial(_skip_norm, centres=False),
+    "SimplifiedLayerNormalization": lambda node: relax.Tuple(
+        _rms_norm(node, node.inputs[0], 1, node.attrs.get("axis", -1), 1e-5)
+    ),
 }

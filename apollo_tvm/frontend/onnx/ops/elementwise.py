@@ -73,6 +73,14 @@ def _clip(node: Node) -> Expr | None:
     return R.minimum(R.maximum(node.inputs[0], low), high)
 
 
+def _cast(node: Node) -> Expr | None:
+    """TVM would widen a narrow weight now."""
+    x, dtype = node.inputs[0], named_type(node.attrs["to"])
+    return (
+        R.astype(x, dtype) if is_constant(x) and x.ty.ndim > 1 and dtype in ("float32", "float64") else None
+    )
+
+
 def _bit_cast(node: Node) -> Expr:
     x, dtype = node.inputs[0], named_type(node.attrs["to"])
     if "bool" in (dtype, dtype_of(x)) or "bfloat16" in (dtype, dtype_of(x)):
@@ -134,6 +142,7 @@ ELEMENTWISE: dict[str, Converter] = {
     "Sign": _sign,
     "IsInf": _is_inf,
     "Clip": _clip,
+    "Cast": _cast,
     "BitCast": _bit_cast,
     "Expm1": widened(lambda _, x, number: compounds.expm1(x, number)),
     "Log1p": widened(lambda node, x, number: compounds.log1p(x, number, node.builder.normalize)),

@@ -22,15 +22,6 @@ def _matmul(node: Node) -> None:
         node.importer.same_size(left[-1:], right[-2:][:1])
 
 
-def _matmul_integer(node: Node) -> None:
-    _matmul(node)
-    for number, (x, axis) in enumerate(zip(node.inputs, (-2, -1), strict=False), 2):
-        if (zero := node.optional(number)) is not None and zero.ty.ndim:
-            node.inputs[number] = stretched(
-                node.builder, zero, shape_of(x)[axis:][:1] if zero.ty.ndim == 1 else shape_of(x)
-            )
-
-
 def _gemm(node: Node) -> None:
     if node.optional(2) is not None:
         rows = shape_of(node.inputs[0])[bool(node.attrs.get("transA"))]
@@ -96,7 +87,6 @@ def _transposed_convolution(node: Node) -> Expr | None:
 
 PRODUCTS: dict[str, Converter] = {
     "MatMul": _matmul,
-    "MatMulInteger": _matmul_integer,
     "MatMulInteger16": _matmul,
     "Gemm": _gemm,
     "Einsum": _einsum,

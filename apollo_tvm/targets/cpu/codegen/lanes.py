@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from apollo_tvm.targets.cpu.dots import Dot
 from relay_passes.expr.index import Axis, as_index
 from relay_passes.expr.scalar import Scalar
 from relay_passes.expr.term import Term
@@ -132,3 +133,28 @@ class Patched(Scalar):
 
     def rebuild(self, children: Sequence[Any]) -> Term:
         return Patched(children[0], children[1], self.op, tuple(children[2:]))
+
+
+@dataclass(frozen=True, eq=False)
+class Dotted(Scalar):
+    """`total`, plus in each lane the products of its group of `right` with the one group that `left` is."""
+
+    dot: Dot
+    total: Scalar
+    left: Scalar
+    right: Scalar
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.total.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.total, self.left, self.right
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return Dotted(self.dot, *children)
+
+    def dependencies(self) -> frozenset[Term]:
+        operands = self.left.varies_with | self.right.varies_with
+        return self.total.varies_with | {term for term in operands if not isinstance(term, Lane)}

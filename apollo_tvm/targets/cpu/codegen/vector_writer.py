@@ -13,8 +13,10 @@ from apollo_tvm.codegen.buffers import ON_STACK, declare
 from apollo_tvm.codegen.instructions import Expr, number, spread
 from apollo_tvm.codegen.writer import Scope, Storage, Writer
 from apollo_tvm.mdh.form import Store
+from apollo_tvm.targets.cpu.codegen.dotted import dotted
 from apollo_tvm.targets.cpu.codegen.lanes import (
     AcrossLanes,
+    Dotted,
     Lane,
     Patched,
     Permute,
@@ -115,6 +117,11 @@ class VectorWriter(Writer):
                 return number(term.value, term.dtype)
             case Apply():
                 return self._apply(term, operands(), name)
+            case Load() if _is_whole_or_nothing(term):
+                access = self._access(term.buffer, term.offset, TRUE)
+                zeros = number(0, ins.storage_type(term.buffer.dtype), width)
+                value = tirx.if_then_else(self._get(term.guard), access.load(lambda e: e), zeros)
+                return ins.from_storage(name(value), term.buffer.dtype)
             case Load():
                 value = self._access(term.buffer, term.offset, term.guard).load(name)
                 return ins.from_storage(value, term.buffer.dtype)
@@ -134,6 +141,8 @@ class VectorWriter(Writer):
                 return self._lookup(scope, *operands())
             case AcrossLanes():
                 return ins.across_lanes(term.op, self._get(term.vector), name)
+            case Dotted():
+                return dotted(term.dot, *map(self._get, term.children), name)  # type: ignore[call-arg]
             case Table():
                 return ins.table_entry(term.entries, self._get(term.number))
             case Permute():
@@ -201,6 +210,13 @@ class VectorWriter(Writer):
         whole_groups = stride is not None and stride > 1 and buffer.size % stride is ZERO
         place = (offset % stride).value if whole_groups and stride else None
         return Access(storage.buffer, prefix, self._get(offset), stride, width, mask, live, place)
+
+
+def _is_whole_or_nothing(read: Load) -> bool:
+    """AVX2 cannot mask narrow elements, so a guard that all lanes share is a branch."""
+    lane = lane_of(read.offset)
+    narrow = scalar.bytes_of(read.buffer.dtype) < 4 and read.guard is not TRUE
+    return narrow and lane is not None and not lane_of(read.guard) and read.offset.stride(lane) is ONE
 
 
 def _fixed_lanes(guard: Scalar, lane: Lane) -> range | None:

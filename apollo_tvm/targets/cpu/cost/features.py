@@ -15,7 +15,7 @@ from apollo_tvm.targets.cpu.cost.instructions import slots_of, stage_profile
 from apollo_tvm.targets.cpu.cost.tile_cost import slot_seconds, tile_cost, with_blocking
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
-from relay_passes.expr.scalar import work
+from relay_passes.expr.scalar import bytes_of, work
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _longest(group: TileGroup, cpu: Cpu) -> _Stage:
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
     blocking = blocking_of(stage, roles, cpu)
     height = min(blocking.rows, max(rows, 1))
-    element = 4 * cpu.lanes // blocking.lanes
+    element = bytes_of(blocking.dot.left)
     return _Stage(
         share,
         _log(rows / blocking.rows),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step
-from apollo_tvm.mdh.contraction import Contraction, find_contraction
+from apollo_tvm.mdh.contraction import Contraction, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.layout import TiledStage, tile_extents
 from apollo_tvm.schedule.tiles import tile_count
@@ -103,12 +103,22 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
     )
     lanes, passes = blocking.lanes, max(math.ceil(depth / blocking.depth), 1)
     left, right, epilogue = _operands(roles, lanes)
+    dot = blocking.dot
+    if dot.group > 1:  # a plain copy of narrow elements has as many more lanes
+        left, right = (each / dot.group for each in (left, right))
     packing = rows * math.ceil(depth / lanes) * left * (blocking.left_run is None)
     vectors = math.ceil(columns / lanes)
     series = (
         min(stage.cuts[-1].count.hint, tile_count(stage.cuts).hint / cpu.cores) if blocking.keeps_right else 1
     )
     packing += depth * vectors * right * blocking.packs_right / max(series, 1)
+    packing += (
+        depth
+        * vectors
+        * (right - STORE / dot.group)
+        * blocking.decodes_right
+        * math.ceil(rows / blocking.rows)
+    )
     if (
         len(roles.columns) > 1 and extents[roles.columns[-1]] % lanes
     ):  # a vector's lanes are stored one by one
@@ -117,7 +127,14 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
     runs = depth / blocking.left_run if blocking.left_run else 0
     packing += tiles * depth * FAR_STEP * blocking.left_is_across
     return Slots(
-        multiplying=batch * rows * columns * depth / lanes / max(blocking.efficiency, 0.01),
+        multiplying=batch
+        * rows
+        * columns
+        * depth
+        / lanes
+        / max(blocking.efficiency, 0.01)
+        * dot.slots
+        / dot.group,
         packing=batch * packing,
         sweeping=batch * rows * vectors * (epilogue + (passes > 1) * passes * (LOAD + STORE)),
         entering=STAGE + batch * tiles * (passes * REGISTER_TILE + runs * RUN),
@@ -135,6 +152,11 @@ def _operands(roles: Contraction, lanes: int) -> tuple[float, float, float]:
     )
     return (
         _vector([roles.left], (), depth, mdh.axes, lanes) + STORE,
-        _vector([roles.right], (), column, mdh.axes, lanes) + STORE,
+        STORE
+        + (
+            OPERATION * work([roles.right]) + LOAD
+            if is_weight(roles.right)
+            else _vector([roles.right], (), column, mdh.axes, lanes)
+        ),
         _vector([each.value for each in epilogue], epilogue, column, mdh.axes, lanes),
     )

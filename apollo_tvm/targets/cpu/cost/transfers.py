@@ -94,7 +94,7 @@ def operand_transfers(stage: TiledStage, cpu: Cpu) -> Transfers:
         math.prod(extents[axis] for axis in axes)
         for axes in (roles.batch, roles.rows, roles.columns, stage.mdh.reduced)
     )
-    width, size = min(blocking.width * blocking.panels, columns), bytes_of(roles.left.dtype)
+    width, size = min(blocking.width * blocking.panels, columns), bytes_of(blocking.dot.left)
     in_place = blocking.left_run is not None and isinstance(roles.left, Load)
     left = _bytes(roles.left, stage, extents) / batch if in_place else rows * depth * size  # type: ignore[arg-type]
     blocks = math.ceil(columns / max(width, 1))

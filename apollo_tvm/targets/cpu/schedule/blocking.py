@@ -9,9 +9,12 @@ from functools import lru_cache
 from apollo_tvm.mdh.canonical import step
 from apollo_tvm.mdh.contraction import Contraction, Matrices, as_matrices, is_weight
 from apollo_tvm.schedule.layout import TileBuffer, TiledStage, tile_extents
+from apollo_tvm.schedule.packing import narrow_loads
 from apollo_tvm.schedule.tiles import Cut
+from apollo_tvm.targets.cpu.dots import Dot, fastest
 from apollo_tvm.targets.cpu.hardware import Cpu
-from relay_passes.expr.index import ONE, Axis, Quotient, as_index
+from relay_passes.expr.index import ONE, ZERO, Axis, Quotient, as_index
+from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import TRUE, Load, Scalar, bytes_of
 from relay_passes.expr.term import find, substitute
 
@@ -20,6 +23,7 @@ WIDEST_BLOCK = 512  # columns
 DEEP = 256  # from here on a panel of weights is best used up alone, if the left operand stays cached
 WIDEST_PITCH = 256  # elements between the rows of a right operand that is read in place
 REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a caller's array is misaligned
+DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
 # These decide the order of the additions, so they must not depend on the machine or the tile.
 DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 16, 6
@@ -27,6 +31,7 @@ DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 16, 6
 
 @dataclass(frozen=True)
 class Blocking:
+    dot: Dot
     rows: int
     vectors: int
     """With `rows`, of the tile of registers."""
@@ -40,6 +45,10 @@ class Blocking:
     left_is_across: bool
     """Whether it is read in place although each step of the depth takes another cache line."""
     packs_right: bool
+    decodes_right: bool
+    """Whether a narrow weight is widened in the registers, anew for each few rows."""
+    right_is_padded: bool
+    """To whole vectors and groups, so that its narrow elements need no masks."""
     keeps_right: bool
     """Whether what is packed serves a core's next tiles too."""
     efficiency: float
@@ -59,27 +68,31 @@ def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     sources = roles.right.varies_with
     same = stage.cuts[-1].axis not in sources and not any(isinstance(b, TileBuffer) for b in sources)
     alone = all(Cut(axis, 1) in stage.cuts for axis in roles.batch)
-    size = columns * math.prod(extents[axis] for axis in stage.mdh.reduced) * bytes_of(roles.right.dtype)
+    size = columns * math.prod(extents[axis] for axis in stage.mdh.reduced) * bytes_of(blocking.dot.right)
     return replace(blocking, keeps_right=same and alone and size <= cpu.l2_bytes // 2)
 
 
 @lru_cache(maxsize=4096)
 def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking:
-    m, lanes = _matrices(roles), lanes_for(roles, cpu)
-    height, vectors, efficiency = register_tile(rows, columns, lanes, cpu)
-    depth, width = _pass_depth(m), vectors * lanes
-    panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(m.left.dtype)
+    m, lanes, dot = _matrices(roles), lanes_for(roles, cpu), dot_for(roles, cpu)
+    height, vectors, efficiency = register_tile(rows, columns, lanes, cpu, dot)
+    depth, width = _pass_depth(m, dot), vectors * lanes
+    panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(dot.right)
     most = max(min(cpu.l2_bytes // 4 // panel_bytes, WIDEST_BLOCK // width), 1)
-    left_bytes = rows * m.depth.extent.hint * bytes_of(m.left.dtype)
+    left_bytes = rows * m.depth.extent.hint * bytes_of(dot.left)
     if is_weight(m.right) and m.depth.extent.hint >= DEEP and left_bytes <= cpu.l2_bytes // 2:
         most = 1
     most = cpu.parameters.panels or most
     whole = max(columns // width, 1)
     pitch = _pitch(m.right, m.depth, m.column)
-    near = pitch is not None and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)
-    across = isinstance(m.left, Load) and step(m.left.offset, m.depth) > WIDEST_PITCH // 4
-    left_run = None if across and columns > 2 * width else _left_run(m.left, m.depth, depth)
+    near = pitch is not None and dot.group == 1 and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)
+    left = recast(m.left, dot.left)
+    across = isinstance(left, Load) and step(left.offset, m.depth) > WIDEST_PITCH // 4
+    left_run = None if across and columns > 2 * width else _left_run(left, m.depth, depth, dot.group)
+    narrow = bool(narrow_loads(roles, dot.right))
+    widened_once = narrow and rows > DECODED_BLOCKS * height
     return Blocking(
+        dot=dot,
         rows=height,
         vectors=vectors,
         lanes=lanes,
@@ -87,10 +100,17 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking
         depth=depth,
         left_run=left_run,
         left_is_across=left_run is not None and across,
-        packs_right=not is_weight(m.right) and (not near or (rows >= REUSED_ROWS and columns >= width)),
+        packs_right=widened_once
+        or (not is_weight(m.right) and (not near or (rows >= REUSED_ROWS and columns >= width))),
+        decodes_right=narrow and not widened_once,
+        right_is_padded=narrow or (is_weight(m.right) and dot.group > 1),
         keeps_right=False,
         efficiency=efficiency,
     )
+
+
+def dot_for(roles: Contraction, cpu: Cpu) -> Dot:
+    return fastest(cpu.dots, cpu.lanes, roles.left, roles.right)
 
 
 def lanes_for(roles: Contraction, cpu: Cpu) -> int:
@@ -98,7 +118,7 @@ def lanes_for(roles: Contraction, cpu: Cpu) -> int:
 
 
 @lru_cache(maxsize=4096)
-def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu) -> tuple[int, int, float]:
+def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu, dot: Dot) -> tuple[int, int, float]:
     """The best rows and vectors for a block of results, and the share of peak that they can reach."""
     rows, vectors = max(rows, 1), max(-(-columns // lanes), 1)
 
@@ -110,7 +130,7 @@ def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu) -> tuple[int, i
             for w, m in [(width, vectors // width), (vectors % width, int(vectors % width > 0))]
         )
 
-    spare = 1 if cpu.has_fma else 2  # for a broadcast, and for a product
+    spare = 1 if cpu.has_fma and dot.accumulates else 2  # for a broadcast, and for a product
     shapes = [
         (h, w) for h in range(1, MOST_ROWS + 1) for w in range(1, 9) if h * w + w + spare <= cpu.registers
     ]
@@ -141,8 +161,10 @@ def _matrices(roles: Contraction) -> Matrices:
     return as_matrices(roles.mdh, roles)
 
 
-def _pass_depth(m: Matrices) -> int:
+def _pass_depth(m: Matrices, dot: Dot) -> int:
     """A few rows use a right operand once, so it is streamed where it lies, a few of its rows at a time."""
+    if dot.group > 1:  # the order of an integer sum does not matter
+        return DEPTH * dot.group
     pitch = _pitch(m.right, m.depth, m.column) or 0
     if m.row.extent.interval[1] <= FEW_ROWS and pitch > WIDEST_PITCH and not is_weight(m.right):
         return STREAMED_DEPTH
@@ -160,14 +182,19 @@ def _pitch(right: Scalar, depth: Axis, column: Axis) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def _left_run(left: Scalar, depth: Axis, length: int) -> int | None:
+def _left_run(left: Scalar, depth: Axis, length: int, group: int) -> int | None:
+    """A group of the depth must lie together."""
     if not isinstance(left, Load) or left.guard is not TRUE or left.buffer.dtype != left.dtype:
         return None
-    if left.offset.stride(depth) is not None:
-        return 0
+    if group > 1 and depth.extent % group is not ZERO:
+        return None
+    if (stride := left.offset.stride(depth)) is not None:
+        return 0 if group == 1 or stride is ONE else None
     total = depth.extent.value or 1
     divisors = (q.denominator.value or 1 for q in find([left.offset], Quotient) if depth in q.varies_with)
     run = math.gcd(total, length if total > length else 0, *divisors)
     turn, within = Axis("turn", depth.extent), Axis("within", as_index(run))
     (offset,) = substitute([left.offset], {depth: turn.index * run + within.index})
-    return run if run >= SHORTEST_RUN and offset.stride(within) is not None else None
+    stride = offset.stride(within)
+    together = group == 1 or (stride is ONE and run % group == 0)
+    return run if run >= SHORTEST_RUN and stride is not None and together else None

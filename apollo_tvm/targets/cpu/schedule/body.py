@@ -25,6 +25,7 @@ from apollo_tvm.targets.cpu.schedule.reduce import reduce
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
 from apollo_tvm.targets.cpu.schedule.window import window
 from relay_passes.expr.index import flatten, product
+from relay_passes.expr.ranges import without_idle_casts
 
 BRIEF_ITERATIONS = 1 << 14
 
@@ -37,7 +38,7 @@ class CpuSchedule:
     streams: Sequence[Stream]
     roles: Contraction | None = None
     blocking: Blocking | None = None
-    packing: Packing | None = None
+    packings: Sequence[Packing] = ()
 
     def write(self, writer: Writer) -> None:
         mdh = self.stage.mdh
@@ -62,18 +63,18 @@ def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
     stages, forms = tile_layout(group), [form_of(stage.mdh) for stage in group.stages]
     shares, marked = share_streams(stages, forms, cpu), with_decays([stage.mdh for stage in stages])
     for whole, form, mdh, streams in zip(group.stages, forms, marked, shares, strict=True):
-        stage, blocking, packing = replace(whole, mdh=mdh), None, None
+        mdh = mdh.rewritten(without_idle_casts)
+        stage, blocking, packings = replace(whole, mdh=mdh), None, []
         if roles := find_contraction(whole.mdh):
             roles, name = roles.of(mdh), f"packed{len(schedules)}"
             blocking = blocking_of(stage, roles, cpu)
-            if is_weight(roles.right) and (
-                packed := pack_weight(along_left(roles), blocking.width, name, stage.cuts)
-            ):
-                stage, roles, packing = replace(stage, mdh=packed[0]), roles.of(packed[0]), packed[1]
+            layout = blocking.width, name, stage.cuts, blocking.dot.right, blocking.dot.group
+            if is_weight(roles.right) and (packed := pack_weight(along_left(roles), *layout)):
+                stage, roles, packings = replace(stage, mdh=packed[0]), roles.of(packed[0]), packed[1]
             elif is_weight(roles.right):  # of an open size
-                blocking = replace(blocking, packs_right=True, left_run=None)
+                blocking = replace(blocking, packs_right=True, left_run=None, right_is_padded=False)
         brief = (product(axis.extent for axis in stage.mdh.axes).value or math.inf) <= BRIEF_ITERATIONS
         schedules.append(
-            CpuSchedule(stage, form, replace(cpu, brief=brief), streams, roles, blocking, packing)
+            CpuSchedule(stage, form, replace(cpu, brief=brief), streams, roles, blocking, packings)
         )
     return schedules

@@ -5,21 +5,23 @@
         out[rows, block] = epilogue(sums)
 
 The few rows stay in the first cache, and the block's pass in the second. An operand is read in
-place if it can be, and otherwise packed, with its prologue applied.
+place if it can be, and otherwise packed, with its prologue applied. Where one instruction takes a group of
+the depth, the left operand is padded with zeros to whole groups.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.canonical import transposed_loads
-from apollo_tvm.mdh.contraction import Matrices
+from apollo_tvm.mdh.contraction import Matrices, is_weight
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.layout import TileBuffer
 from apollo_tvm.schedule.tile_loop import nest
-from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
+from apollo_tvm.targets.cpu.codegen.lanes import Dotted, lane_axis
 from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE, VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import Blocking, even_parts
@@ -28,16 +30,17 @@ from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.streams import Stream
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index, flatten, greatest, least, product
+from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import (
     TRUE,
     Buffer,
     Load,
     Scalar,
-    Weight,
     apply,
     bytes_of,
     constant,
     fma,
+    guarded,
     index_value,
     load,
     not_negative,
@@ -120,7 +123,9 @@ class Contractor:
         columns = (m.column.extent.extreme(True) or as_index(int(m.column.extent.interval[1]))).ceildiv(
             width
         ) * width
-        packed = writer.lasting("packed", m.right.dtype, columns * m.depth.extent)
+        packed = writer.lasting(
+            "packed", self.blocking.dot.right, columns * self._whole_groups(m.depth.extent)
+        )
         tag = writer.lasting("series", "int64", ONE, initial=-1)
         stale = ~apply("eq", load(tag, ZERO), index_value(series))
         replace(self, kept=_Kept(packed, stale))._batches(m)
@@ -129,11 +134,9 @@ class Contractor:
     def _batches(self, m: Matrices) -> None:
         with nest(self.writer, m.batch) as point:
             left, right = substitute([m.left, m.right], point)
+            left, right = recast(left, self.blocking.dot.left), recast(right, self.blocking.dot.right)
             if self.blocking.left_run is None:
-                packed = self.writer.scratch("packed", left.dtype, m.row.extent * m.depth.extent)
-                left = self._pack(
-                    left, [m.row, m.depth], packed, m.row.index * m.depth.extent + m.depth.index
-                )
+                left = self._packed_left(left, m.row, m.depth)
             extents = [axis.extent for axis in m.batch]
             fetches = _within(
                 list(map(_Fetch, self.streams)), flatten(list(point.values()), extents), product(extents)
@@ -174,16 +177,43 @@ class Contractor:
         )
         return load(packed, offset)
 
+    def _whole_groups(self, depth: Index) -> Index:
+        return depth.ceildiv(self.blocking.dot.group) * self.blocking.dot.group
+
+    def _packed_left(self, left: Scalar, row: Axis, depth: Axis) -> Scalar:
+        pitch, last = self._whole_groups(depth.extent), Axis("last", as_index(self.blocking.dot.group))
+        packed = self.writer.scratch("packed", left.dtype, row.extent * pitch)
+        if pitch is not depth.extent:
+            with self.writer.when(not_negative(pitch - 1)):
+                at = (row.index + 1) * pitch - last.extent + last.index
+                self._pack(constant(0, left.dtype), [row, last], packed, at)
+        return self._pack(left, [row, depth], packed, row.index * pitch + depth.index)
+
     def _packed_right(self, right: Scalar, block: _Block, depth: Axis, done: Index, whole: Index) -> Scalar:
-        """Panel by panel, though it is read row by row. This pass starts at `done`, of the `whole` depth."""
-        axes, cell = [depth, block.panel, block.column], depth.index * block.pitch + block.column.index
+        """Panel by panel. This pass starts at `done`, of the `whole` depth."""
+        group, padded = self.blocking.dot.group, self.blocking.right_is_padded
+        step = Axis("step", depth.extent.ceildiv(group))
+        along = Axis("along", (as_index(block.pitch) if padded else block.column.extent) * group)
+        k = step.index * group + along.index % group
+        (value,) = substitute([right], {depth: k, block.column: along.index // group})
+        if not padded and whole % group is not ZERO:
+            value = guarded(value, not_negative(depth.extent - 1 - k))
         if self.kept is None:
-            size = (depth.extent.extreme(True) or as_index(self.blocking.depth)) * block.pitch
+            size = (
+                self._whole_groups(depth.extent.extreme(True) or as_index(self.blocking.depth)) * block.pitch
+            )
             packed = self.writer.scratch("packed", right.dtype, block.panel.extent * size)
-            return self._pack(right, axes, packed, block.panel.index * size + cell)
-        start = (block.start + block.panel.index * block.pitch) * whole + done * block.pitch
-        with self.writer.when(self.kept.stale):
-            return self._pack(right, axes, self.kept.packed, start + cell)
+            start, stale = block.panel.index * size, TRUE
+        else:
+            packed, stale = self.kept.packed, self.kept.stale
+            start = (block.start + block.panel.index * block.pitch) * self._whole_groups(
+                whole
+            ) + done * block.pitch
+        axes = [block.panel, step, along] if padded else [step, block.panel, along]  # as the source lies
+        with self.writer.when(stale) if self.kept else nullcontext():
+            self._pack(value, axes, packed, start + step.index * block.pitch * group + along.index)
+        cell = (depth.index // group * block.pitch + block.column.index) * group + depth.index % group
+        return load(packed, start + cell)
 
     def _block(self, m: Matrices, block: _Block, streams: Sequence[_Fetch]) -> None:
         """Each pass is summed on its own, which keeps rounding errors from growing with the depth."""
@@ -191,7 +221,7 @@ class Contractor:
         passes = greatest(m.depth.extent.ceildiv(length), 1)
         even = passes * length is m.depth.extent
         held = as_index(self.blocking.rows) if passes is ONE else m.row.extent
-        sums = writer.scratch("sums", m.left.dtype, held * block.width)
+        sums = writer.scratch("sums", self.blocking.dot.total, held * block.width)
         with writer.loop(passes) as number:
             depth = Axis("d", as_index(length) if even else least(length, m.depth.extent - number * length))
             left, right = substitute(
@@ -203,7 +233,7 @@ class Contractor:
             }
             fetches = _within(streams, number, passes)
             if self.blocking.packs_right:
-                if self.cpu.parameters.prefetch and self.kept is None:
+                if self.cpu.parameters.prefetch and self.kept is None and not self.blocking.right_is_padded:
                     fetches += map(_Fetch, _next_block(m, onward, depth, block))
                 right = self._packed_right(right, block, depth, number * length, m.depth.extent)
             for top, height, step, steps in self._row_blocks(m.row.extent):
@@ -216,7 +246,8 @@ class Contractor:
                 epilogue = _Epilogue(placed, row, across)
                 with nest(writer, [block.panel]) as at:
                     first = at[block.panel] * block.pitch
-                    ahead = _next_weights(m, onward | {m.column: onward[m.column] + first}, depth, block)
+                    corner = onward | {m.column: onward[m.column] + first}
+                    ahead = [] if self.kept else _next_weights(m, corner, depth, block, self.blocking.width)
                     here = _within(_within(fetches, step, steps), at[block.panel], block.panel.extent)
                     here += _within(list(map(_Fetch, ahead)), step, steps)
                     tile = Matrices(placed, (), row, block.column, depth, few, substitute([right], at)[0])
@@ -260,15 +291,16 @@ class Contractor:
             if len(fetch.lines) <= LINES_AT_ONCE:
                 fetch.write(writer)
         fetches = [fetch for fetch in fetches if len(fetch.lines) > LINES_AT_ONCE]
-        registers = writer.scratch("registers", m.left.dtype, len(cells) * lanes)
+        registers = writer.scratch("registers", self.blocking.dot.total, len(cells) * lanes)
         writer.assign([store(registers, at, constant(0, registers.dtype)) for at in cells.values()])
-        updates = []
-        for (r, c), at in cells.items():
-            left = substitute([m.left], {m.row: as_index(r)})[0]
-            right = vector_at(as_index(c), m.column.extent - c, lanes).of(m.right, m.column, {})
-            updates.append(store(registers, at, fma(left, right, load(registers, at))))
-        run = as_index(self.blocking.left_run) if self.blocking.left_run else m.depth.extent
-        turns, per_row = m.depth.extent // run if self.blocking.left_run else ONE, pitch // lanes
+        group = self.blocking.dot.group
+        word = Axis("word", m.depth.extent.ceildiv(group))
+        updates = [
+            store(registers, at, self._update(m, r, c, word, load(registers, at)))
+            for (r, c), at in cells.items()
+        ]
+        run = as_index(self.blocking.left_run // group) if self.blocking.left_run else word.extent
+        turns, per_row = word.extent // run if self.blocking.left_run else ONE, pitch // lanes
         with writer.loop(turns) as turn:
             for start, count in blocks(writer, run, DEPTH_UNROLL):
                 for fetch in _within(
@@ -278,10 +310,25 @@ class Contractor:
                         fetch.write(writer)
                 with writer.loop(ONE if count.value else count) as step:
                     for k in range(count.value or 1):
-                        placed = substitute(updates, {m.depth: turn * run + start + step + k})
+                        placed = substitute(updates, {word: turn * run + start + step + k})
                         for first in range(0, len(placed), per_row):
                             writer.assign(placed[first : first + per_row])
         return registers
+
+    def _update(self, m: Matrices, row: int, column: int, word: Axis, total: Scalar) -> Scalar:
+        """One register's step over one group of the depth."""
+        dot, lanes = self.blocking.dot, self.blocking.lanes
+        if dot.group == 1:
+            left = substitute([m.left], {m.row: as_index(row), m.depth: word.index})[0]
+            rest = as_index(lanes) if self.blocking.right_is_padded else m.column.extent - column
+            right = vector_at(as_index(column), rest, lanes).of(m.right, m.column, {m.depth: word.index})
+            return fma(left, right, total)
+        first, lane = word.index * dot.group, lane_axis(lanes * dot.group).index
+        left = substitute([m.left], {m.row: as_index(row), m.depth: first + lane_axis(dot.group).index})[0]
+        right = substitute(
+            [m.right], {m.column: column + lane // dot.group, m.depth: first + lane % dot.group}
+        )[0]
+        return Dotted(dot, total, left, right)
 
     def _finish(self, epilogue: _Epilogue, registers: Buffer, first: Index, block: _Block) -> None:
         for (r, c), at in self._cells(epilogue.row, block.pitch).items():
@@ -326,14 +373,23 @@ class _Epilogue:
         return work([each.value for each in alone.stores]) <= LIGHT_EPILOGUE and not transposed_loads(alone)
 
 
-def _next_weights(m: Matrices, corner: Point, depth: Axis, block: _Block) -> list[Stream]:
+def _next_weights(m: Matrices, corner: Point, depth: Axis, block: _Block, width: int) -> list[Stream]:
     """Packed weights come from far memory, so each panel fetches the one that takes its place."""
-    right, count = m.right, max(depth.extent.hint, 1) * block.pitch
-    if not isinstance(right, Load) or not isinstance(right.buffer, Weight):
-        return []
-    if right.buffer.size.hint <= max(depth.extent.hint, 1) * block.width:
-        return []
-    return [Stream(right.buffer, substitute([right.offset], corner)[0], (), ((count, 1),))]
+    streams, length = [], max(depth.extent.hint, 1)
+    for read in find([m.right], Load) if is_weight(m.right) else ():
+        start, end = (
+            substitute([read.offset], {m.depth: as_index(k), m.column: ZERO})[0] for k in (0, 4 * length)
+        )
+        if 0 < (count := ((end - start).value or 0) // 4) < read.buffer.size.hint:
+            streams.append(
+                Stream(
+                    read.buffer,
+                    substitute([read.offset], corner)[0],
+                    (),
+                    ((count * block.pitch // width, 1),),
+                )
+            )
+    return streams
 
 
 def _next_block(m: Matrices, corner: Point, depth: Axis, block: _Block) -> list[Stream]:

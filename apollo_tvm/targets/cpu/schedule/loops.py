@@ -87,11 +87,12 @@ def vectors(writer: Writer, extent: Index, width: int, unroll: int) -> Iterator[
 def width_for(extent: Index, cpu: Cpu, stores: Sequence[Store] = ()) -> int:
     """The machine's vector width, or a narrower one that still holds a short axis.
 
-    More lanes fit if `stores` compute on bytes alone. AVX2 cannot mask those, so the extent must be fixed.
+    More lanes fit if `stores` compute on narrow integers alone. AVX2 cannot mask those, so the
+    extent must be fixed.
     """
     types = {term.dtype for term in walk(stores) if isinstance(term, Scalar | Buffer)}
-    only_bytes = types and extent.value is not None and all(bytes_of(dtype) == 1 for dtype in types)
-    most = 4 * cpu.lanes if only_bytes and not find(stores, Lookup) else cpu.lanes
+    narrow = types and extent.value is not None and not find(stores, Lookup)
+    most = cpu.lanes * max(4 // max(map(bytes_of, types)), 1) if narrow else cpu.lanes
     return next(width for width in (2, 4, 8, 16, 32, 64) if width >= min(extent.interval[1], most))
 
 

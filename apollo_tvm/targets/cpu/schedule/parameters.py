@@ -12,7 +12,7 @@ from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length, fixed_first
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.blocking import lanes_for, register_tile
+from apollo_tvm.targets.cpu.schedule.blocking import dot_for, lanes_for, register_tile
 from relay_passes.expr.index import product
 
 
@@ -73,7 +73,7 @@ def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
     m = as_matrices(roles.mdh, roles, merge_depth=False)
     rows, columns = m.row.extent.hint, m.column.extent.hint
     lanes = lanes_for(roles, cpu)
-    tile_rows, vectors, _ = register_tile(rows, columns, lanes, cpu)
+    tile_rows, vectors, _ = register_tile(rows, columns, lanes, cpu, dot_for(roles, cpu))
     batch = [Cut(axis, 1) for axis in m.batch]
     for height in _lengths(rows, tile_rows) if roles.rows else [1]:
         for width in _lengths(columns, vectors * lanes):

@@ -37,7 +37,7 @@ class CudaSchedule:
     threads: int
     sweep: Sweep | None
     """None for a contraction or a transpose, which stage their operands in shared memory."""
-    packing = None
+    packings = ()
 
     def write(self, writer: Writer) -> None:
         assert isinstance(writer, CudaWriter)

@@ -1,0 +1,110 @@
+"""ONNX Runtime's operators on weights of a few bits, with a scale for each block."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from apollo_tvm.frontend.onnx.node import Converter, Node
+from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized, scale_for
+from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.nibbles import unpacked
+from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
+from relay_passes.bindings import is_constant
+from relay_passes.expr.index import ONE, ZERO, as_index, product
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import is_float
+from relay_passes.prepare.levels import as_constant
+
+
+def _bits_and_block(node: Node) -> tuple[int, int]:
+    bits, block = node.attrs.get("bits", 4), node.attrs.get("block_size", 128)
+    if bits not in (2, 4, 8):
+        raise ValueError(f"its weights have {bits} bits, and not 2, 4 or 8")
+    if block < 16 or block & (block - 1):
+        raise ValueError(f"its block size is {block}, which is no power of 2 from 16 up")
+    return bits, block
+
+
+def _holding(node: Node, x: Any, shape: list[int], name: str) -> Expr:
+    """Files have these flat, or in any of several shapes."""
+    if isinstance(x, str) or product(shape_of(x)).value != math.prod(shape):
+        count = "another type" if isinstance(x, str) else f"{product(shape_of(x))} elements"
+        raise ValueError(f"its {name} has {count}, but needs the shape {shape}")
+    reshaped = as_constant(x.value.numpy().reshape(shape)) if is_constant(x) else R.reshape(x, shape)
+    return node.builder.normalize(reshaped)
+
+
+def _decoded(
+    node: Node, packed: Expr, scales: Expr, zeros: Expr | None, rows: list[int], blocks: int
+) -> Expr:
+    """In float32, as `[*rows, blocks * block]`. Zero points are packed too, unless they are floats."""
+    (bits, block), builder = _bits_and_block(node), node.builder
+    if dtype_of(packed) != "uint8":
+        raise ValueError(f"its weights are {dtype_of(packed)}, and not uint8")
+    shape, last = [ONE * n for n in (*rows, blocks * block)], len(rows)
+    scale = scale_for(node, _holding(node, scales, [*rows, blocks], "scale"), shape, Spread(last, block))
+    packed = _holding(node, packed, [*rows, blocks, block * bits // 8], "weight")
+    levels = builder.emit(unpacked(builder, packed, bits, last + 1))
+    if zeros is not None and is_float(dtype_of(zeros)):
+        origin = R.astype(_holding(node, zeros, [*rows, blocks, 1], "zero point"), "float32")
+        steps = R.subtract(R.astype(levels, "float32"), origin)
+    else:
+        origin = (
+            relax.const(2 ** (bits - 1), "int32")
+            if zeros is None
+            else _zero_points(node, zeros, rows, blocks)
+        )
+        steps = R.astype(R.subtract(levels, origin), "float32")
+    return builder.emit(R.reshape(R.multiply(steps, scale), shape_expr(shape)))
+
+
+def _zero_points(node: Node, zeros: Expr, rows: list[int], blocks: int) -> Expr:
+    bits, _ = _bits_and_block(node)
+    if dtype_of(zeros) != "uint8":
+        raise ValueError(f"its zero point is {dtype_of(zeros)}, and neither uint8 nor of floats")
+    zeros = _holding(node, zeros, [*rows, -(-blocks * bits // 8)], "zero point")
+    if is_constant(zeros):  # a byte each, so that every block's lies alike
+        shifted = zeros.value.numpy()[..., None] >> np.arange(0, 8, bits, dtype="uint8")
+        return R.astype(as_constant((shifted & 2**bits - 1).reshape(*rows, -1, 1)[..., :blocks, :]), "int32")
+    each = node.builder.emit(unpacked(node.builder, zeros, bits, len(rows)))
+    return R.expand_dims(views.take_range(each, len(rows), ZERO, as_index(blocks)), -1)
+
+
+def _matmul(node: Node) -> Expr:
+    """The activations stay floats, which every `accuracy_level` allows."""
+    if node.optional(4) is not None:
+        raise NotImplementedError("g_idx is not supported")
+    depth, columns, builder = node.attrs["K"], node.attrs["N"], node.builder
+    blocks = -(-depth // _bits_and_block(node)[1])
+    weight = _decoded(node, node.inputs[1], node.inputs[2], node.optional(3), [columns], blocks)
+    *rows, _ = shape_of(node.inputs[0])
+    a = builder.emit(R.astype(node.shaped(0, [*rows, depth]), "float32"))
+    if (padded := shape_of(weight)[1]).value != depth:
+        a = builder.emit(views.framed(builder, a, [0] * a.ty.ndim, [*rows, padded]))
+    result = R.matmul(a, R.permute_dims(weight))
+    if node.optional(5) is not None:
+        result = R.add(result, R.astype(node.shaped(5, [columns]), "float32"))
+    return R.astype(result, dtype_of(node.inputs[0]))
+
+
+def _gather(node: Node) -> Expr:
+    data, indices, scales, zeros = map(node.optional, range(4))
+    (bits, block), axis = _bits_and_block(node), node.attrs.get("quantize_axis", 1)
+    if isinstance(data, FourBits):
+        table = dequantized(node, data, scales, zeros, Spread(axis, block))
+    else:
+        *rows, length = (each.hint for each in shape_of(data))
+        if axis % data.ty.ndim != len(rows) or length * 8 // bits % block:
+            raise NotImplementedError("bytes must be quantized along their last axis, in whole blocks")
+        table = _decoded(node, data, scales, zeros, rows, length * 8 // bits // block)
+    rows = node.importer.convert("Gather", table, indices, axis=node.attrs.get("gather_axis", 0))
+    return R.astype(rows, dtype_of(scales))
+
+
+BLOCKWISE: dict[str, Converter] = {"MatMulNBits": _matmul, "GatherBlockQuantized": _gather}

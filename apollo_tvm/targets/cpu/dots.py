@@ -1,0 +1,59 @@
+"""The instructions that multiply and add, as data. One contraction schedule serves them all."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from relay_passes.expr.ranges import fits
+from relay_passes.expr.scalar import Scalar, is_float
+
+
+@dataclass(frozen=True)
+class Dot:
+    """Each lane of a `total` gains the products of `group` neighbouring pairs. None of them saturates."""
+
+    name: str
+    left: str
+    right: str
+    total: str = "int32"
+    group: int = 1
+    feature: str | None = None
+    """As LLVM names it."""
+    lanes: int | None = None
+    intrinsic: str | None = None
+    """Without one it is written as plain arithmetic, for LLVM to make the best of."""
+    accumulates: bool = True
+    """Otherwise it takes an addition, and a register for the products."""
+    slots: float = 1
+    """Its time, in FMAs."""
+
+    def takes(self, left: Scalar, right: Scalar) -> bool:
+        return left.dtype == self.total and (
+            is_float(self.total) or (fits(left, self.left) and fits(right, self.right))
+        )
+
+
+def _pairs(
+    name: str, feature: str | None, lanes: int | None, intrinsic: str | None, slots: float = 1.1
+) -> Dot:
+    return Dot(name, "int16", "int16", "int32", 2, feature, lanes, intrinsic, False, slots)
+
+
+# The fastest first. `vpmaddubsw` is missing because it saturates.
+DOTS = (
+    Dot("fma", "float32", "float32", "float32"),
+    Dot("fma", "float64", "float64", "float64"),
+    Dot("vpdpbusd", "uint8", "int8", "int32", 4, "avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
+    Dot("vpdpbusd", "uint8", "int8", "int32", 4, "avxvnni", 8, "llvm.x86.avx512.vpdpbusd.256"),
+    Dot("sdot", "int8", "int8", "int32", 4, "dotprod", 4, "llvm.aarch64.neon.sdot"),
+    _pairs("vpmaddwd", "avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512"),
+    _pairs("vpmaddwd", "avx2", 8, "llvm.x86.avx2.pmadd.wd"),
+    _pairs("pmaddwd", "sse2", 4, "llvm.x86.sse2.pmadd.wd"),
+    _pairs("widening multiply", None, None, None, slots=3),
+    Dot("multiply", "int32", "int32", accumulates=False, slots=2),
+)
+
+
+def fastest(dots: Iterable[Dot], lanes: int, left: Scalar, right: Scalar) -> Dot:
+    return next(dot for dot in dots if dot.lanes in (None, lanes) and dot.takes(left, right))

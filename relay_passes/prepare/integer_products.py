@@ -1,0 +1,123 @@
+"""Multiply quantized tensors as integers."""
+
+from __future__ import annotations
+
+import numpy as np
+import tvm
+from tvm import relax
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
+from relay_passes.effects import exposed_variables
+from relay_passes.expr.parse import dtype_of
+from relay_passes.prepare.levels import Levels, as_constant, levels_of, times
+
+_CONVOLUTIONS = {"nn.conv1d": R.nn.conv1d, "nn.conv2d": R.nn.conv2d, "nn.conv3d": R.nn.conv3d}
+LARGEST_LEVEL = 383  # of a byte less a zero point of either sign
+
+
+def IntegerProducts(activation_type: str | None = None) -> tvm.transform.Pass:
+    """Before: `y = ((x - zx) * sx) @ ((w - zw) * sw)`
+    After:  `y = (x @ v - zx * sum(v)) * (sx * sw)`, where the constant `v` is `w - zw`
+
+    A factor that does not vary along the depth leaves the sum. The same serves convolutions.
+    `x` is moved by 128 if that makes it of the `activation_type`.
+    """
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        exposed = exposed_variables(module)
+
+        def rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+            if op_name(call) not in ("matmul", *_CONVOLUTIONS) or exposed:  # its operands would be read later
+                return None
+            if not isinstance(call.ty, relax.TensorType) or call.ty.dtype is None:
+                return None
+            wanted = dtype_of(call) in ("float32", "int32") and dtype_of(call.args[0]) == dtype_of(call)
+            weight = levels_of(editor, call.args[1]) if wanted else None
+            x = levels_of(editor, call.args[0]) if weight and is_constant(weight.tensor) else None
+            return _integer_product(editor, call, x, weight, activation_type) if x and weight else None
+
+        return relax.transform.DeadCodeElimination()(rewrite_bindings(module, rewrite))
+
+    return tvm.transform.module_pass(run, 0, "IntegerProducts")
+
+
+def _integer_product(
+    editor: Editor, call: relax.Call, x: Levels, weight: Levels, activation_type: str | None
+) -> Expr | None:
+    rank, is_matmul = weight.tensor.ty.ndim, op_name(call) == "matmul"
+    depth = (-2,) if is_matmul else tuple(range(1 - rank, 0))
+    if is_matmul:
+        suits = min(rank, x.tensor.ty.ndim) >= 2 and not x.varies_along(-1)
+    else:
+        layouts = call.attrs.data_layout[:2], call.attrs.kernel_layout[:2], call.attrs.out_layout[:2]
+        suits = layouts == ("NC", "OI", "NC") and x.is_per_tensor
+    fixed = weight.zero is None or is_constant(weight.zero)
+    if not (suits and fixed) or any(map(weight.varies_along, depth)) or dtype_of(x.tensor) == "int32":
+        return None
+    zero = 0 if weight.zero is None else weight.zero.value.numpy().astype("int16")
+    values = weight.tensor.value.numpy().astype("int16") - zero
+    if not values.size or np.abs(values).sum(depth, "int64").max() * LARGEST_LEVEL >= 2**31:
+        return None
+    x, narrow = _as_type(editor, x, activation_type), _narrowest(values, weight.tensor, zero)
+    sums, scale = values.sum(depth, "int32", keepdims=True), weight.scale
+    if is_matmul:
+        total = R.matmul(x.tensor, narrow, "int32")
+    else:  # the filter's first axis is the result's second
+        along = [-1, *[1] * (rank - 2)]
+        total, x = _convolution(call, x, narrow)
+        sums = sums.reshape(along)
+        if scale is not None and scale.ty.ndim:
+            scale = (
+                as_constant(scale.value.numpy().reshape(along))
+                if is_constant(scale)
+                else R.reshape(scale, along)
+            )
+    if x.zero is not None and not (is_constant(x.zero) and not x.zero.value.numpy().any()):
+        total = R.subtract(total, times(editor, x.zero, as_constant(sums)))
+    total = total if dtype_of(call) == "int32" else R.astype(total, dtype_of(call))
+    scale = times(editor, x.scale, scale)
+    return total if scale is None else R.multiply(total, scale)
+
+
+def _narrowest(values: np.ndarray, stored: Expr, zero: np.ndarray | int) -> Expr:
+    if -128 <= values.min() <= values.max() <= 127:
+        return as_constant(values.astype("int8"))
+    if dtype_of(stored) == "int32":
+        return as_constant(values)
+    return R.subtract(R.astype(stored, "int16"), as_constant(np.asarray(zero, "int16")))
+
+
+def _as_type(editor: Editor, x: Levels, dtype: str | None) -> Levels:
+    if dtype in (None, dtype_of(x.tensor)):
+        return x
+    shift = np.array(128 if dtype == "uint8" else -128, "int32")
+    moved = editor.emit(R.astype(R.add(R.astype(x.tensor, "int32"), as_constant(shift)), dtype), "moved")
+    if x.zero is None or is_constant(x.zero):
+        return Levels(moved, as_constant(shift + (0 if x.zero is None else x.zero.value.numpy())), x.scale)
+    return Levels(moved, editor.emit(R.add(x.zero, as_constant(shift)), "zero"), x.scale)
+
+
+def _convolution(call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Levels]:
+    """With what is left to correct. An image is padded with its zero point."""
+    attrs, image = call.attrs, x.tensor
+    padding, limits = list(map(int, attrs.padding)), np.iinfo(dtype_of(image))
+    if any(padding) and x.zero is not None:
+        fill = x.zero.value.numpy().item() if is_constant(x.zero) else None
+        if fill is None or not limits.min <= fill <= limits.max:
+            image, x = R.subtract(R.astype(image, "int32"), x.zero), Levels(image, None, x.scale)
+        elif fill:
+            half = len(padding) // 2
+            widths = [
+                0,
+                0,
+                0,
+                0,
+                *(n for pair in zip(padding[:half], padding[half:], strict=True) for n in pair),
+            ]
+            image, padding = R.nn.pad(image, widths, "constant", fill), [0] * len(padding)
+    strides, dilation = (list(map(int, each)) for each in (attrs.strides, attrs.dilation))
+    layouts = attrs.data_layout, attrs.kernel_layout, attrs.out_layout
+    convolve = _CONVOLUTIONS[str(op_name(call))]
+    return convolve(image, weight, strides, padding, dilation, int(attrs.groups), *layouts, "int32"), x

@@ -1,0 +1,66 @@
+"""Find an embedding table that a matmul holds a second time, transposed."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relay_passes.bindings import (
+    Editor,
+    all_bindings,
+    entry_functions,
+    is_constant,
+    op_name,
+    rewrite_bindings,
+)
+from relay_passes.expr.parse import dtype_of
+
+LARGE = 1 << 12  # elements
+
+
+def table_of(call: relax.Expr) -> relax.Expr | None:
+    """The constant matrix whose rows a call looks up, if it does."""
+    if op_name(call) not in ("take", "call_tir"):
+        return None
+    table, *others = call.args if op_name(call) == "take" else [*call.args[1].fields] or [None]
+    positions = [
+        each for each in others if isinstance(each, relax.Var) and isinstance(each.ty, relax.TensorType)
+    ]
+    looks_up = len(others) == len(positions) == 1 and dtype_of(positions[0]) in ("int32", "int64")
+    large = is_constant(table) and table.ty.ndim == 2 and math.prod(table.value.shape) >= LARGE
+    return table if looks_up and large else None
+
+
+def TieWeights() -> tvm.transform.Pass:
+    """Before: `x = table[ids]; y = h @ table_transposed`
+    After:  `x = table[ids]; y = h @ transpose(table)`
+    """
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        values = (
+            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
+        )
+        tables = dict.fromkeys(table for table in map(table_of, values) if table is not None)
+
+        def tie(_editor: Editor, _variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+            if op_name(call) != "matmul" or not is_constant(weight := call.args[1]):
+                return None
+            table = next((each for each in tables if _is_transposed(each, weight)), None)
+            if table is None:
+                return None
+            return relax.Call(call.op, [call.args[0], relax.op.permute_dims(table)], call.attrs, call.ty_args)
+
+        return rewrite_bindings(module, tie) if tables else module
+
+    return tvm.transform.module_pass(run, 0, "TieWeights")
+
+
+def _is_transposed(table: relax.Expr, weight: relax.Expr) -> bool:
+    if tuple(table.value.shape)[::-1] != tuple(weight.value.shape) or dtype_of(table) != dtype_of(weight):
+        return False
+    first, second = (each.value.numpy() for each in (table, weight))
+    bits = f"uint{8 * first.itemsize}"
+    return np.array_equal(first.view(bits).T, second.view(bits))

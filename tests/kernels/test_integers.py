@@ -1,0 +1,170 @@
+"""Integer contractions are exact with every instruction, and narrow weights stay narrow."""
+
+import re
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tvm
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tvm import relax, tirx
+from tvm.relax import op as R
+
+import apollo_tvm
+from apollo_tvm.targets.cpu.dots import DOTS
+from tests.helpers import assert_close, machine, normal, on_x86, relax_module, tiny_tiles
+
+PORTABLE = tuple(dot for dot in DOTS if dot.feature is None)
+
+
+def extremes(dtype, *shape):
+    """Half are the type's least or greatest, which a saturating instruction would get wrong."""
+    random, limits = np.random.default_rng(shape), np.iinfo(dtype)
+    values = random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+    return np.where(
+        random.random(shape) < 0.5, random.choice([limits.min, limits.max], shape), values
+    ).astype(dtype)
+
+
+def with_instruction(name):
+    """Its layout and algebra, with plain arithmetic in place of the instruction that this CPU may lack."""
+    if name == "native":
+        return machine()
+    row = next(dot for dot in DOTS if dot.name == name)
+    return machine(dots=(replace(row, feature=None, lanes=None, intrinsic=None), *PORTABLE))
+
+
+def centred(x, zero):
+    return R.subtract(R.astype(x, "int32"), relax.const(zero, "int32"))
+
+
+@settings(max_examples=24)
+@given(
+    instruction=st.sampled_from(["native", "native", "vpdpbusd", "sdot"]),
+    rows=st.sampled_from([1, 5, 13, 70, None]),
+    depth=st.sampled_from([1, 3, 8, 37, 64, 2100]),
+    columns=st.sampled_from([2, 16, 29, 100]),
+    types=st.tuples(*[st.sampled_from(["uint8", "int8"])] * 2),
+    zeros=st.tuples(*[st.sampled_from([0, 0, 3, 127])] * 2),
+    is_constant=st.sampled_from([True, True, False]),
+)
+def test_an_integer_matmul_is_exact(instruction, rows, depth, columns, types, zeros, is_constant):
+    a, b = extremes(types[0], rows or 19, depth), extremes(types[1], depth, columns)
+    variables = [
+        relax.Var("a", relax.TensorType([rows or tirx.Var("m", "int64"), depth], types[0])),
+        relax.Var("b", relax.TensorType(b.shape, types[1])),
+    ]
+    builder = relax.BlockBuilder()
+    with builder.function("main", variables):
+        right = relax.const(b) if is_constant else variables[1]
+        builder.emit_func_output(R.matmul(centred(variables[0], zeros[0]), centred(right, zeros[1])))
+    with with_instruction(instruction):
+        model = apollo_tvm.compile(builder.get())
+    np.testing.assert_array_equal(model(a, b), (a.astype(int) - zeros[0]) @ (b.astype(int) - zeros[1]))
+    assert not model.plan.fallbacks
+    assert depth == 1 or rows == 1 or any("contraction" in kernel.form for kernel in model.plan.kernels)
+
+
+@pytest.mark.parametrize("instruction", ["native", "vpdpbusd"])
+@pytest.mark.parametrize(
+    ("channels", "groups", "zero"), [(3, 1, 7), (8, 1, 0), (20, 1, 200), (8, 8, 9), (12, 2, 1)]
+)
+def test_an_integer_convolution_is_exact(instruction, channels, groups, zero):
+    x, w = extremes("uint8", 2, channels, 9, 7), extremes("int8", 24, channels // groups, 3, 3)
+    module = relax_module(
+        lambda _, x: R.nn.conv2d(centred(x, zero), centred(relax.const(w), 0), (2, 1), (1, 1), groups=groups),
+        x,
+    )
+    with with_instruction(instruction):
+        got = apollo_tvm.compile(module)(x)
+    padded = np.pad(x.astype(int) - zero, [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2]
+    grouped = windows.reshape(2, groups, -1, *windows.shape[2:]), w.reshape(groups, -1, *w.shape[1:])
+    np.testing.assert_array_equal(got, np.einsum("ngcpqrs,gkcrs->ngkpq", *grouped).reshape(got.shape))
+
+
+def test_int32_operands_wrap():
+    a, b = extremes("int32", 9, 11), extremes("int32", 11, 20)
+    np.testing.assert_array_equal(
+        apollo_tvm.compile(relax_module(lambda _, a, b: R.matmul(a, b), a, b))(a, b), a @ b
+    )
+
+
+@on_x86
+@pytest.mark.parametrize(
+    ("target", "wanted"),
+    [
+        ({"mcpu": "znver4"}, r"vpdpbusd.*zmm"),
+        ({"mcpu": "alderlake"}, r"\{vex\}\s+vpdpbusd.*ymm"),
+        ({"mcpu": "skylake-avx512"}, r"vpmaddwd.*zmm"),
+        ({"mcpu": "haswell"}, r"vpmaddwd.*ymm"),
+        ({"mcpu": "x86-64"}, r"\spmaddwd"),
+        ({"mcpu": "neoverse-n1", "mtriple": "aarch64-linux-gnu"}, r"sdot"),
+    ],
+    ids=lambda each: each["mcpu"] if isinstance(each, dict) else "",
+)
+def test_each_cpu_gets_its_instruction(target, wanted):
+    x, w = extremes("int8", 12, 64), extremes("int8", 64, 32)
+    module = relax_module(lambda _, x: R.matmul(centred(x, 5), centred(relax.const(w), 0)), x)
+    code = str(apollo_tvm.explain(module, target=tvm.target.Target({"kind": "llvm", **target}), code="asm"))
+    assert re.search(wanted, code)
+    assert "pmaddubsw" not in code
+
+
+def saved_bytes(model, tmp_path):
+    model.save(tmp_path / "model")
+    return (tmp_path / "model").stat().st_size
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float16", ml_dtypes.bfloat16, "int8"], ids=["float16", "bfloat16", "int8"]
+)
+def test_a_narrow_weight_is_widened_where_it_is_read(dtype, tmp_path):
+    w = (normal(701, 1530) * 20).astype(dtype)
+    weight = relax.const(tvm.runtime.tensor(w))
+    module = relax_module(
+        lambda _, x: R.matmul(x, R.astype(weight, "float32")), [tirx.Var("m", "int64"), 701]
+    )
+    model = apollo_tvm.compile(module)
+    for x in (normal(1, 701), normal(50, 701)):
+        assert_close(model(x), x.astype(float) @ w.astype(float))
+    assert len(model.plan.kernels) == 1
+    assert saved_bytes(model, tmp_path) < 1.15 * w.nbytes
+
+
+@pytest.mark.parametrize(
+    ("kind", "bytes_each", "error"),
+    [(None, 4, 1e-5), ("float16", 2, 1e-3), ("int8", 1, 0.02), ("int4", 0.66, 0.2)],
+)
+def test_weights_are_narrowed_on_request_and_a_tied_one_is_stored_once(kind, bytes_each, error, tmp_path):
+    table, ids = normal(6001, 256), np.array([0, 6000, 17])
+
+    def graph(_, ids):
+        return R.matmul(R.take(relax.const(table), ids, 0), relax.const(np.ascontiguousarray(table.T)))
+
+    model = apollo_tvm.compile(relax_module(graph, ids), weights=kind)
+    want = table[ids].astype(float) @ table.T
+    assert error / 100 * bool(kind) < np.linalg.norm(model(ids) - want) / np.linalg.norm(want) < error
+    assert saved_bytes(model, tmp_path) < 1.15 * bytes_each * table.size
+
+
+@pytest.mark.parametrize("kind", ["float16", "int8", "int4"])
+def test_a_narrowed_filter_is_right_in_ragged_tiles(kind):
+    """Its values are ones that every kind holds exactly."""
+    x, w = (
+        normal(1, 32, 6, 7),
+        np.random.default_rng(0).choice([0, 1905 / 1024], (21, 32, 3, 3)).astype("float32"),
+    )
+    module = relax_module(lambda _, x: R.nn.conv2d(x, relax.const(w), padding=1), x)
+    with tiny_tiles():
+        assert_close(apollo_tvm.compile(module, weights=kind)(x), apollo_tvm.compile(module)(x), 1e-5)
+
+
+def test_a_weight_that_a_narrow_type_cannot_hold_stays_as_it_is():
+    x, w = normal(2, 64), normal(64, 64) * 1e6
+    module = relax_module(lambda _, x: R.matmul(x, relax.const(w)), x)
+    assert_close(apollo_tvm.compile(module, weights="float16")(x), x.astype(float) @ w)
+    with pytest.raises(ValueError, match="weights must be None, 'float16', 'int8' or 'int4', not 'q4'"):
+        apollo_tvm.compile(module, weights="q4")
