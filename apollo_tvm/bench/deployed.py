@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from onnx import version_converter
 
 from apollo_tvm.bench.hub import HUB_MODELS, Arrays, HubModel, cache_folder, downloaded
 
 TOKENS = (16, 128, 512)
 CALIBRATIONS = 4
+PER_CHANNEL_OPSET = 13
 Maker = Callable[[Path, Path, HubModel], object]
 """Takes the float32 original, the file to write, and the model."""
 
@@ -79,7 +81,10 @@ def _optimized_dynamic(original: Path, path: Path, model: HubModel) -> None:
 
 
 def static(form: str, original: Path, path: Path, model: HubModel) -> None:
-    """Per channel. Signed activations suit QDQ, and unsigned ones QOperator, as ONNX Runtime advises."""
+    """Per channel. Signed activations suit QDQ, and unsigned ones QOperator, as ONNX Runtime advises.
+
+    A text model's embeddings stay floats: ONNX Runtime would dequantize their whole table in every call.
+    """
     from onnxruntime import quantization
 
     class Samples(quantization.CalibrationDataReader):  # type: ignore[misc]
@@ -89,15 +94,15 @@ def static(form: str, original: Path, path: Path, model: HubModel) -> None:
         def get_next(self) -> Any:
             return next(self._samples, None)
 
+    if onnx.load(original).opset_import[0].version < PER_CHANNEL_OPSET:
+        onnx.save(version_converter.convert_version(onnx.load(original), PER_CHANNEL_OPSET), original)
     is_text, types = "input_ids" in model.input_names, quantization.QuantType
     quantization.quantize_static(
         original,
         path,
         Samples(),
         quantization.QuantFormat[form],
-        op_types_to_quantize=["MatMul", "Gemm", "Gather"]
-        if is_text
-        else None,  # a mask's range would swamp the scores
+        op_types_to_quantize=["MatMul", "Gemm"] if is_text else None,  # a mask's range would swamp the scores
         per_channel=True,
         activation_type=types.QInt8 if form == "QDQ" else types.QUInt8,
     )

@@ -25,6 +25,7 @@ from relay_passes.prepare.inline import InlineFunctions
 from relay_passes.prepare.integer_products import IntegerProducts
 from relay_passes.prepare.tied_weights import TieWeights
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
+from relay_passes.prepare.wide_activations import WideActivations
 
 Observe = Callable[[Site], None]
 
@@ -58,6 +59,7 @@ def partition_passes(target: Target, weights: str | None = None) -> Passes:
     backend = backend_of(target)
     return [
         InlineFunctions(),
+        *[WideActivations()] * (not target.multiplies_halves),
         partition.Decompose(),
         partition.Simplify(),
         IntegerProducts(target.activation_type),

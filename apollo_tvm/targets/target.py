@@ -54,6 +54,8 @@ class Target(Hardware, ABC):
     """Those of `scatter_nd` that `schedule_scatter` takes."""
     walks_lines: ClassVar[bool] = False
     """Whether it has `write_lines`."""
+    multiplies_halves: ClassVar[bool] = False
+    """Whether half types are any faster to multiply than float32."""
     runs_loops_in_turn: ClassVar[bool] = False
     """Whether a kernel whose tile loops were never stitched can still be built."""
 
@@ -110,8 +112,7 @@ class Target(Hardware, ABC):
                 module = each(module)
         return module
 
-    @property
-    def activation_type(self) -> str | None:
+    def activation_type(self, largest_weight: int) -> str | None:
         """The bytes that it multiplies with signed ones fastest, if it cares."""
         return None
 

@@ -12,6 +12,8 @@ from relay_passes.expr.index import Interval
 from relay_passes.expr.scalar import Apply, Constant, Scalar, cast, is_float
 from relay_passes.expr.term import Term, walk
 
+SMALL_WEIGHT = 64  # up to here, two products with a byte fit 16 bits
+
 
 def type_range(dtype: str) -> Interval:
     if is_float(dtype):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import tvm
 from tvm import relax
@@ -11,18 +13,20 @@ from tvm.relax import op as R
 from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.ranges import SMALL_WEIGHT
 from relay_passes.prepare.levels import Levels, as_constant, levels_of, times
 
 _CONVOLUTIONS = {"nn.conv1d": R.nn.conv1d, "nn.conv2d": R.nn.conv2d, "nn.conv3d": R.nn.conv3d}
+ActivationType = Callable[[int], str | None]
 LARGEST_LEVEL = 383  # of a byte less a zero point of either sign
 
 
-def IntegerProducts(activation_type: str | None = None) -> tvm.transform.Pass:
+def IntegerProducts(activation_type: ActivationType) -> tvm.transform.Pass:
     """Before: `y = ((x - zx) * sx) @ ((w - zw) * sw)`
     After:  `y = (x @ v - zx * sum(v)) * (sx * sw)`, where the constant `v` is `w - zw`
 
     A factor that does not vary along the depth leaves the sum. The same serves convolutions.
-    `x` is moved by 128 if that makes it of the `activation_type`.
+    `x` is moved by 128 if that makes it of the `activation_type` for the largest weight.
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -44,7 +48,7 @@ def IntegerProducts(activation_type: str | None = None) -> tvm.transform.Pass:
 
 
 def _integer_product(
-    editor: Editor, call: relax.Call, x: Levels, weight: Levels, activation_type: str | None
+    editor: Editor, call: relax.Call, x: Levels, weight: Levels, activation_type: ActivationType
 ) -> Expr | None:
     rank, is_matmul = weight.tensor.ty.ndim, op_name(call) == "matmul"
     depth = (-2,) if is_matmul else tuple(range(1 - rank, 0))
@@ -60,7 +64,9 @@ def _integer_product(
     values = weight.tensor.value.numpy().astype("int16") - zero
     if not values.size or np.abs(values).sum(depth, "int64").max() * LARGEST_LEVEL >= 2**31:
         return None
-    x, narrow = _as_type(editor, x, activation_type), _narrowest(values, weight.tensor, zero)
+    dense = is_matmul or call.attrs.groups == 1
+    x = _as_type(editor, x, activation_type(int(np.abs(values).max())) if dense else None)
+    narrow = _narrowest(values, weight.tensor, zero, dense)
     sums, scale = values.sum(depth, "int32", keepdims=True), weight.scale
     if is_matmul:
         total = R.matmul(x.tensor, narrow, "int32")
@@ -81,7 +87,9 @@ def _integer_product(
     return total if scale is None else R.multiply(total, scale)
 
 
-def _narrowest(values: np.ndarray, stored: Expr, zero: np.ndarray | int) -> Expr:
+def _narrowest(values: np.ndarray, stored: Expr, zero: np.ndarray | int, dense: bool) -> Expr:
+    if dense and np.abs(values).max() <= SMALL_WEIGHT:  # the bounds change nothing, but let a schedule know
+        return R.clip(as_constant(values.astype("int8")), -SMALL_WEIGHT, SMALL_WEIGHT)
     if -128 <= values.min() <= values.max() <= 127:
         return as_constant(values.astype("int8"))
     if dtype_of(stored) == "int32":

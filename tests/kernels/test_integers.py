@@ -49,9 +49,11 @@ def centred(x, zero):
     types=st.tuples(*[st.sampled_from(["uint8", "int8"])] * 2),
     zeros=st.tuples(*[st.sampled_from([0, 0, 3, 127])] * 2),
     is_constant=st.sampled_from([True, True, False]),
+    largest=st.sampled_from([64, 65, 255]),
 )
-def test_an_integer_matmul_is_exact(instruction, rows, depth, columns, types, zeros, is_constant):
+def test_an_integer_matmul_is_exact(instruction, rows, depth, columns, types, zeros, is_constant, largest):
     a, b = extremes(types[0], rows or 19, depth), extremes(types[1], depth, columns)
+    b = np.clip(b.astype(int), zeros[1] - largest, zeros[1] + largest).astype(b.dtype)
     variables = [
         relax.Var("a", relax.TensorType([rows or tirx.Var("m", "int64"), depth], types[0])),
         relax.Var("b", relax.TensorType(b.shape, types[1])),

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from relay_passes.expr.ranges import fits
+from relay_passes.expr.ranges import SMALL_WEIGHT, fits, value_range
 from relay_passes.expr.scalar import Scalar, is_float
 
 
@@ -27,30 +27,46 @@ class Dot:
     """Otherwise it takes an addition, and a register for the products."""
     slots: float = 1
     """Its time, in FMAs."""
+    pairs_first: str | None = None
+    """An intrinsic that sums pairs of bytes into 16 bits. It would saturate past `SMALL_WEIGHT`."""
+
+    @property
+    def spare_registers(self) -> int:
+        """For a broadcast, for products, and for a vector of ones."""
+        return 1 + (not self.accumulates) + bool(self.pairs_first)
 
     def takes(self, left: Scalar, right: Scalar) -> bool:
-        return left.dtype == self.total and (
-            is_float(self.total) or (fits(left, self.left) and fits(right, self.right))
-        )
+        if left.dtype != self.total or is_float(self.total):
+            return left.dtype == self.total
+        small = not self.pairs_first or max(map(abs, value_range(right))) <= SMALL_WEIGHT
+        return small and fits(left, self.left) and fits(right, self.right)
 
 
-def _pairs(
-    name: str, feature: str | None, lanes: int | None, intrinsic: str | None, slots: float = 1.1
-) -> Dot:
-    return Dot(name, "int16", "int16", "int32", 2, feature, lanes, intrinsic, False, slots)
+def _pairs(feature: str | None, lanes: int | None, intrinsic: str | None, slots: float = 1.25) -> Dot:
+    return Dot("vpmaddwd", "int16", "int16", "int32", 2, feature, lanes, intrinsic, False, slots)
 
 
-# The fastest first. `vpmaddubsw` is missing because it saturates.
+def _small_bytes(pairs: Dot, intrinsic: str) -> Dot:
+    return replace(
+        pairs, name="vpmaddubsw", left="uint8", right="int8", group=4, slots=2, pairs_first=intrinsic
+    )
+
+
+_PAIRS_512 = _pairs("avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512")
+_PAIRS_256 = _pairs("avx2", 8, "llvm.x86.avx2.pmadd.wd")
+# The fastest first.
 DOTS = (
     Dot("fma", "float32", "float32", "float32"),
     Dot("fma", "float64", "float64", "float64"),
     Dot("vpdpbusd", "uint8", "int8", "int32", 4, "avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),
     Dot("vpdpbusd", "uint8", "int8", "int32", 4, "avxvnni", 8, "llvm.x86.avx512.vpdpbusd.256"),
     Dot("sdot", "int8", "int8", "int32", 4, "dotprod", 4, "llvm.aarch64.neon.sdot"),
-    _pairs("vpmaddwd", "avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512"),
-    _pairs("vpmaddwd", "avx2", 8, "llvm.x86.avx2.pmadd.wd"),
-    _pairs("pmaddwd", "sse2", 4, "llvm.x86.sse2.pmadd.wd"),
-    _pairs("widening multiply", None, None, None, slots=3),
+    _small_bytes(_PAIRS_512, "llvm.x86.avx512.pmaddubs.w.512"),
+    _small_bytes(_PAIRS_256, "llvm.x86.avx2.pmadd.ub.sw"),
+    _PAIRS_512,
+    _PAIRS_256,
+    _pairs("sse2", 4, "llvm.x86.sse2.pmadd.wd"),
+    _pairs(None, None, None, slots=3),
     Dot("multiply", "int32", "int32", accumulates=False, slots=2),
 )
 

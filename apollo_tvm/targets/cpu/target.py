@@ -38,6 +38,7 @@ from apollo_tvm.targets.cpu.schedule.scatter import CpuScatter
 from apollo_tvm.targets.cpu.weights import lift_weights
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.expr.index import Size
+from relay_passes.expr.ranges import SMALL_WEIGHT
 from relay_passes.prepare.winograd import Winograd
 
 
@@ -103,10 +104,9 @@ class CpuTarget(Target):
             return self
         return CpuTarget(self.spec, replace(self.hardware, rates=Rates(*rates)), self._correction)
 
-    @property
-    def activation_type(self) -> str | None:
-        cpu = self.hardware
-        return next((dot.left for dot in cpu.dots if dot.lanes == cpu.lanes and dot.right == "int8"), None)
+    def activation_type(self, largest_weight: int) -> str | None:
+        dots = (dot for dot in self.hardware.dots if dot.lanes == self.hardware.lanes and dot.right == "int8")
+        return next((dot.left for dot in dots if largest_weight <= SMALL_WEIGHT or not dot.pairs_first), None)
 
     def graph_passes(self) -> Passes:
         return [Winograd()]

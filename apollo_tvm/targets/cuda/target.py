@@ -53,6 +53,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 class CudaTarget(Target):
     name, languages, has_object_files, is_synchronous = "cuda", ("cuda",), False, False
+    multiplies_halves = True
     hardware: Gpu
 
     @classmethod

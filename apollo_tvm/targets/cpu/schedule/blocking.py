@@ -130,11 +130,13 @@ def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu, dot: Dot) -> tu
             for w, m in [(width, vectors // width), (vectors % width, int(vectors % width > 0))]
         )
 
-    spare = 1 if cpu.has_fma and dot.accumulates else 2  # for a broadcast, and for a product
+    spare = max(dot.spare_registers, 1 if cpu.has_fma else 2)
     shapes = [
         (h, w) for h in range(1, MOST_ROWS + 1) for w in range(1, 9) if h * w + w + spare <= cpu.registers
     ]
-    if cpu.parameters.vectors:
+    if cpu.parameters.vectors and (
+        dot.accumulates or cpu.registers > 16
+    ):  # else the others are all too small
         shapes = [shape for shape in shapes if shape[1] == min(cpu.parameters.vectors, vectors)] or shapes
     height, width = min(shapes, key=lambda shape: slots(*shape))
     return height, width, min(1.15 * max(rows * columns / lanes, 1) / slots(height, width), 1)

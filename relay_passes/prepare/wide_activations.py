@@ -1,0 +1,79 @@
+"""Keep the activations of a half-precision network in float32, on hardware that computes in nothing narrower."""
+
+from __future__ import annotations
+
+import math
+
+import tvm
+from tvm import relax
+from tvm.relax import op as R
+
+from relay_passes.bindings import (
+    Editor,
+    all_bindings,
+    entry_functions,
+    is_constant,
+    op_name,
+    rewrite_bindings,
+)
+from relay_passes.effects import exposed_variables
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import HALF_TYPES
+from relay_passes.simplify import WORTH_KEEPING_HALF
+
+_ARITHMETIC = frozenset(
+    "add subtract multiply divide power sqrt rsqrt exp erf tanh sigmoid negative mean sum matmul nn.relu nn.gelu "
+    "nn.gelu_tanh nn.silu nn.softmax nn.layer_norm nn.rms_norm".split()
+)
+_VIEWS = frozenset("reshape permute_dims expand_dims squeeze strided_slice".split())
+
+
+def WideActivations() -> tvm.transform.Pass:
+    """Before: `h = half(x @ w); y = half(h + b)`. After: `h = wide(x) @ wide(w); y = half(h + wide(b))`.
+
+    Only beside large weights, where the products take the time: there rounding every step would cost
+    accuracy and save nothing. A cast to a half type still rounds, and whatever else reads a value sees it rounded.
+    """
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        calls = (
+            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
+        )
+        if not any(map(_has_large_weight, calls)) or exposed_variables(module):
+            return module
+        wide: dict[relax.Expr, relax.Expr] = {}
+
+        def widened(operand: relax.Expr) -> relax.Expr:
+            if operand in wide:
+                return wide[operand]
+            return R.astype(operand, "float32") if _is_half(operand) else operand
+
+        def rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+            name = op_name(call)
+            if name == "astype" and call.args[0] in wide and dtype_of(variable) == "float32":
+                return wide[call.args[0]]
+            if not _is_half(variable) or not (
+                name in _ARITHMETIC or (name in _VIEWS and call.args[0] in wide)
+            ):
+                return None
+            operands = list(map(widened, call.args))
+            value = R.matmul(*operands) if name == "matmul" else relax.Call(call.op, operands, call.attrs)
+            wide[variable] = editor.emit(value, variable.name)
+            return R.astype(wide[variable], dtype_of(variable))
+
+        return relax.transform.DeadCodeElimination()(rewrite_bindings(module, rewrite))
+
+    return tvm.transform.module_pass(run, 0, "WideActivations")
+
+
+def _is_half(value: relax.Expr) -> bool:
+    return (
+        isinstance(value.ty, relax.TensorType)
+        and value.ty.dtype is not None
+        and dtype_of(value) in HALF_TYPES
+    )
+
+
+def _has_large_weight(call: relax.Expr) -> bool:
+    weight = call.args[1] if op_name(call) == "matmul" else None
+    return is_constant(weight) and _is_half(weight) and math.prod(weight.value.shape) >= WORTH_KEEPING_HALF
