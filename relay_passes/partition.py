@@ -21,7 +21,8 @@ from relay_passes.rules import Rule, merged_kind, rule_for
 # A contraction's prologue runs when an operand is packed, which happens about this often.
 PACKINGS = {Kind.MATMUL: 4, Kind.CONV: 16}
 STENCIL_TAPS = 4
-DECODING_WORK = 4  # instructions in one step
+DEEP = 32  # products for each result
+DECODING_WORK = 5  # instructions in one step
 
 
 @dataclass(eq=False)
@@ -271,7 +272,15 @@ def _recomputation(operations: Sequence[Operation], placement: Placement, kind: 
         size = operation.result.size.hint
         in_fold = size * PACKINGS[kind] if kind in PACKINGS else folded
         count = sum(in_fold if site.in_fold else kept for site in placement.sites[operation.result])
+        in_epilogue = not any(site.in_fold for site in placement.sites[operation.result])
+        if kind in PACKINGS and in_epilogue and folded >= DEEP * kept and _scales_a_weight(operation):
+            continue
         if count > size and operation.primitive.work:
             extra += (count - size) * operation.primitive.work
             saved = max(saved, 2 * operation.result.byte_count)
     return extra, saved
+
+
+def _scales_a_weight(operation: Operation) -> bool:
+    """One instruction, as for a quantized product's two scales, is lost beside a deep sum."""
+    return operation.primitive.work == 1 and any(isinstance(buffer, Weight) for buffer in operation.inputs)

@@ -350,9 +350,8 @@ def fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
 def shift(op: str, value: Scalar, places: Scalar) -> Scalar:
     """As in NumPy, all bits leave if `places` is negative or past the width. LLVM leaves that undefined."""
     bits = 8 * bytes_of(value.dtype)
-    index = index_of(places.operands[0] if isinstance(places, Apply) and places.op == "cast" else places)
-    inside = index is not None and index.within(as_index(bits))
-    if inside or (isinstance(places, Constant) and 0 <= places.value < bits):
+    bound = places.operands[1] if isinstance(places, Apply) and places.op == "bitwise_and" else places
+    if isinstance(bound, Constant) and 0 <= bound.value < bits:
         return apply(op, value, places)
     last = constant(bits - 1, places.dtype)
     within = apply("bitwise_and", places, last)

@@ -1,4 +1,4 @@
-"""Keep the activations of a half-precision network in float32, on hardware that computes in nothing narrower."""
+"""Keep a half-precision network's activations in float32, on hardware that computes in nothing narrower."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from relay_passes.expr.scalar import HALF_TYPES
 from relay_passes.simplify import WORTH_KEEPING_HALF
 
 _ARITHMETIC = frozenset(
-    "add subtract multiply divide power sqrt rsqrt exp erf tanh sigmoid negative mean sum matmul nn.relu nn.gelu "
-    "nn.gelu_tanh nn.silu nn.softmax nn.layer_norm nn.rms_norm".split()
+    "add subtract multiply divide power sqrt rsqrt exp erf tanh sigmoid negative mean sum matmul "
+    "nn.relu nn.gelu nn.gelu_tanh nn.silu nn.softmax nn.layer_norm nn.rms_norm".split()
 )
 _VIEWS = frozenset("reshape permute_dims expand_dims squeeze strided_slice".split())
 
@@ -32,7 +32,7 @@ def WideActivations() -> tvm.transform.Pass:
     """Before: `h = half(x @ w); y = half(h + b)`. After: `h = wide(x) @ wide(w); y = half(h + wide(b))`.
 
     Only beside large weights, where the products take the time: there rounding every step would cost
-    accuracy and save nothing. A cast to a half type still rounds, and whatever else reads a value sees it rounded.
+    accuracy and save nothing. A cast to a half type still rounds, and other operators read rounded values.
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

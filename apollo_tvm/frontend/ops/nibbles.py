@@ -20,7 +20,8 @@ def unpacked(builder: relax.BlockBuilder, packed: Expr, bits: int, axis: int) ->
     def unpack(data: te.Tensor) -> te.Tensor:
         def element(*i: Any) -> Any:
             byte = data(*i[:axis], i[axis] // count, *i[axis + 1 :]).astype("int32")
-            return (byte >> (i[axis] % count * bits).astype("int32")) & (2**bits - 1)
+            places = (i[axis] % count * bits).astype("int32") & 7  # so that it is seen to lie in the byte
+            return (byte >> places) & (2**bits - 1)
 
         return te.compute(
             [n * count if at == axis else n for at, n in enumerate(data.shape)], element, "unpack"

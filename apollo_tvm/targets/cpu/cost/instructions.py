@@ -16,8 +16,8 @@ from apollo_tvm.targets.cpu.codegen.memory import WIDEST_STRIDE
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
 from relay_passes.expr.index import Axis
-from relay_passes.expr.scalar import Load, Scalar, work
-from relay_passes.expr.term import find
+from relay_passes.expr.scalar import Load, Scalar, Weight, own_work, work
+from relay_passes.expr.term import find, walk
 
 STAGE = 60  # to enter a stage's loops
 ROW, FOLDED_ROW = 6, 30  # to start a row, and to combine its lanes
@@ -154,9 +154,16 @@ def _operands(roles: Contraction, lanes: int) -> tuple[float, float, float]:
         _vector([roles.left], (), depth, mdh.axes, lanes) + STORE,
         STORE
         + (
-            OPERATION * work([roles.right]) + LOAD
+            OPERATION * _decoding(roles.right) + LOAD
             if is_weight(roles.right)
             else _vector([roles.right], (), column, mdh.axes, lanes)
         ),
         _vector([each.value for each in epilogue], epilogue, column, mdh.axes, lanes),
+    )
+
+
+def _decoding(weight: Scalar) -> int:
+    """What follows from the position alone is a constant in an unrolled loop."""
+    return sum(
+        own_work(term) for term in walk([weight]) if any(isinstance(b, Weight) for b in term.varies_with)
     )
