@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from relay_passes.backend import Backend
-from relay_passes.classify import FOLDING, Kind, is_copy, kind_of, relation
+from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, product
 from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, is_float
@@ -62,10 +62,20 @@ class Partition:
                 and not operation.primitive.folds
             ):
                 self._decoded.add(operation.result)
-            self._owner[operation.result] = Group(rank, kind_of(operation.primitive), [operation])
+            self._owner[operation.result] = Group(rank, self._kind_of(operation), [operation])
             for buffer in operation.inputs:
                 self._readers[buffer][self._owner[operation.result]] = None
                 self._users[buffer] += 1
+
+    def _kind_of(self, operation: Operation) -> Kind:
+        """One row times a narrow weight reuses nothing, but is packed and multiplied like any matmul."""
+        primitive, kind = operation.primitive, kind_of(operation.primitive)
+        operands = factors(primitive.folds[0].operand) if kind is Kind.REDUCTION else None
+        weights = [each for each in operands or () if isinstance(each, Load) and each.buffer in self._decoded]
+        is_row = len(weights) == 1 and any(
+            primitive.position not in each.varies_with for each in operands or ()
+        )
+        return Kind.MATMUL if is_row and primitive.folds[0].op == "add" else kind
 
     @property
     def groups(self) -> list[Group]:

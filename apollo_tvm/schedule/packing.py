@@ -93,7 +93,7 @@ def pack_weight(
     loads, packings, reads = narrow_loads(roles, dtype), [], {}
     for n, part in enumerate(loads or [roles.right]):
         depth = _along(part, mdh.reduced) if loads else mdh.reduced
-        layout = batch, depth, columns, width, group if depth == mdh.reduced else 1
+        layout = batch, depth, columns, width, group if depth[-1:] == mdh.reduced[-1:] else 1
         stored = part.buffer.dtype if isinstance(part, Load) and loads else dtype
         buffer = Weight(name + f"_{n}" * bool(n), stored, product(_shape(*layout)))
         packings.append(Packing(buffer, substitute([part], in_tile)[0], *layout))

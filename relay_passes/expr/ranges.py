@@ -55,6 +55,8 @@ def _of_operation(term: Apply, operands: Sequence[Interval]) -> Interval | None:
         )
     if is_float(term.dtype):
         return None
+    if term.op == "bitwise_and" and c >= 0:
+        return 0, d
     return {"add": (a + c, b + d), "sub": (a - d, b - c)}.get(term.op)
 
 

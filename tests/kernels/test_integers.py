@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +15,8 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.targets.cpu.dots import DOTS
+from apollo_tvm.targets.cpu.schedule import body
+from tests.frontend.test_onnx_quantized import MS, Given, graph_of
 from tests.helpers import assert_close, machine, normal, on_x86, relax_module, tiny_tiles
 
 PORTABLE = tuple(dot for dot in DOTS if dot.feature is None)
@@ -170,3 +173,36 @@ def test_a_weight_that_a_narrow_type_cannot_hold_stays_as_it_is():
     assert_close(apollo_tvm.compile(module, weights="float16")(x), x.astype(float) @ w)
     with pytest.raises(ValueError, match="weights must be None, 'float16', 'int8' or 'int4', not 'q4'"):
         apollo_tvm.compile(module, weights="q4")
+
+
+@settings(max_examples=10)
+@given(
+    instruction=st.sampled_from(["native", "native", "vpdpbusd", "sdot"]),
+    rows=st.sampled_from([1, 4, 23]),
+    blocks=st.sampled_from([2, 3, 70]),
+    block=st.sampled_from([16, 32, 32, 128]),
+    columns=st.sampled_from([7, 50]),
+    bits=st.sampled_from([4, 4, 8]),
+)
+def test_block_scales_leave_the_sum_over_a_block(instruction, rows, blocks, block, columns, bits):
+    a, scales = normal(rows, blocks, block), normal(columns, blocks)
+    a[0, 0] = 0
+    packed, zeros = (
+        extremes("uint8", columns, blocks, block * bits // 8),
+        extremes("uint8", columns, -(-blocks * bits // 8)),
+    )
+    attrs = {"K": blocks * block, "N": columns, "bits": bits, "block_size": block, "accuracy_level": 4}
+    graph, inputs = graph_of((MS + "MatMulNBits", [Given(a.reshape(rows, -1)), packed, scales, zeros], attrs))
+    with (
+        with_instruction(instruction),
+        mock.patch.object(body, "ScaledContractor", wraps=body.ScaledContractor) as used,
+    ):
+        got = apollo_tvm.compile(graph, cache=False)(**inputs)
+    assert used.called
+    levels, zeros = (
+        (x[..., None] >> np.arange(0, 8, bits) & 2**bits - 1).reshape(*x.shape[:-1], -1)
+        for x in (packed, zeros)
+    )
+    step = np.abs(a).max(2, keepdims=True) / np.float32(127)
+    rounded = np.rint(a / np.maximum(step, np.float32(1e-30))) * step.astype(float)
+    assert_close(got, np.einsum("mbk,nbk,nb->mn", rounded, levels - zeros[:, :blocks, None], scales))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from relay_passes.expr.ranges import SMALL_WEIGHT, fits, value_range
+from relay_passes.expr.ranges import fits, value_range
 from relay_passes.expr.scalar import Scalar, is_float
 
 
@@ -28,18 +29,33 @@ class Dot:
     slots: float = 1
     """Its time, in FMAs."""
     pairs_first: str | None = None
-    """An intrinsic that sums pairs of bytes into 16 bits. It would saturate past `SMALL_WEIGHT`."""
+    """An intrinsic that sums pairs of bytes into 16 bits. Only for operands too small to saturate it."""
+    in_halves: bool = False
+    """Whether a lane keeps two 16-bit sums of such pairs, which are added only at the end of a block."""
+    swapped: bool = False
+    """Whether the instruction takes the right operand first."""
 
     @property
     def spare_registers(self) -> int:
         """For a broadcast, for products, and for a vector of ones."""
-        return 1 + (not self.accumulates) + bool(self.pairs_first)
+        return 1 + (not self.accumulates) + bool(self.pairs_first and not self.in_halves)
 
     def takes(self, left: Scalar, right: Scalar) -> bool:
         if left.dtype != self.total or is_float(self.total):
             return left.dtype == self.total
-        small = not self.pairs_first or max(map(abs, value_range(right))) <= SMALL_WEIGHT
-        return small and fits(left, self.left) and fits(right, self.right)
+        return (
+            fits(left, self.left)
+            and fits(right, self.right)
+            and (not self.pairs_first or _fits_halves(2, left, right))
+        )
+
+    def for_blocks(self, block: int, left: Scalar, right: Scalar) -> Dot:
+        halves = self.pairs_first and _fits_halves(block // 2, left, right)
+        return replace(self, in_halves=True, slots=1.25) if halves else self
+
+
+def _fits_halves(products: int, left: Scalar, right: Scalar) -> bool:
+    return products * math.prod(max(map(abs, value_range(each))) for each in (left, right)) < 2**15
 
 
 def _pairs(feature: str | None, lanes: int | None, intrinsic: str | None, slots: float = 1.25) -> Dot:
@@ -72,4 +88,8 @@ DOTS = (
 
 
 def fastest(dots: Iterable[Dot], lanes: int, left: Scalar, right: Scalar) -> Dot:
-    return next(dot for dot in dots if dot.lanes in (None, lanes) and dot.takes(left, right))
+    usable = (dot for dot in dots if dot.lanes in (None, lanes))
+    both_ways = (
+        each for dot in usable for each in (dot, replace(dot, left=dot.right, right=dot.left, swapped=True))
+    )
+    return next(dot for dot in both_ways if dot.takes(left, right))

@@ -11,15 +11,18 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node
-from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized, scale_for
+from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized, saturated, scale_for
 from apollo_tvm.frontend.ops import views
-from apollo_tvm.frontend.ops.nibbles import unpacked
+from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.bindings import is_constant
 from relay_passes.expr.index import ONE, ZERO, as_index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float
 from relay_passes.prepare.levels import as_constant
+
+INT8_ACCURACY = 4  # the `accuracy_level` that allows activations of 8 bits
+SMALLEST = 2.0**-126
 
 
 def _bits_and_block(node: Node) -> tuple[int, int]:
@@ -41,16 +44,30 @@ def _holding(node: Node, x: Any, shape: list[int], name: str) -> Expr:
 
 
 def _decoded(
-    node: Node, packed: Expr, scales: Expr, zeros: Expr | None, rows: list[int], blocks: int
+    node: Node,
+    packed: Expr,
+    scales: Expr,
+    zeros: Expr | None,
+    rows: list[int],
+    blocks: int,
+    in_halves: bool = False,
 ) -> Expr:
-    """In float32, as `[*rows, blocks * block]`. Zero points are packed too, unless they are floats."""
+    """In float32, as `[*rows, blocks * block]`. Zero points are packed too, unless they are floats.
+
+    `in_halves` has a byte hold one level from each half of its block, so that neighbours share a word.
+    """
     (bits, block), builder = _bits_and_block(node), node.builder
     if dtype_of(packed) != "uint8":
         raise ValueError(f"its weights are {dtype_of(packed)}, and not uint8")
     shape, last = [ONE * n for n in (*rows, blocks * block)], len(rows)
     scale = scale_for(node, _holding(node, scales, [*rows, blocks], "scale"), shape, Spread(last, block))
     packed = _holding(node, packed, [*rows, blocks, block * bits // 8], "weight")
-    levels = builder.emit(unpacked(builder, packed, bits, last + 1))
+    if in_halves and bits == 4 and is_constant(packed):
+        pairs = packed.value.numpy()[..., None] >> np.uint8([0, 4]) & 15
+        halves = in_nibbles(pairs.reshape(*rows, blocks, 2, -1), last + 1)
+        levels = R.reshape(unpacked(builder, halves, bits, last + 1), [*rows, blocks, block])
+    else:
+        levels = builder.emit(unpacked(builder, packed, bits, last + 1))
     if zeros is not None and is_float(dtype_of(zeros)):
         origin = R.astype(_holding(node, zeros, [*rows, blocks, 1], "zero point"), "float32")
         steps = R.subtract(R.astype(levels, "float32"), origin)
@@ -77,20 +94,29 @@ def _zero_points(node: Node, zeros: Expr, rows: list[int], blocks: int) -> Expr:
 
 
 def _matmul(node: Node) -> Expr:
-    """The activations stay floats, which every `accuracy_level` allows."""
     if node.optional(4) is not None:
         raise NotImplementedError("g_idx is not supported")
     depth, columns, builder = node.attrs["K"], node.attrs["N"], node.builder
-    blocks = -(-depth // _bits_and_block(node)[1])
-    weight = _decoded(node, node.inputs[1], node.inputs[2], node.optional(3), [columns], blocks)
+    bits, block = _bits_and_block(node)
+    blocks, in_bytes = -(-depth // block), node.attrs.get("accuracy_level") == INT8_ACCURACY and bits > 2
+    weight = _decoded(node, node.inputs[1], node.inputs[2], node.optional(3), [columns], blocks, in_bytes)
     *rows, _ = shape_of(node.inputs[0])
     a = builder.emit(R.astype(node.shaped(0, [*rows, depth]), "float32"))
     if (padded := shape_of(weight)[1]).value != depth:
         a = builder.emit(views.framed(builder, a, [0] * a.ty.ndim, [*rows, padded]))
-    result = R.matmul(a, R.permute_dims(weight))
+    result = R.matmul(_rounded_to_bytes(node, a, block) if in_bytes else a, R.permute_dims(weight))
     if node.optional(5) is not None:
         result = R.add(result, R.astype(node.shaped(5, [columns]), "float32"))
     return R.astype(result, dtype_of(node.inputs[0]))
+
+
+def _rounded_to_bytes(node: Node, a: Expr, block: int) -> Expr:
+    """With a scale for each block, as in ONNX Runtime."""
+    (*rows, depth), emit = shape_of(a), node.builder.emit
+    blocks = views.reshape(node.builder, a, [*rows, depth // block, block])
+    scale = emit(R.divide(R.max(R.abs(blocks), [-1], keepdims=True), relax.const(127, "float32")))
+    levels = saturated(R.divide(blocks, R.maximum(scale, relax.const(SMALLEST, "float32"))), None, "int8")
+    return views.reshape(node.builder, R.multiply(R.astype(emit(levels), "float32"), scale), [*rows, depth])
 
 
 def _gather(node: Node) -> Expr:

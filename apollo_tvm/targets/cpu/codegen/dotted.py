@@ -12,7 +12,6 @@ from apollo_tvm.codegen.instructions import (
     convert,
     lanes,
     number,
-    reinterpret,
     rounded,
     split_type,
     spread,
@@ -25,18 +24,35 @@ def dotted(dot: Dot, total: Expr, left: Expr, right: Expr, name: Name) -> Expr:
     """The group of `left` is one 32-bit word, so a load broadcasts it."""
     width = split_type(total)[1]
     wide, right = width * dot.group, spread(right, width * dot.group)
-    word = tirx.call_intrin("int32", "tirx.reinterpret", left)
-    left = tirx.call_intrin(vector_type(dot.left, wide), "tirx.reinterpret", tirx.Broadcast(word, width))
+    left = _bits(tirx.Broadcast(_bits(left, "int32", 1), width), dot.left, wide)
     if dot.intrinsic is None:
         products = name(tirx.Mul(convert(left, dot.total), convert(right, dot.total)))
         return reduce(tirx.Add, (lanes(products, range(n, wide, dot.group)) for n in range(dot.group)), total)
+    left, right = (right, left) if dot.swapped else (left, right)
     if dot.accumulates:
         return _call(dot.intrinsic, dot.total, width, total, left, right)
-    if dot.pairs_first:
-        left, right = _call(dot.pairs_first, "int16", 2 * width, left, right), number(1, "int16", 2 * width)
-    # The fence keeps LLVM from regrouping the sums of an unrolled loop, which spills registers.
-    added = tirx.Add(total, _call(dot.intrinsic, dot.total, width, left, right))
-    return reinterpret(rounded(reinterpret(added, "float32")), dot.total)
+    if not dot.pairs_first:
+        return _kept_apart(tirx.Add(total, _call(dot.intrinsic, dot.total, width, left, right)), width)
+    pairs = _call(dot.pairs_first, "int16", 2 * width, left, right)
+    if dot.in_halves:
+        return _kept_apart(tirx.Add(_bits(total, "int16", 2 * width), pairs), width)
+    return _kept_apart(tirx.Add(total, halves_added(dot, pairs, width)), width)
+
+
+def halves_added(dot: Dot, halves: Expr, width: int) -> Expr:
+    assert dot.intrinsic
+    return _call(
+        dot.intrinsic, dot.total, width, _bits(halves, "int16", 2 * width), number(1, "int16", 2 * width)
+    )
+
+
+def _kept_apart(total: Expr, width: int) -> Expr:
+    """A fence keeps LLVM from regrouping the sums of an unrolled loop, which spills registers."""
+    return _bits(rounded(_bits(total, "float32", width)), "int32", width)
+
+
+def _bits(value: Expr, dtype: str, width: int) -> Expr:
+    return tirx.call_intrin(vector_type(dtype, width), "tirx.reinterpret", value)
 
 
 def _call(intrinsic: str, dtype: str, width: int, *operands: Expr) -> Expr:

@@ -158,3 +158,19 @@ class Dotted(Scalar):
     def dependencies(self) -> frozenset[Term]:
         operands = self.left.varies_with | self.right.varies_with
         return self.total.varies_with | {term for term in operands if not isinstance(term, Lane)}
+
+
+@dataclass(frozen=True, eq=False)
+class HalvesAdded(Scalar):
+    """The sums of a `Dot` that keeps them in halves."""
+
+    dot: Dot
+    halves: Scalar
+    dtype = "int32"
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return (self.halves,)
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return HalvesAdded(self.dot, children[0])

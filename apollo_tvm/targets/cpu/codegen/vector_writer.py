@@ -13,10 +13,11 @@ from apollo_tvm.codegen.buffers import ON_STACK, declare
 from apollo_tvm.codegen.instructions import Expr, number, spread
 from apollo_tvm.codegen.writer import Scope, Storage, Writer
 from apollo_tvm.mdh.form import Store
-from apollo_tvm.targets.cpu.codegen.dotted import dotted
+from apollo_tvm.targets.cpu.codegen.dotted import dotted, halves_added
 from apollo_tvm.targets.cpu.codegen.lanes import (
     AcrossLanes,
     Dotted,
+    HalvesAdded,
     Lane,
     Patched,
     Permute,
@@ -143,6 +144,8 @@ class VectorWriter(Writer):
                 return ins.across_lanes(term.op, self._get(term.vector), name)
             case Dotted():
                 return dotted(term.dot, *map(self._get, term.children), name)  # type: ignore[call-arg]
+            case HalvesAdded():
+                return halves_added(term.dot, self._get(term.halves), width)
             case Table():
                 return ins.table_entry(term.entries, self._get(term.number))
             case Permute():

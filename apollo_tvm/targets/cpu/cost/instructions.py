@@ -23,6 +23,7 @@ STAGE = 60  # to enter a stage's loops
 ROW, FOLDED_ROW = 6, 30  # to start a row, and to combine its lanes
 REGISTER_TILE = 16  # to start one, and to wait for its last FMAs
 RUN = 8  # for the divisions in a convolution's address
+SCALING = 4  # of one register's sum over a block
 FAR_STEP = 8  # of a left operand that is read in place across the depth, a cache line at a time
 OPERATION, LOAD, STORE, SHUFFLES = 0.7, 0.7, 1.5, 5  # for one vector
 
@@ -124,6 +125,7 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
     ):  # a vector's lanes are stored one by one
         epilogue += 2 * STORE * lanes
     tiles = math.ceil(rows / blocking.rows) * math.ceil(columns / blocking.width)
+    blocks = depth / blocking.block if blocking.block else 0
     runs = depth / blocking.left_run if blocking.left_run else 0
     packing += tiles * depth * FAR_STEP * blocking.left_is_across
     return Slots(
@@ -135,8 +137,11 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
         / max(blocking.efficiency, 0.01)
         * dot.slots
         / dot.group,
-        packing=batch * packing,
-        sweeping=batch * rows * vectors * (epilogue + (passes > 1) * passes * (LOAD + STORE)),
+        packing=batch * (packing + rows * blocks * FOLDED_ROW),
+        sweeping=batch
+        * rows
+        * vectors
+        * (epilogue + blocks * SCALING + (passes > 1) * passes * (LOAD + STORE)),
         entering=STAGE + batch * tiles * (passes * REGISTER_TILE + runs * RUN),
     )
 

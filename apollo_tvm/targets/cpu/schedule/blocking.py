@@ -8,6 +8,7 @@ from functools import lru_cache
 
 from apollo_tvm.mdh.canonical import step
 from apollo_tvm.mdh.contraction import Contraction, Matrices, as_matrices, is_weight
+from apollo_tvm.mdh.scaled import as_scaled, scaled_block
 from apollo_tvm.schedule.layout import TileBuffer, TiledStage, tile_extents
 from apollo_tvm.schedule.packing import narrow_loads
 from apollo_tvm.schedule.tiles import Cut
@@ -26,12 +27,14 @@ REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a 
 DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
 # These decide the order of the additions, so they must not depend on the machine or the tile.
-DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 16, 6
+DEPTH, SCALED_DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 2048, 16, 6
 
 
 @dataclass(frozen=True)
 class Blocking:
     dot: Dot
+    block: int
+    """Points of the depth that share their scales, or 0 if the operands have none."""
     rows: int
     vectors: int
     """With `rows`, of the tile of registers."""
@@ -55,6 +58,11 @@ class Blocking:
     """The share of the peak rate that the register tiles can reach."""
 
     @property
+    def weight_type(self) -> str:
+        """That of a packed weight, unless it is decoded from something narrower."""
+        return "float32" if self.block else self.dot.right
+
+    @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
@@ -76,7 +84,8 @@ def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
 def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking:
     m, lanes, dot = _matrices(roles), lanes_for(roles, cpu), dot_for(roles, cpu)
     height, vectors, efficiency = register_tile(rows, columns, lanes, cpu, dot)
-    depth, width = _pass_depth(m, dot), vectors * lanes
+    block = scaled_block(along_left(roles))
+    depth, width = SCALED_DEPTH if block else _pass_depth(m, dot), vectors * lanes
     panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(dot.right)
     most = max(min(cpu.l2_bytes // 4 // panel_bytes, WIDEST_BLOCK // width), 1)
     left_bytes = rows * m.depth.extent.hint * bytes_of(dot.left)
@@ -86,13 +95,15 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking
     whole = max(columns // width, 1)
     pitch = _pitch(m.right, m.depth, m.column)
     near = pitch is not None and dot.group == 1 and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)
-    left = recast(m.left, dot.left)
+    left = recast(_multiplied(m.left, block), dot.left)
     across = isinstance(left, Load) and step(left.offset, m.depth) > WIDEST_PITCH // 4
     left_run = None if across and columns > 2 * width else _left_run(left, m.depth, depth, dot.group)
-    narrow = bool(narrow_loads(roles, dot.right))
+    left_run = None if block and left_run else left_run
+    narrow = bool(block or narrow_loads(roles, dot.right))
     widened_once = narrow and rows > DECODED_BLOCKS * height
     return Blocking(
         dot=dot,
+        block=block,
         rows=height,
         vectors=vectors,
         lanes=lanes,
@@ -109,8 +120,16 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking
     )
 
 
+@lru_cache(maxsize=1024)
 def dot_for(roles: Contraction, cpu: Cpu) -> Dot:
-    return fastest(cpu.dots, cpu.lanes, roles.left, roles.right)
+    block = scaled_block(along_left(roles))
+    operands = _multiplied(roles.left, block), _multiplied(roles.right, block)
+    dot = fastest(cpu.dots, cpu.lanes, *operands)
+    return dot.for_blocks(block, *operands) if block else dot
+
+
+def _multiplied(operand: Scalar, block: int) -> Scalar:
+    return scaled.levels if block and (scaled := as_scaled(operand)) else operand
 
 
 def lanes_for(roles: Contraction, cpu: Cpu) -> int:
@@ -149,10 +168,12 @@ def even_parts(total: int, most: int) -> list[tuple[int, int]]:
     return [(length, n) for length, n in ((short + 1, longer), (short, count - longer)) if length and n]
 
 
+@lru_cache(maxsize=1024)
 def along_left(roles: Contraction) -> Contraction:
     """A weight is laid out to suit, so the depth runs as the other operand lies in memory."""
-    if not is_weight(roles.right) or not isinstance(left := roles.left, Load):
+    if not is_weight(roles.right) or not (loads := find([roles.left], Load)):
         return roles
+    left = max(loads, key=lambda each: len(each.offset.varies_with.intersection(roles.mdh.reduced)))
     reduced = sorted(roles.mdh.reduced, key=lambda axis: -step(left.offset, axis))
     return replace(roles, mdh=replace(roles.mdh, reduced=tuple(reduced)))
 

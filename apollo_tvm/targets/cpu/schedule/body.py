@@ -22,6 +22,7 @@ from apollo_tvm.targets.cpu.schedule.contraction import Contractor
 from apollo_tvm.targets.cpu.schedule.decays import with_decays
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.reduce import reduce
+from apollo_tvm.targets.cpu.schedule.scaled import ScaledContractor
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
 from apollo_tvm.targets.cpu.schedule.window import window
 from relay_passes.expr.index import flatten, product
@@ -49,7 +50,8 @@ class CpuSchedule:
             if self.roles and self.blocking:
                 assert isinstance(writer, VectorWriter)
                 series = flatten(coordinates[:-1], [cut.count for cut in self.stage.cuts[:-1]])
-                Contractor(writer, self.blocking, self.cpu, streams).write(
+                contractor = ScaledContractor if self.blocking.block else Contractor
+                contractor(writer, self.blocking, self.cpu, streams).write(
                     as_matrices(tile, self.roles), series
                 )
             else:
@@ -68,7 +70,7 @@ def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
         if roles := find_contraction(whole.mdh):
             roles, name = roles.of(mdh), f"packed{len(schedules)}"
             blocking = blocking_of(stage, roles, cpu)
-            layout = blocking.width, name, stage.cuts, blocking.dot.right, blocking.dot.group
+            layout = blocking.width, name, stage.cuts, blocking.weight_type, blocking.dot.group
             if is_weight(roles.right) and (packed := pack_weight(along_left(roles), *layout)):
                 stage, roles, packings = replace(stage, mdh=packed[0]), roles.of(packed[0]), packed[1]
             elif is_weight(roles.right):  # of an open size

@@ -48,23 +48,22 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import find, substitute
 
-DEPTH_UNROLL = 4
 NEAR_BYTES = 1 << 18  # an operand of this size stays cached
 LIGHT_EPILOGUE = 4  # instructions, up to which it is applied to the registers, unrolled
 LINES_AT_ONCE, LINES_IN_A_STEP = 12, 4  # more requests would stall the FMAs
 
 
 @dataclass(frozen=True)
-class _Fetch:
+class Fetch:
     """A stream that is spread over `end` steps, of which `now` have passed."""
 
     stream: Stream
     now: Index = ZERO
     end: int = 1
 
-    def within(self, step: Index, steps: Index) -> _Fetch:
+    def within(self, step: Index, steps: Index) -> Fetch:
         count = max(steps.hint, 1)
-        return _Fetch(self.stream, self.now * count + step, self.end * count)
+        return Fetch(self.stream, self.now * count + step, self.end * count)
 
     @property
     def lines(self) -> range:
@@ -75,12 +74,12 @@ class _Fetch:
         writer.assign([self.stream.fetch(self.now * self.lines.stop + ahead) for ahead in self.lines])
 
 
-def _within(fetches: Sequence[_Fetch], step: Index, steps: Index) -> list[_Fetch]:
+def within(fetches: Sequence[Fetch], step: Index, steps: Index) -> list[Fetch]:
     return [fetch.within(step, steps) for fetch in fetches]
 
 
 @dataclass(frozen=True)
-class _Block:
+class Block:
     """Panels of `column.extent` columns each, from column `start` on."""
 
     start: Index
@@ -114,6 +113,11 @@ class Contractor:
     streams: Sequence[Stream]
     kept: _Kept | None = None
 
+    @property
+    def unroll(self) -> int:
+        """In groups of the depth. Where products need a register of their own, LLVM would spill."""
+        return 4 if self.blocking.dot.accumulates else 1
+
     def write(self, m: Matrices, series: Index) -> None:
         """Consecutive tiles of one `series` have the same right operand."""
         if not self.blocking.keeps_right:
@@ -133,19 +137,21 @@ class Contractor:
 
     def _batches(self, m: Matrices) -> None:
         with nest(self.writer, m.batch) as point:
-            left, right = substitute([m.left, m.right], point)
-            left, right = recast(left, self.blocking.dot.left), recast(right, self.blocking.dot.right)
-            if self.blocking.left_run is None:
-                left = self._packed_left(left, m.row, m.depth)
+            left, right = self._operands(m, *substitute([m.left, m.right], point))
             extents = [axis.extent for axis in m.batch]
-            fetches = _within(
-                list(map(_Fetch, self.streams)), flatten(list(point.values()), extents), product(extents)
+            fetches = within(
+                list(map(Fetch, self.streams)), flatten(list(point.values()), extents), product(extents)
             )
             here = replace(m, mdh=m.mdh.substituted(point), left=left, right=right)
             for block, number, count in self._column_blocks(m.column.extent):
-                self._block(here, block, [] if count is ZERO else _within(fetches, number, count))
+                self._block(here, block, [] if count is ZERO else within(fetches, number, count))
 
-    def _column_blocks(self, extent: Index) -> Iterator[tuple[_Block, Index, Index]]:
+    def _operands(self, m: Matrices, left: Scalar, right: Scalar) -> tuple[Scalar, Scalar]:
+        """In the instruction's types, the left one packed if need be."""
+        left, right = recast(left, self.blocking.dot.left), recast(right, self.blocking.dot.right)
+        return self._packed_left(left, m.row, m.depth) if self.blocking.left_run is None else left, right
+
+    def _column_blocks(self, extent: Index) -> Iterator[tuple[Block, Index, Index]]:
         """Each with its number, and their count. A last, narrower panel is a block of its own."""
         writer, width, most, lanes = (
             self.writer,
@@ -158,7 +164,7 @@ class Contractor:
             with writer.loop(count := full.ceildiv(most)) as number:
                 panels = as_index(most) if even else least(most, full - number * most)
                 yield (
-                    _Block(number * most * width, Axis("p", panels), Axis("j", as_index(width)), width),
+                    Block(number * most * width, Axis("p", panels), Axis("j", as_index(width)), width),
                     number,
                     count,
                 )
@@ -166,7 +172,7 @@ class Contractor:
             with writer.when(not_negative(rest - 1)):
                 column = Axis("j", least(rest, width - 1))
                 pitch = max(-(-int(column.extent.interval[1]) // lanes), 1) * lanes
-                yield _Block(full * width, Axis("p", ONE), column, pitch), ZERO, as_index(full is ZERO)
+                yield Block(full * width, Axis("p", ONE), column, pitch), ZERO, as_index(full is ZERO)
 
     def _pack(self, operand: Scalar, axes: Sequence[Axis], packed: Buffer, offset: Index) -> Scalar:
         parts, stores = split_axes(axes, [store(packed, offset, operand)])
@@ -189,13 +195,13 @@ class Contractor:
                 self._pack(constant(0, left.dtype), [row, last], packed, at)
         return self._pack(left, [row, depth], packed, row.index * pitch + depth.index)
 
-    def _packed_right(self, right: Scalar, block: _Block, depth: Axis, done: Index, whole: Index) -> Scalar:
+    def _packed_right(self, right: Scalar, block: Block, depth: Axis, done: Index, whole: Index) -> Scalar:
         """Panel by panel. This pass starts at `done`, of the `whole` depth."""
         group, padded = self.blocking.dot.group, self.blocking.right_is_padded
         step = Axis("step", depth.extent.ceildiv(group))
         along = Axis("along", (as_index(block.pitch) if padded else block.column.extent) * group)
         k = step.index * group + along.index % group
-        (value,) = substitute([right], {depth: k, block.column: along.index // group})
+        value = _interleaved(right, depth, step.index * group, block.column, ZERO, along.index, group)
         if not padded and whole % group is not ZERO:
             value = guarded(value, not_negative(depth.extent - 1 - k))
         if self.kept is None:
@@ -215,13 +221,13 @@ class Contractor:
         cell = (depth.index // group * block.pitch + block.column.index) * group + depth.index % group
         return load(packed, start + cell)
 
-    def _block(self, m: Matrices, block: _Block, streams: Sequence[_Fetch]) -> None:
+    def _block(self, m: Matrices, block: Block, streams: Sequence[Fetch]) -> None:
         """Each pass is summed on its own, which keeps rounding errors from growing with the depth."""
         writer, length = self.writer, self.blocking.depth
         passes = greatest(m.depth.extent.ceildiv(length), 1)
         even = passes * length is m.depth.extent
         held = as_index(self.blocking.rows) if passes is ONE else m.row.extent
-        sums = writer.scratch("sums", self.blocking.dot.total, held * block.width)
+        sums = writer.scratch("sums", m.mdh.folds[0].dtype, held * block.width)
         with writer.loop(passes) as number:
             depth = Axis("d", as_index(length) if even else least(length, m.depth.extent - number * length))
             left, right = substitute(
@@ -231,10 +237,10 @@ class Contractor:
                 m.depth: (number + 1) % passes * length,
                 m.column: block.start + (number + 1) // passes * block.width,
             }
-            fetches = _within(streams, number, passes)
+            fetches = within(streams, number, passes)
             if self.blocking.packs_right:
                 if self.cpu.parameters.prefetch and self.kept is None and not self.blocking.right_is_padded:
-                    fetches += map(_Fetch, _next_block(m, onward, depth, block))
+                    fetches += map(Fetch, _next_block(m, onward, depth, block))
                 right = self._packed_right(right, block, depth, number * length, m.depth.extent)
             for top, height, step, steps in self._row_blocks(m.row.extent):
                 row, slot = Axis("i", height), ZERO if passes is ONE else top * block.width
@@ -248,8 +254,8 @@ class Contractor:
                     first = at[block.panel] * block.pitch
                     corner = onward | {m.column: onward[m.column] + first}
                     ahead = [] if self.kept else _next_weights(m, corner, depth, block, self.blocking.width)
-                    here = _within(_within(fetches, step, steps), at[block.panel], block.panel.extent)
-                    here += _within(list(map(_Fetch, ahead)), step, steps)
+                    here = within(within(fetches, step, steps), at[block.panel], block.panel.extent)
+                    here += within(list(map(Fetch, ahead)), step, steps)
                     tile = Matrices(placed, (), row, block.column, depth, few, substitute([right], at)[0])
                     registers = self._multiply(tile, block.pitch, here)
                     if direct := passes is ONE and epilogue.is_light:
@@ -285,7 +291,7 @@ class Contractor:
         places = ((r, c) for r in range(row.extent.hint) for c in range(0, pitch, lanes))
         return {(r, c): r * pitch + c + lane_axis(lanes).index for r, c in places}
 
-    def _multiply(self, m: Matrices, pitch: int, fetches: Sequence[_Fetch]) -> Buffer:
+    def _multiply(self, m: Matrices, pitch: int, fetches: Sequence[Fetch]) -> Buffer:
         writer, cells, lanes = self.writer, self._cells(m.row, pitch), self.blocking.lanes
         for fetch in fetches:
             if len(fetch.lines) <= LINES_AT_ONCE:
@@ -302,9 +308,9 @@ class Contractor:
         run = as_index(self.blocking.left_run // group) if self.blocking.left_run else word.extent
         turns, per_row = word.extent // run if self.blocking.left_run else ONE, pitch // lanes
         with writer.loop(turns) as turn:
-            for start, count in blocks(writer, run, DEPTH_UNROLL):
-                for fetch in _within(
-                    _within(fetches, turn, turns), start // DEPTH_UNROLL, run.ceildiv(DEPTH_UNROLL)
+            for start, count in blocks(writer, run, self.unroll):
+                for fetch in within(
+                    within(fetches, turn, turns), start // self.unroll, run.ceildiv(self.unroll)
                 ):
                     if len(fetch.lines) <= LINES_IN_A_STEP:
                         fetch.write(writer)
@@ -325,12 +331,10 @@ class Contractor:
             return fma(left, right, total)
         first, lane = word.index * dot.group, lane_axis(lanes * dot.group).index
         left = substitute([m.left], {m.row: as_index(row), m.depth: first + lane_axis(dot.group).index})[0]
-        right = substitute(
-            [m.right], {m.column: column + lane // dot.group, m.depth: first + lane % dot.group}
-        )[0]
+        right = _interleaved(m.right, m.depth, first, m.column, as_index(column), lane, dot.group)
         return Dotted(dot, total, left, right)
 
-    def _finish(self, epilogue: _Epilogue, registers: Buffer, first: Index, block: _Block) -> None:
+    def _finish(self, epilogue: _Epilogue, registers: Buffer, first: Index, block: Block) -> None:
         for (r, c), at in self._cells(epilogue.row, block.pitch).items():
             vector = vector_at(first + c, block.column.extent - c, self.blocking.lanes)
             stores = vector.stores(
@@ -344,7 +348,7 @@ class Contractor:
             )
 
     def _keep(
-        self, registers: Buffer, sums: Buffer, slot: Index, row: Axis, block: _Block, number: Index
+        self, registers: Buffer, sums: Buffer, slot: Index, row: Axis, block: Block, number: Index
     ) -> None:
         writer, later = self.writer, not_negative(number - 1)
         cells = self._cells(row, block.pitch).items()
@@ -373,7 +377,19 @@ class _Epilogue:
         return work([each.value for each in alone.stores]) <= LIGHT_EPILOGUE and not transposed_loads(alone)
 
 
-def _next_weights(m: Matrices, corner: Point, depth: Axis, block: _Block, width: int) -> list[Stream]:
+def _interleaved(
+    right: Scalar, depth: Axis, first: Index, column: Axis, start: Index, place: Index, group: int
+) -> Scalar:
+    """At a place in a row of columns that each hold a group of the depth.
+
+    In two steps, since divisions vanish only while the range of the remainder is known.
+    """
+    member = Axis("member", as_index(group))
+    (value,) = substitute([right], {depth: first + member.index})
+    return substitute([value], {member: place % group, column: start + place // group})[0]
+
+
+def _next_weights(m: Matrices, corner: Point, depth: Axis, block: Block, width: int) -> list[Stream]:
     """Packed weights come from far memory, so each panel fetches the one that takes its place."""
     streams, length = [], max(depth.extent.hint, 1)
     for read in find([m.right], Load) if is_weight(m.right) else ():
@@ -392,7 +408,7 @@ def _next_weights(m: Matrices, corner: Point, depth: Axis, block: _Block, width:
     return streams
 
 
-def _next_block(m: Matrices, corner: Point, depth: Axis, block: _Block) -> list[Stream]:
+def _next_block(m: Matrices, corner: Point, depth: Axis, block: Block) -> list[Stream]:
     """What will be packed next. Its short runs lie too far apart for the hardware to follow them."""
     streams = []
     for read in find([m.right], Load):
