@@ -81,9 +81,10 @@ def _optimized_dynamic(original: Path, path: Path, model: HubModel) -> None:
 
 
 def static(form: str, original: Path, path: Path, model: HubModel) -> None:
-    """Per channel. Signed activations suit QDQ, and unsigned ones QOperator, as ONNX Runtime advises.
+    """Per channel, in the forms that ONNX Runtime runs fastest.
 
-    A text model's embeddings stay floats: ONNX Runtime would dequantize their whole table in every call.
+    With signed activations it leaves half of the products in float32, and of quantized embeddings it
+    dequantizes the whole table in every call.
     """
     from onnxruntime import quantization
 
@@ -96,7 +97,7 @@ def static(form: str, original: Path, path: Path, model: HubModel) -> None:
 
     if onnx.load(original).opset_import[0].version < PER_CHANNEL_OPSET:
         onnx.save(version_converter.convert_version(onnx.load(original), PER_CHANNEL_OPSET), original)
-    is_text, types = "input_ids" in model.input_names, quantization.QuantType
+    is_text = "input_ids" in model.input_names
     quantization.quantize_static(
         original,
         path,
@@ -104,7 +105,7 @@ def static(form: str, original: Path, path: Path, model: HubModel) -> None:
         quantization.QuantFormat[form],
         op_types_to_quantize=["MatMul", "Gemm"] if is_text else None,  # a mask's range would swamp the scores
         per_channel=True,
-        activation_type=types.QInt8 if form == "QDQ" else types.QUInt8,
+        activation_type=quantization.QuantType.QUInt8,
     )
 
 
