@@ -34,6 +34,13 @@ def value_range(value: Scalar) -> Interval:
         found = (term.value, term.value) if isinstance(term, Constant) else None
         if isinstance(term, Apply):
             found = _of_operation(term, [known[each] for each in term.operands])
+            test = term.operands[0]
+            if found and term.op == "select" and isinstance(test, Apply) and test.op == "lt":
+                found = (
+                    (known[test.operands[0]][0], found[1])
+                    if test.operands[::-1] == term.operands[1:]
+                    else found
+                )
         known[term] = found if found and _is_inside(found, term.dtype) else type_range(term.dtype)
     return known[value]
 

@@ -10,11 +10,18 @@ from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    all_bindings,
+    entry_functions,
+    is_constant,
+    op_name,
+    rewrite_bindings,
+)
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.ranges import SMALL_WEIGHT
-from relay_passes.prepare.levels import Levels, as_constant, levels_of, times
+from relay_passes.prepare.levels import Levels, as_constant, levels_of, times, widens_bytes
 
 _CONVOLUTIONS = {"nn.conv1d": R.nn.conv1d, "nn.conv2d": R.nn.conv2d, "nn.conv3d": R.nn.conv3d}
 ActivationType = Callable[[int], str | None]
@@ -30,10 +37,14 @@ def IntegerProducts(activation_type: ActivationType) -> tvm.transform.Pass:
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        exposed = exposed_variables(module)
+        calls = (
+            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
+        )
+        if not any(map(widens_bytes, calls)) or exposed_variables(module):  # operands would be read later
+            return module
 
         def rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
-            if op_name(call) not in ("matmul", *_CONVOLUTIONS) or exposed:  # its operands would be read later
+            if op_name(call) not in ("matmul", *_CONVOLUTIONS):
                 return None
             if not isinstance(call.ty, relax.TensorType) or call.ty.dtype is None:
                 return None

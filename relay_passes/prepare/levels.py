@@ -37,6 +37,13 @@ class Levels:
         return not any(map(self.varies_along, range(-self.tensor.ty.ndim, 0)))
 
 
+def widens_bytes(call: Expr) -> bool:
+    source = call.args[0].ty if op_name(call) == "astype" else None
+    return (
+        isinstance(source, relax.TensorType) and source.dtype is not None and dtype_of(call.args[0]) in _BYTES
+    )
+
+
 def as_constant(array: np.ndarray) -> Expr:
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
 

@@ -1,5 +1,7 @@
 """Quantized operators and ONNX Runtime's own, against ONNX Runtime."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -283,6 +285,21 @@ def test_a_quantized_convolution_with_its_neighbours_is_one_integer_stage():
         ("QuantizeLinear", [..., *OUT], {}),
     )
     assert is_integer(plan)
+
+
+def test_what_is_quantized_and_dequantized_at_once_saturates():
+    x = Given(np.float32([np.nan, np.inf, -np.inf, 1e30, -1e30, 0.5, -0.0] * 5))
+    for zero in (ZERO, np.int8(3)):
+        check(("QuantizeLinear", [x, SCALE, zero], {}), ("DequantizeLinear", [..., SCALE, zero], {}))
+
+
+def test_a_half_network_is_as_near_to_float32_as_onnx_runtime_is():
+    half = [(normal(128, 128, seed=n) / 11).astype("float16") for n in range(4)]
+    layers = [node for w in half for node in (("MatMul", [..., w], {}), ("Tanh", [...], {}))]
+    x = normal(9, 128).astype("float16").astype("float32")
+    model, inputs = graph_of(("Cast", [Given(x)], {"to": 10}), *layers, ("Cast", [...], {"to": 1}))
+    want = functools.reduce(lambda h, w: np.tanh(h @ w), half, x.astype(float))
+    assert_close(apollo_tvm.compile(model)(**inputs), want, 1e-5)
 
 
 NBITS = {"K": 48, "N": 21, "block_size": 16}

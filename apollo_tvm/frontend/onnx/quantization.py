@@ -17,6 +17,7 @@ from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.bindings import is_constant
 from relay_passes.expr.index import ONE, Index, product
 from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.ranges import type_range
 from relay_passes.expr.scalar import is_float
 from relay_passes.prepare.levels import as_constant
 
@@ -168,11 +169,12 @@ def quantized(node: Node, x: Expr, scale: Any, zero: Any, dtype: str, spread: Sp
 
 
 def saturated(steps: Expr, origin: Expr | None, dtype: str) -> Expr:
+    """NaN becomes the least level, as in ONNX Runtime."""
     if dtype not in ("int8", "uint8", "int16", "uint16"):
         raise NotImplementedError(f"{dtype} is not supported")
-    levels, limits = R.round(steps), np.iinfo(dtype)
-    levels = levels if origin is None else R.add(levels, R.astype(origin, "float32"))
-    return R.astype(R.clip(levels, int(limits.min), int(limits.max)), dtype)
+    low, high = (relax.const(each, "float32") for each in type_range(dtype))
+    levels = R.round(steps) if origin is None else R.add(R.round(steps), R.astype(origin, "float32"))
+    return R.astype(R.minimum(R.where(R.less(low, levels), levels, low), high), dtype)
 
 
 def dynamically_quantized(node: Node, x: Expr) -> tuple[Expr, Expr, Expr]:
@@ -186,5 +188,4 @@ def dynamically_quantized(node: Node, x: Expr) -> tuple[Expr, Expr, Expr]:
     span = emit(R.subtract(R.maximum(greatest, number(0)), low))
     scale = emit(R.where(R.equal(span, number(0)), number(1), R.divide(span, number(255))))
     origin = emit(R.round(R.clip(R.negative(R.divide(low, scale)), 0, 255)))
-    levels = R.clip(R.add(R.round(R.divide(x, scale)), origin), 0, 255)
-    return emit(R.astype(levels, "uint8")), scale, emit(R.astype(origin, "uint8"))
+    return emit(saturated(R.divide(x, scale), origin, "uint8")), scale, emit(R.astype(origin, "uint8"))

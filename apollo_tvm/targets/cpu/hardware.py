@@ -8,6 +8,7 @@ from pathlib import Path
 import tvm
 from tvm.target import codegen
 
+from apollo_tvm.runtime.machine import absent_features
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.layout import Parameters
 from apollo_tvm.targets.cpu.dots import DOTS, Dot
@@ -72,6 +73,10 @@ def describe(target: tvm.target.Target) -> Cpu:
     has_fma = not x86 or codegen.target_has_features("fma", target)
     name = str(target.attrs.get("mcpu", "generic"))
     features = set(map(str, codegen.llvm_get_cpu_features(target)))
+    if (
+        name == codegen.llvm_get_system_cpu() and "mattr" not in target.attrs
+    ):  # a virtual machine may hide some
+        features -= absent_features({dot.feature for dot in DOTS if dot.feature in features and dot.feature})
     halvings = (name in _HALF_RATE) + (name in _DOUBLE_PUMPED) + (not has_fma)
     return Cpu(
         lanes=lanes,
