@@ -51,9 +51,8 @@ def main() -> None:
                 if each.result == "logits"
                 else f"cosine {cosine(result, expected):.6f}"
             )
-            print(
-                f"{each.repository} {weights}: {size:.0f} MB, error {distance([result], [expected]):.2g}, {quality}"
-            )
+            error = distance([result], [expected])
+            print(f"{each.repository} {weights}: {size:.0f} MB, error {error:.2g}, {quality}")
 
 
 if __name__ == "__main__":

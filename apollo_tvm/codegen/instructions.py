@@ -97,7 +97,7 @@ def to_storage(value: Expr, dtype: str) -> Expr:
     return convert(rounded, "uint16")
 
 
-def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Expr:
+def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name, wraps: bool = True) -> Expr:
     """`op` on operands that are all variables or constants of one width."""
     first = operands[0]
     source, width = split_type(first)
@@ -109,7 +109,7 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Ex
         return tirx.Select(_is_nan(first), first, _NODES[op](*operands))
     if op in ("div", "mod", "floordiv", "floormod") and not is_float(dtype):
         return _integer_division(op, operands[0], operands[1], name)
-    if op in ("add", "sub", "mul") and dtype in ("int32", "uint32", "int64", "uint64"):
+    if wraps and op in ("add", "sub", "mul") and dtype in ("int32", "uint32", "int64", "uint64"):
         return _wrapping(op, dtype, operands)
     if op in _NODES:
         return _NODES[op](*operands)

@@ -35,7 +35,6 @@ from relay_passes.refusal import Refusal
 
 MOST_NODES = 20_000  # TE has no shared values, so a ladder of diamonds doubles with each step
 _INTRINSICS = ("exp", "log", "erf", "tanh", "sigmoid", "sin", "cos", "pow")
-_PLAIN = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul}
 _FOLDS = {"max": tirx.Max, "min": tirx.Min}  # the forms that `rfactor` knows
 
 
@@ -168,11 +167,9 @@ class TensorExpression:
 
 
 def _operation(op: str, dtype: str, operands: Sequence[Expr]) -> Expr:
-    if op in _PLAIN and dtype != "bool":
-        return _PLAIN[op](*operands)
     if op in _INTRINSICS:
         return getattr(tirx, "power" if op == "pow" else op)(*operands)
-    return instruction(op, dtype, operands, lambda value: value)
+    return instruction(op, dtype, operands, lambda value: value, wraps=False)
 
 
 def _axes_of(access: Load | Store, axes: Sequence[Axis]) -> list[Axis] | None:

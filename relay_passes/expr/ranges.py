@@ -25,6 +25,10 @@ def fits(value: Scalar, dtype: str) -> bool:
     return _is_inside(value_range(value), dtype)
 
 
+def may_overflow(value: Scalar) -> bool:
+    return value_range(value) == type_range(value.dtype)
+
+
 @lru_cache(maxsize=1024)
 def value_range(value: Scalar) -> Interval:
     """NaN is left aside."""
@@ -62,6 +66,8 @@ def _of_operation(term: Apply, operands: Sequence[Interval]) -> Interval | None:
         )
     if is_float(term.dtype):
         return None
+    if term.op == "mul":
+        return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
     if term.op == "bitwise_and" and c >= 0:
         return 0, d
     return {"add": (a + c, b + d), "sub": (a - d, b - c)}.get(term.op)

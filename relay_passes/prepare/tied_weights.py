@@ -19,6 +19,7 @@ from relay_passes.bindings import (
 from relay_passes.expr.parse import dtype_of
 
 LARGE = 1 << 12  # elements
+_READERS = ("matmul", "astype")  # the second begins to widen a narrow one
 
 
 def table_of(call: relax.Expr) -> relax.Expr | None:
@@ -46,12 +47,14 @@ def TieWeights() -> tvm.transform.Pass:
         tables = dict.fromkeys(table for table in map(table_of, values) if table is not None)
 
         def tie(_editor: Editor, _variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
-            if op_name(call) != "matmul" or not is_constant(weight := call.args[1]):
-                return None
-            table = next((each for each in tables if _is_transposed(each, weight)), None)
-            if table is None:
-                return None
-            return relax.Call(call.op, [call.args[0], relax.op.permute_dims(table)], call.attrs, call.ty_args)
+            operands = list(call.args) if op_name(call) in _READERS else []
+            for n, weight in enumerate(operands):
+                for table in (
+                    each for each in tables if is_constant(weight) and _is_transposed(each, weight)
+                ):
+                    operands[n] = relax.op.permute_dims(table)
+                    return relax.Call(call.op, operands, call.attrs, call.ty_args)
+            return None
 
         return rewrite_bindings(module, tie) if tables else module
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen.instructions import Expr, Name, lanes, number, split_type, spread, vector_type
@@ -23,7 +24,7 @@ class Access:
     width: int
     mask: Expr | None
     live: range | None = None
-    """The lanes in which the mask holds, if a store is to do without it."""
+    """The lanes in which the mask holds, if an access is to do without it."""
     place: int | None = None
     """Where each lane's element lies in its group of `stride`, if the buffer is made of whole groups."""
 
@@ -43,6 +44,8 @@ class Access:
             return value if self.mask is None else tirx.if_then_else(self.mask, value, number(0, dtype))
         if self.stride == 1 and self.mask is None:
             return tirx.BufferLoad(self.buffer, self._ramp(1, self.width))
+        if self.stride == 1 and self.live is not None and tvm.DataType(dtype).bits < 32:
+            return self._from_both_ends(self.live)
         if self.stride is not None and 0 < self.stride <= WIDEST_STRIDE:
             if self.mask is None and self.stride <= self.width:
                 return self._with_gaps(self.stride)
@@ -59,6 +62,16 @@ class Access:
         if self.mask is not None:
             offsets = name(tirx.Select(self.mask, offsets, number(0, "int64", self.width)))
         return tirx.BufferLoad(self.buffer, [*self.prefix, offsets])
+
+    def _from_both_ends(self, live: range) -> Expr:
+        """Two plain loads, since LLVM would mask narrow elements one by one. Idle lanes repeat a live one."""
+        count = 1 << len(live).bit_length() - 1
+        parts = [
+            tirx.BufferLoad(self.buffer, self._ramp(1, count, at)) for at in (live.start, live.stop - count)
+        ]
+        parts *= -(-self.width // (2 * count))  # TVM picks no more lanes than it is given
+        picks = [*range(count), *range(3 * count - len(live), 2 * count)]
+        return tirx.Shuffle(parts, [picks[n - live.start] if n in live else 0 for n in range(self.width)])
 
     def _with_gaps(self, stride: int) -> Expr:
         """Neighbouring taps share the loads of whole groups. Otherwise the last one ends with the lanes."""

@@ -31,6 +31,7 @@ from apollo_tvm.targets.cpu.codegen.patches import patched
 from relay_passes.expr import scalar
 from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient, Size, as_index
 from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.ranges import may_overflow
 from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
 from relay_passes.expr.term import Term, substitute
 
@@ -118,11 +119,13 @@ class VectorWriter(Writer):
                 return number(term.value, term.dtype)
             case Apply():
                 return self._apply(term, operands(), name)
-            case Load() if _is_whole_or_nothing(term):
-                access = self._access(term.buffer, term.offset, TRUE)
+            case Load() if _is_narrow_run(term) and (parts := _by_lane(term.guard))[0] is not TRUE:
+                # AVX2 cannot mask narrow elements, so what all lanes share of the guard is a branch.
+                value = self._access(term.buffer, term.offset, parts[1]).load(lambda expr: expr)
                 zeros = number(0, ins.storage_type(term.buffer.dtype), width)
-                value = tirx.if_then_else(self._get(term.guard), access.load(lambda e: e), zeros)
-                return ins.from_storage(name(value), term.buffer.dtype)
+                return ins.from_storage(
+                    name(tirx.if_then_else(self._get(parts[0]), value, zeros)), term.buffer.dtype
+                )
             case Load():
                 value = self._access(term.buffer, term.offset, term.guard).load(name)
                 return ins.from_storage(value, term.buffer.dtype)
@@ -167,7 +170,8 @@ class VectorWriter(Writer):
         if op in ("min", "max") and bounds and scalar.is_float(term.dtype):
             op = "clamp_low" if op == "max" else "clamp_high"
             operands = [operands[bounds[0]], operands[1 - bounds[0]]]
-        result = ins.instruction(op, term.dtype, operands, name)
+        wraps = term.dtype != "int32" or may_overflow(term)  # LLVM does not always narrow what wraps
+        result = ins.instruction(op, term.dtype, operands, name, wraps)
         negates = any(isinstance(x, Constant) and x.value == -1 for x in term.operands)
         return ins.rounded(result) if op == "mul" and scalar.is_float(term.dtype) and not negates else result
 
@@ -215,11 +219,17 @@ class VectorWriter(Writer):
         return Access(storage.buffer, prefix, self._get(offset), stride, width, mask, live, place)
 
 
-def _is_whole_or_nothing(read: Load) -> bool:
-    """AVX2 cannot mask narrow elements, so a guard that all lanes share is a branch."""
+def _is_narrow_run(read: Load) -> bool:
     lane = lane_of(read.offset)
-    narrow = scalar.bytes_of(read.buffer.dtype) < 4 and read.guard is not TRUE
-    return narrow and lane is not None and not lane_of(read.guard) and read.offset.stride(lane) is ONE
+    return scalar.bytes_of(read.buffer.dtype) < 4 and lane is not None and read.offset.stride(lane) is ONE
+
+
+def _by_lane(guard: Scalar) -> tuple[Scalar, Scalar]:
+    """The conditions that all lanes share, and the others."""
+    if isinstance(guard, Apply) and guard.op == "and":
+        (a, b), (c, d) = map(_by_lane, guard.operands)
+        return a & c, b & d
+    return (TRUE, guard) if lane_of(guard) else (guard, TRUE)
 
 
 def _fixed_lanes(guard: Scalar, lane: Lane) -> range | None:
