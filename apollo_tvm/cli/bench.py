@@ -71,7 +71,7 @@ def bench(
     names = _engines(against, ablation)
     built_for = target_of(spec_of_flags(target.value, None, cpu))
     built_for.require_here()
-    rows = {}
+    rows: dict[str, dict[str, Measurement]] = {}
     with Workers(peer_switches(built_for.hardware.lanes) if cpu else None) as workers:
         for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
             if model in DEPLOYED and not Path(model).is_file():

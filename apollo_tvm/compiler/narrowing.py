@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import tvm
@@ -52,7 +53,7 @@ def NarrowWeights(kind: str) -> tvm.transform.Pass:
     return tvm.transform.module_pass(run, 0, "NarrowWeights")
 
 
-def _weight_of(call: Expr) -> tuple[Expr | None, tuple[int, ...]]:
+def _weight_of(call: Expr) -> tuple[Any, tuple[int, ...]]:
     """With the axes that share a scale. The first of them is cut into blocks."""
     name = op_name(call) or ""
     if name == "matmul" and call.args[1].ty.ndim >= 2:

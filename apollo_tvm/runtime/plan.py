@@ -76,6 +76,9 @@ class Kernel:
     scheduled_by: str = OURS
     """`TVM` for a fallback, or the name of the user's own schedule."""
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_with_scheduler(state))  # an earlier release's pickle has none
+
     @property
     def form(self) -> str:
         return "fallback" if self.fallback else " + ".join(dict.fromkeys(stage.form for stage in self.stages))
@@ -124,10 +127,13 @@ def _kernel(data: dict[str, Any]) -> Kernel:
         "rules": tuple(data["rules"]),
         "outputs": tuple(data["outputs"]),
         "tuning": tuple(data.get("tuning", ())),
-        "scheduled_by": data.get("scheduled_by", TVM if data.get("fallback") else OURS),
     }
     if launch := data.get("launch"):
         pairs = tuple((read, write) for read, write in launch["may_overwrite"])
         nested["launch"] = Launch(launch["sizes"], tuple(launch["reads"]), tuple(launch["writes"]), pairs)
     known = {name: value for name, value in data.items() if name in Kernel.__dataclass_fields__}
-    return Kernel(**(known | nested))
+    return Kernel(**_with_scheduler(known | nested))
+
+
+def _with_scheduler(fields: dict[str, Any]) -> dict[str, Any]:
+    return {"scheduled_by": TVM if fields.get("fallback") else OURS, **fields}

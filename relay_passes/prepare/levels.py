@@ -65,7 +65,7 @@ def levels_of(editor: Editor, tensor: Expr, steps: int = LONGEST_SPELLING) -> Le
     if is_constant(tensor):
         array = tensor.value.numpy() if dtype_of(tensor) == "int32" else np.array([])
         return Levels(tensor) if array.size and -255 <= array.min() <= array.max() <= 255 else None
-    call = editor.values.get(tensor)
+    call = editor.values.get(tensor, tensor)
     name = op_name(call)
     if name not in ("astype", "subtract", "multiply", *_VIEWS) or dtype_of(tensor) not in _EXACT:
         return None

@@ -75,5 +75,5 @@ def _is_half(value: relax.Expr) -> bool:
 
 
 def _has_large_weight(call: relax.Expr) -> bool:
-    weight = call.args[1] if op_name(call) == "matmul" else None
+    weight = call.args[1] if op_name(call) == "matmul" else call
     return is_constant(weight) and _is_half(weight) and math.prod(weight.value.shape) >= WORTH_KEEPING_HALF

@@ -251,10 +251,10 @@ def test_every_refused_node_is_listed_with_its_place_and_reason():
 def test_refusals_for_attributes_are_listed_behind_other_refusals():
     model = onnx_text(
         "(float[2, 2] x) => (float[] y)",
-        'a = Det(x) b = RoiAlign<mode = "max">(a, a, a) c = QuantizeLinear<block_size = 2>(b, b) '
+        'a = Det(x) b = RoiAlign<mode = "max">(a, a, a) c = ScatterND<reduction = "mean">(b, b, b) '
         "y = NonMaxSuppression(c, c)",
     )
-    with pytest.raises(apollo_tvm.ModelError, match="Det.*; RoiAlign.*; QuantizeLinear.*; NonMaxSuppression"):
+    with pytest.raises(apollo_tvm.ModelError, match="Det.*; RoiAlign.*; ScatterND.*; NonMaxSuppression"):
         to_relax(model)
 
 

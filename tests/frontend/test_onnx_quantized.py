@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 
 import apollo_tvm
+from tests.cuda.devices import on_each_device
 from tests.helpers import as_tuple, assert_close, normal
 
 MS = "com.microsoft."
@@ -63,12 +64,12 @@ def graph_of(*nodes):
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), inputs
 
 
-def check(*nodes, tolerance=2e-5):
+def check(*nodes, tolerance=2e-5, build=apollo_tvm.compile):
     model, inputs = graph_of(*nodes)
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
-    compiled = apollo_tvm.compile(model)
+    compiled = build(model)
     for got, want in zip(as_tuple(compiled(**inputs)), expected, strict=True):
         assert got.dtype == want.dtype
         if got.itemsize == 1:  # a tie may round either way
@@ -231,6 +232,14 @@ OPERATORS = [
 @pytest.mark.parametrize("node", OPERATORS, ids=lambda node: node[0].removeprefix(MS))
 def test_an_operator_matches_onnx_runtime(node):
     check(node)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "name", ["MatMulInteger", "QLinearConv", MS + "MatMulNBits", MS + "DynamicQuantizeMatMul"]
+)
+def test_a_quantized_product_is_right_on_cuda(device, name):
+    check(next(node for node in OPERATORS if node[0] == name), build=device)
 
 
 def is_integer(plan):

@@ -31,6 +31,11 @@ EXPECTED = [softmax(X.astype(float) @ W, 1), softmax(Y.astype(float), 0)]
 MATMUL = relax_module(lambda _, x: R.nn.relu(R.matmul(x, relax.const(W))), X)
 
 
+@pytest.fixture(autouse=True)
+def packing_always_pays(monkeypatch):
+    monkeypatch.setattr("apollo_tvm.plan.packing.LEAST_GAIN", -10)
+
+
 def results(lowered, *arrays):
     main = relax.VirtualMachine(tvm.compile(lowered, "llvm", relax_pipeline=None), tvm.cpu())["main"]
     found = main(*map(tvm.runtime.tensor, arrays))

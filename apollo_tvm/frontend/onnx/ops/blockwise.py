@@ -63,7 +63,7 @@ def _decoded(
     scale = scale_for(node, _holding(node, scales, [*rows, blocks], "scale"), shape, Spread(last, block))
     packed = _holding(node, packed, [*rows, blocks, block * bits // 8], "weight")
     if in_halves and bits == 4 and is_constant(packed):
-        pairs = packed.value.numpy()[..., None] >> np.uint8([0, 4]) & 15
+        pairs = packed.value.numpy()[..., None] >> np.array([0, 4], "uint8") & 15
         halves = in_nibbles(pairs.reshape(*rows, blocks, 2, -1), last + 1)
         levels = R.reshape(unpacked(builder, halves, bits, last + 1), [*rows, blocks, block])
     else:

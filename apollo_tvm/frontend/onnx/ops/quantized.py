@@ -154,9 +154,8 @@ def _between(operator: Callable[..., Expr], count: int = 1, first: int = 0) -> C
         starts = range(first, first + 3 * count, 3)
         operands = [dequantized(node, *map(node.optional, range(n, n + 3))) for n in starts]
         result = operator(node, *node.inputs[:first], *operands)
-        return quantized(
-            node, result, *map(node.optional, (starts.stop, starts.stop + 1)), dtype_of(node.inputs[first])
-        )
+        scale, zero = node.optional(starts.stop), node.optional(starts.stop + 1)
+        return quantized(node, result, scale, zero, dtype_of(node.inputs[first]))
 
     return convert
 
@@ -187,7 +186,9 @@ def _softmax(node: Node, x: Expr) -> Expr:
 
 def _concat(node: Node) -> Expr:
     parts = (dequantized(node, *node.inputs[n : n + 3]) for n in range(2, len(node.inputs), 3))
-    return quantized(node, _as_onnx("Concat")(node, *parts), *node.inputs[:2], dtype_of(node.inputs[1]))
+    return quantized(
+        node, _as_onnx("Concat")(node, *parts), node.inputs[0], node.inputs[1], dtype_of(node.inputs[1])
+    )
 
 
 QUANTIZED: dict[str, Converter] = {

@@ -119,12 +119,12 @@ class VectorWriter(Writer):
                 return number(term.value, term.dtype)
             case Apply():
                 return self._apply(term, operands(), name)
-            case Load() if _is_narrow_run(term) and (parts := _by_lane(term.guard))[0] is not TRUE:
+            case Load() if _is_narrow_run(term) and (guards := _by_lane(term.guard))[0] is not TRUE:
                 # AVX2 cannot mask narrow elements, so what all lanes share of the guard is a branch.
-                value = self._access(term.buffer, term.offset, parts[1]).load(lambda expr: expr)
+                value = self._access(term.buffer, term.offset, guards[1]).load(lambda expr: expr)
                 zeros = number(0, ins.storage_type(term.buffer.dtype), width)
                 return ins.from_storage(
-                    name(tirx.if_then_else(self._get(parts[0]), value, zeros)), term.buffer.dtype
+                    name(tirx.if_then_else(self._get(guards[0]), value, zeros)), term.buffer.dtype
                 )
             case Load():
                 value = self._access(term.buffer, term.offset, term.guard).load(name)

@@ -14,7 +14,7 @@ from apollo_tvm.schedule.packing import narrow_loads
 from apollo_tvm.schedule.tiles import Cut
 from apollo_tvm.targets.cpu.dots import Dot, fastest
 from apollo_tvm.targets.cpu.hardware import Cpu
-from relay_passes.expr.index import ONE, ZERO, Axis, Quotient, as_index
+from relay_passes.expr.index import ONE, ZERO, Axis, Index, Quotient, as_index
 from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import TRUE, Load, Scalar, bytes_of
 from relay_passes.expr.term import find, substitute
@@ -65,6 +65,25 @@ class Blocking:
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+
+@dataclass(frozen=True)
+class Block:
+    """Panels of `column.extent` columns each, from column `start` on."""
+
+    start: Index
+    panel: Axis
+    column: Axis
+    pitch: int
+    """A panel's columns, filled up to whole vectors."""
+
+    @property
+    def position(self) -> Index:
+        return self.start + self.panel.index * self.pitch + self.column.index
+
+    @property
+    def width(self) -> int:
+        return int(self.panel.extent.interval[1]) * self.pitch
 
 
 def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:

@@ -15,17 +15,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
-from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.canonical import transposed_loads
-from apollo_tvm.mdh.contraction import Matrices, is_weight
+from apollo_tvm.mdh.contraction import Matrices
 from apollo_tvm.mdh.form import Mdh, store
-from apollo_tvm.schedule.layout import TileBuffer
 from apollo_tvm.schedule.tile_loop import nest
 from apollo_tvm.targets.cpu.codegen.lanes import Dotted, lane_axis
-from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE, VectorWriter
+from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.blocking import Blocking, even_parts
-from apollo_tvm.targets.cpu.schedule.loops import Point, blocks, emit, vector_at
+from apollo_tvm.targets.cpu.schedule.blocking import Block, Blocking, even_parts
+from apollo_tvm.targets.cpu.schedule.fetches import Fetch, next_block, next_weights, within
+from apollo_tvm.targets.cpu.schedule.loops import blocks, emit, vector_at
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.streams import Stream
 from relay_passes.expr.axes import split_axes
@@ -34,10 +33,8 @@ from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import (
     TRUE,
     Buffer,
-    Load,
     Scalar,
     apply,
-    bytes_of,
     constant,
     fma,
     guarded,
@@ -46,55 +43,10 @@ from relay_passes.expr.scalar import (
     not_negative,
     work,
 )
-from relay_passes.expr.term import find, substitute
+from relay_passes.expr.term import substitute
 
-NEAR_BYTES = 1 << 18  # an operand of this size stays cached
 LIGHT_EPILOGUE = 4  # instructions, up to which it is applied to the registers, unrolled
 LINES_AT_ONCE, LINES_IN_A_STEP = 12, 4  # more requests would stall the FMAs
-
-
-@dataclass(frozen=True)
-class Fetch:
-    """A stream that is spread over `end` steps, of which `now` have passed."""
-
-    stream: Stream
-    now: Index = ZERO
-    end: int = 1
-
-    def within(self, step: Index, steps: Index) -> Fetch:
-        count = max(steps.hint, 1)
-        return Fetch(self.stream, self.now * count + step, self.end * count)
-
-    @property
-    def lines(self) -> range:
-        """Where the cache lines start in one step's share."""
-        return range(0, -(-self.stream.count // self.end), CACHE_LINE // bytes_of(self.stream.buffer.dtype))
-
-    def write(self, writer: Writer) -> None:
-        writer.assign([self.stream.fetch(self.now * self.lines.stop + ahead) for ahead in self.lines])
-
-
-def within(fetches: Sequence[Fetch], step: Index, steps: Index) -> list[Fetch]:
-    return [fetch.within(step, steps) for fetch in fetches]
-
-
-@dataclass(frozen=True)
-class Block:
-    """Panels of `column.extent` columns each, from column `start` on."""
-
-    start: Index
-    panel: Axis
-    column: Axis
-    pitch: int
-    """A panel's columns, filled up to whole vectors."""
-
-    @property
-    def position(self) -> Index:
-        return self.start + self.panel.index * self.pitch + self.column.index
-
-    @property
-    def width(self) -> int:
-        return int(self.panel.extent.interval[1]) * self.pitch
 
 
 @dataclass(frozen=True)
@@ -240,7 +192,7 @@ class Contractor:
             fetches = within(streams, number, passes)
             if self.blocking.packs_right:
                 if self.cpu.parameters.prefetch and self.kept is None and not self.blocking.right_is_padded:
-                    fetches += map(Fetch, _next_block(m, onward, depth, block))
+                    fetches += map(Fetch, next_block(m, onward, depth, block))
                 right = self._packed_right(right, block, depth, number * length, m.depth.extent)
             for top, height, step, steps in self._row_blocks(m.row.extent):
                 row, slot = Axis("i", height), ZERO if passes is ONE else top * block.width
@@ -253,7 +205,7 @@ class Contractor:
                 with nest(writer, [block.panel]) as at:
                     first = at[block.panel] * block.pitch
                     corner = onward | {m.column: onward[m.column] + first}
-                    ahead = [] if self.kept else _next_weights(m, corner, depth, block, self.blocking.width)
+                    ahead = [] if self.kept else next_weights(m, corner, depth, block, self.blocking.width)
                     here = within(within(fetches, step, steps), at[block.panel], block.panel.extent)
                     here += within(list(map(Fetch, ahead)), step, steps)
                     tile = Matrices(placed, (), row, block.column, depth, few, substitute([right], at)[0])
@@ -387,37 +339,3 @@ def _interleaved(
     member = Axis("member", as_index(group))
     (value,) = substitute([right], {depth: first + member.index})
     return substitute([value], {member: place % group, column: start + place // group})[0]
-
-
-def _next_weights(m: Matrices, corner: Point, depth: Axis, block: Block, width: int) -> list[Stream]:
-    """Packed weights come from far memory, so each panel fetches the one that takes its place."""
-    streams, length = [], max(depth.extent.hint, 1)
-    for read in find([m.right], Load) if is_weight(m.right) else ():
-        start, end = (
-            substitute([read.offset], {m.depth: as_index(k), m.column: ZERO})[0] for k in (0, 4 * length)
-        )
-        if 0 < (count := ((end - start).value or 0) // 4) < read.buffer.size.hint:
-            streams.append(
-                Stream(
-                    read.buffer,
-                    substitute([read.offset], corner)[0],
-                    (),
-                    ((count * block.pitch // width, 1),),
-                )
-            )
-    return streams
-
-
-def _next_block(m: Matrices, corner: Point, depth: Axis, block: Block) -> list[Stream]:
-    """What will be packed next. Its short runs lie too far apart for the hardware to follow them."""
-    streams = []
-    for read in find([m.right], Load):
-        strides = [read.offset.coefficient(axis).value or 0 for axis in (m.depth, m.column)]
-        runs = sorted(
-            zip((max(depth.extent.hint, 1), block.width), strides, strict=True), key=lambda run: -run[1]
-        )
-        far = read.buffer.byte_count > NEAR_BYTES and not isinstance(read.buffer, TileBuffer)
-        more = m.depth.extent.hint > depth.extent.hint or m.column.extent.hint > block.width
-        if far and more and runs[-1][1] == 1 and read.guard is TRUE and not find([read.offset], Load):
-            streams.append(Stream(read.buffer, substitute([read.offset], corner)[0], (), tuple(runs)))
-    return streams

@@ -13,7 +13,9 @@ from apollo_tvm.mdh.contraction import Matrices
 from apollo_tvm.mdh.form import store
 from apollo_tvm.mdh.scaled import Scaled, as_scaled
 from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, HalvesAdded, lane_axis
-from apollo_tvm.targets.cpu.schedule.contraction import Block, Contractor, Fetch, within
+from apollo_tvm.targets.cpu.schedule.blocking import Block
+from apollo_tvm.targets.cpu.schedule.contraction import Contractor
+from apollo_tvm.targets.cpu.schedule.fetches import Fetch, within
 from relay_passes.expr.index import Axis, Index, as_index
 from relay_passes.expr.scalar import Buffer, Scalar, cast, constant, fma, load
 from relay_passes.expr.term import substitute
