@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.build.program import building_passes
-from apollo_tvm.compiler.entries import pass_options
+from apollo_tvm.compiler.entries import checked_options
 from apollo_tvm.compiler.fuse import FuseKernels, is_partitioned
 from apollo_tvm.compiler.own_passes import OnKernels
 from apollo_tvm.compiler.passes import partition_passes, with_sizes_checked
@@ -52,7 +52,8 @@ def FuseLoops(
     schedules: Mapping[str, Any] | None = None,
 ) -> tvm.transform.Pass:
     """Layer I: each micro-graph becomes a tile loop, tiled to suit those that `layers` lets it join."""
-    options = pass_options(target, layers, atomics, tuning_log, measure, cost_model, schedules)
+    options = checked_options(layers, atomics, tuning_log, measure, cost_model, schedules)
+    target_of(target or "cpu", options)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         _refuse_planned(module, "FuseLoops")

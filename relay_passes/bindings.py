@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -24,6 +25,10 @@ def packed_name(expr: relax.Expr) -> str | None:
         return None
     callee = expr.args[0] if op_name(expr) == "call_pure_packed" else expr.op
     return str(callee.global_symbol) if isinstance(callee, relax.ExternFunc) else None
+
+
+def as_constant(array: np.ndarray) -> relax.Expr:
+    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
 
 
 def dps_packed_name(expr: relax.Expr) -> str:
@@ -62,6 +67,10 @@ def entry_functions(module: tvm.IRModule) -> list[tuple[tvm.ir.GlobalVar, relax.
         for name, function in module.functions_items()
         if isinstance(function, relax.Function) and not {"Primitive", "Codegen"} & set(function.attrs.keys())
     ]
+
+
+def module_bindings(module: tvm.IRModule) -> list[relax.Binding]:
+    return [each for _, function in entry_functions(module) for each in all_bindings(function.body)]
 
 
 def with_body(builder: relax.BlockBuilder, function: relax.Function, body: relax.SeqExpr) -> relax.Function:

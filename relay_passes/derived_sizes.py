@@ -5,7 +5,7 @@ from __future__ import annotations
 import tvm
 from tvm import relax, tirx
 
-from relay_passes.bindings import all_bindings, entry_functions, packed_name
+from relay_passes.bindings import module_bindings, packed_name
 from relay_passes.effects import IDENTITY
 from relay_passes.expr.index import Index, Size
 from relay_passes.expr.parse import parse_size
@@ -14,7 +14,7 @@ from relay_passes.expr.parse import parse_size
 def derived_sizes(module: tvm.IRModule) -> dict[Size, Index]:
     definitions: dict[Size, Index] = {}
     shapes: dict[relax.Var, list[tvm.ir.Expr]] = {}
-    for binding in (each for _, function in entry_functions(module) for each in all_bindings(function.body)):
+    for binding in module_bindings(module):
         if isinstance(binding, relax.MatchCast):
             pairs = (
                 zip(binding.ty.values, shapes[binding.value], strict=True) if binding.value in shapes else ()

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relay_passes.bindings import all_bindings, entry_functions, op_name, rewrite_blocks
+from relay_passes.bindings import all_bindings, entry_functions, module_bindings, op_name, rewrite_blocks
 
 IDENTITY = "vm.builtin.copy"  # it returns its argument
 _IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
@@ -46,7 +46,7 @@ def exposed_variables(module: tvm.IRModule) -> set[relax.Var]:
 
     Each must stay an object of its own, and be read where it is read.
     """
-    bindings = [each for _, function in entry_functions(module) for each in all_bindings(function.body)]
+    bindings = module_bindings(module)
     calls = (each.value for each in bindings if isinstance(each.value, relax.Call))
     exposed = {v for call in calls if has_effect(module, call) for v in relax.analysis.free_vars(call)}
     for binding in reversed(bindings) if exposed else ():

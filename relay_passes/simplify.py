@@ -10,7 +10,15 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relay_passes.bindings import Editor, entry_functions, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    as_constant,
+    entry_functions,
+    is_constant,
+    known_shape,
+    op_name,
+    rewrite_bindings,
+)
 from relay_passes.effects import KeepEffects, exposed_variables, may_merge_calls
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.evaluate import evaluate
@@ -167,7 +175,7 @@ def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:
         if array is None:
             return None
         values[binding.var] = array
-    return relax.const(tvm.runtime.tensor(values[body.body])) if body.body in values else None
+    return as_constant(values[body.body]) if body.body in values else None
 
 
 def _evaluate(

@@ -98,7 +98,8 @@ def pipeline(
     names what `apollo-tvm tune` wrote. Without `measure`, nothing is timed while compiling.
     `schedules` hands kernels, by name, to TVM's own schedules. `tir_passes` rewrite the others once stitched.
     """
-    options = pass_options(target, layers, atomics, tuning_log, measure, cost_model, schedules, weights)
+    options = checked_options(layers, atomics, tuning_log, measure, cost_model, schedules, weights)
+    target_of(target or "cpu", options)
     on_kernels = OnKernels(tir_passes)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -109,8 +110,7 @@ def pipeline(
     return tvm.transform.module_pass(run, 0, "Apollo")
 
 
-def pass_options(
-    target: str | tvm.target.Target | None,
+def checked_options(
     layers: int,
     atomics: bool,
     tuning_log: LogPaths | None,
@@ -118,11 +118,13 @@ def pass_options(
     cost_model: str | os.PathLike[str] | None,
     schedules: Mapping[str, Any] | None,
     weights: str | None = None,
+    threads: int | None = None,
 ) -> Options:
-    """A mistake is refused when the pass is made, and not in the middle of a build."""
+    """A mistake is refused at once, and not in the middle of a build."""
     options = Options(
         layers,
         atomics,
+        threads,
         tuning_log=tuning_log,
         measure=measure,
         cost_model=cost_model,
@@ -131,5 +133,4 @@ def pass_options(
     )
     options.read_logs()
     read_schedulers(schedules)
-    target_of(target or "cpu", options)
     return options

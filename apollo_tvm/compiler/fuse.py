@@ -32,8 +32,10 @@ from apollo_tvm.targets.target import Target
 from relay_passes import Backend
 from relay_passes.bindings import (
     all_bindings,
+    as_constant,
     entry_functions,
     known_shape,
+    module_bindings,
     op_name,
     packed_name,
     rewrite_blocks,
@@ -81,7 +83,7 @@ def FuseKernels(
 
 def is_partitioned(module: tvm.IRModule) -> bool:
     """A module in which nothing can fuse counts too."""
-    bindings = [each for _, function in entry_functions(module) for each in all_bindings(function.body)]
+    bindings = module_bindings(module)
     return any(calls_micro_graph(module, each.value) for each in bindings) or not any(
         (_is_left_to_legalize(each) and known_shape(each.var) is not None)
         or not isinstance(fusible(module, each, Tensors(), Backend()), Refusal)
@@ -251,7 +253,7 @@ class _Driver:
         if isinstance(argument, Packing):
             if argument not in self._packed:
                 arrays = {b: self._tensors.tensor(b).value.numpy() for b in argument.sources}
-                self._packed[argument] = relax.const(tvm.runtime.tensor(argument.array(arrays)))
+                self._packed[argument] = as_constant(argument.array(arrays))
             return self._packed[argument]
         if argument in self._tensors:
             return self._tensors.tensor(argument)

@@ -7,7 +7,7 @@ from tvm import relax, tirx
 
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from relay_passes import Legalize
-from relay_passes.bindings import all_bindings, entry_functions, known_shape, op_name
+from relay_passes.bindings import known_shape, module_bindings, op_name
 
 
 def LegalizeOrRefuse() -> tvm.transform.Pass:
@@ -28,9 +28,7 @@ def LegalizeOrRefuse() -> tvm.transform.Pass:
         try:
             return Legalize()(module)
         except (ValueError, TypeError) as error:
-            bindings = (
-                each for _, function in entry_functions(module) for each in all_bindings(function.body)
-            )
+            bindings = module_bindings(module)
             failed = [
                 f"{op_name(b.value)} {b.var.name!r}"
                 for b in bindings

@@ -14,9 +14,8 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
-from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, as_constant, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
-from relay_passes.prepare.levels import as_constant
 from relay_passes.prepare.tied_weights import LARGE, table_of
 
 BLOCK = 32

@@ -14,8 +14,8 @@ from tvm import tirx
 
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.codegen.tensor_expression import TensorExpression
+from apollo_tvm.compiler.entries import checked_options
 from apollo_tvm.compiler.measuring import calibrated
-from apollo_tvm.compiler.own_schedules import read_schedulers
 from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.compiler.subjects import open_subject
 from apollo_tvm.cost.records import LogPaths
@@ -26,7 +26,6 @@ from apollo_tvm.explaining.text import render_text
 from apollo_tvm.explaining.timings import Profile
 from apollo_tvm.frontend.sources import Examples, Shapes, Source
 from apollo_tvm.mdh.computation import Computation
-from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.target import KERNEL, Target
@@ -101,18 +100,7 @@ def explain(
     It takes what `compile` takes, and a module with functions of any name. `profile` runs the model, and adds
     each kernel's time and what bounds it. `code` adds each one's code, as `tir`, `llvm`, `asm` or `cuda`.
     """
-    options = Options(
-        layers,
-        atomics,
-        threads,
-        tuning_log=tuning_log,
-        measure=measure,
-        cost_model=cost_model,
-        weights=weights,
-        schedules=schedules,
-    )
-    options.read_logs()
-    read_schedulers(schedules)
+    options = checked_options(layers, atomics, tuning_log, measure, cost_model, schedules, weights, threads)
     chosen = target_of(target, options)
     if code not in (None, *(suitable := ("tir", *chosen.languages))):
         raise InputError(

@@ -12,7 +12,14 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx, topi
 
-from relay_passes.bindings import Editor, called_function, entry_functions, is_constant, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    as_constant,
+    called_function,
+    entry_functions,
+    is_constant,
+    rewrite_bindings,
+)
 from relay_passes.effects import exposed_variables
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.primitive import innermost, loop_nests
@@ -151,8 +158,8 @@ def _constants_along(channel: Any, reads: _Reads, arguments: Sequence[Any]) -> d
     for n, indices in reads.loads.items():
         axis = next((dim for dim, used in enumerate(indices) if used == {channel}), None)
         if is_constant(arguments[n]) and axis is not None and not _is_last(arguments[n], axis):
-            array = np.ascontiguousarray(np.moveaxis(arguments[n].value.numpy(), axis, -1))
-            found[n] = relax.const(tvm.runtime.tensor(array)), axis
+            array = np.moveaxis(arguments[n].value.numpy(), axis, -1)
+            found[n] = as_constant(array), axis
     return found
 
 

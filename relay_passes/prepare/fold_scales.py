@@ -9,7 +9,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relay_passes.bindings import Editor, entry_functions, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, as_constant, entry_functions, is_constant, op_name, rewrite_bindings
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 
@@ -112,7 +112,7 @@ def _folded(affine: _Affine) -> relax.Expr:
     def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
         return values.astype(weight.dtype).reshape([-1] + [1] * (rank - 1 - axis))
 
-    scaled = relax.const(tvm.runtime.tensor(weight * along(affine.scale, affine.weight_axis, weight.ndim)))
-    shift = relax.const(tvm.runtime.tensor(along(affine.shift, affine.result_axis, call.ty.ndim)))
+    scaled = as_constant(weight * along(affine.scale, affine.weight_axis, weight.ndim))
+    shift = as_constant(along(affine.shift, affine.result_axis, call.ty.ndim))
     product = relax.Call(call.op, [call.args[0], scaled], call.attrs, call.ty_args)
     return relax.op.add(product, shift) if affine.shift.any() else product

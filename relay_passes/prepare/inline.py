@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relay_passes.bindings import all_bindings, entry_functions, known_shape, rewrite_blocks
+from relay_passes.bindings import all_bindings, known_shape, module_bindings, rewrite_blocks
 
 
 def InlineFunctions() -> tvm.transform.Pass:
@@ -20,7 +20,7 @@ def InlineFunctions() -> tvm.transform.Pass:
 
 def _used_as_values(module: tvm.IRModule) -> set[tvm.ir.GlobalVar]:
     """TVM's inliner would delete them."""
-    values = (each.value for _, function in entry_functions(module) for each in all_bindings(function.body))
+    values = (each.value for each in module_bindings(module))
     parts = (part for value in values for part in getattr(value, "args", getattr(value, "fields", [value])))
     names = {part for part in parts if isinstance(part, tvm.ir.GlobalVar)}
     return {name for name in names if isinstance(module[name], relax.Function)}

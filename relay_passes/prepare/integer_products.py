@@ -12,16 +12,16 @@ from tvm.relax import op as R
 
 from relay_passes.bindings import (
     Editor,
-    all_bindings,
-    entry_functions,
+    as_constant,
     is_constant,
+    module_bindings,
     op_name,
     rewrite_bindings,
 )
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.ranges import SMALL_WEIGHT
-from relay_passes.prepare.levels import Levels, as_constant, levels_of, times, widens_bytes
+from relay_passes.prepare.levels import Levels, levels_of, times, widens_bytes
 
 _CONVOLUTIONS = {"nn.conv1d": R.nn.conv1d, "nn.conv2d": R.nn.conv2d, "nn.conv3d": R.nn.conv3d}
 ActivationType = Callable[[int], str | None]
@@ -37,9 +37,7 @@ def IntegerProducts(activation_type: ActivationType) -> tvm.transform.Pass:
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        calls = (
-            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
-        )
+        calls = (each.value for each in module_bindings(module))
         if not any(map(widens_bytes, calls)) or exposed_variables(module):  # operands would be read later
             return module
 

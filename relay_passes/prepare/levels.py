@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from relay_passes.bindings import Editor, is_constant, known_shape, op_name
+from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name
 from relay_passes.expr.parse import dtype_of
 
 _BYTES = ("int8", "uint8")
@@ -42,10 +42,6 @@ def widens_bytes(call: Expr) -> bool:
     return (
         isinstance(source, relax.TensorType) and source.dtype is not None and dtype_of(call.args[0]) in _BYTES
     )
-
-
-def as_constant(array: np.ndarray) -> Expr:
-    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
 
 
 def times(editor: Editor, first: Expr | None, second: Expr | None) -> Expr | None:

@@ -10,9 +10,8 @@ from tvm import relax
 
 from relay_passes.bindings import (
     Editor,
-    all_bindings,
-    entry_functions,
     is_constant,
+    module_bindings,
     op_name,
     rewrite_bindings,
 )
@@ -41,9 +40,7 @@ def TieWeights() -> tvm.transform.Pass:
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        values = (
-            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
-        )
+        values = (each.value for each in module_bindings(module))
         tables = dict.fromkeys(table for table in map(table_of, values) if table is not None)
 
         def tie(_editor: Editor, _variable: relax.Var, call: relax.Expr) -> relax.Expr | None:

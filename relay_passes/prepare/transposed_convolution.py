@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
-from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
 
@@ -93,7 +93,7 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
         for axis, phases in enumerate(kind):
             w = np.take(w, phases.of_filter(), 3 + 2 * axis)
         w = w.transpose(0, *range(3, w.ndim, 2), 2, 1, *range(4, w.ndim, 2))
-        w = relax.const(tvm.runtime.tensor(np.ascontiguousarray(w.reshape(-1, *w.shape[-rank - 1 :]))))
+        w = as_constant(w.reshape(-1, *w.shape[-rank - 1 :]))
         convolve = getattr(relax.op.nn, f"conv{rank}d")
         result = convolve(image, w, groups=groups, out_dtype=dtype_of(call))
         return editor.emit(result, f"{variable.name}/phases")

@@ -10,9 +10,8 @@ from tvm.relax import op as R
 
 from relay_passes.bindings import (
     Editor,
-    all_bindings,
-    entry_functions,
     is_constant,
+    module_bindings,
     op_name,
     rewrite_bindings,
 )
@@ -36,9 +35,7 @@ def WideActivations() -> tvm.transform.Pass:
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        calls = (
-            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
-        )
+        calls = (each.value for each in module_bindings(module))
         if not any(map(_has_large_weight, calls)) or exposed_variables(module):
             return module
         wide: dict[relax.Expr, relax.Expr] = {}

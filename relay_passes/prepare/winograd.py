@@ -12,7 +12,7 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
-from relay_passes.bindings import Editor, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS, IMAGE_CHANNEL_AXIS
 
@@ -86,7 +86,7 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
         return te.compute([batch, kernels, *sides], element, "sums")
 
     weights = np.einsum("ir,js,kcrs->ijck", _FILTER, _FILTER, call.args[1].value.numpy(), optimize=True)
-    filters = relax.const(tvm.runtime.tensor(np.ascontiguousarray(weights)))
+    filters = as_constant(weights)
     v = editor.emit(
         editor.builder.call_te(differences, call.args[0], primfunc_attrs={IMAGE_CHANNEL_AXIS: 1}),
         f"{variable.name}/differences",

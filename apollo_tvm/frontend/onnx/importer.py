@@ -29,7 +29,7 @@ from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
 from apollo_tvm.frontend.sizes.lengths import emit_named, size_tensor, with_named_lengths
 from apollo_tvm.runtime.signature import Signature
-from relay_passes.bindings import is_constant, known_shape, op_name
+from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
 from relay_passes.expr.index import Index
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.limits import MAX_NODES
@@ -379,7 +379,7 @@ def _constant(array: np.ndarray) -> Any:
         return FourBits.of(array)
     if array.dtype.name not in VALUE_TYPES:
         return "text" if array.dtype.kind in "OSU" else array.dtype.name
-    return relax.const(tvm.runtime.tensor(array))
+    return as_constant(array)
 
 
 def _constant_if_empty(value: Any) -> Any:

@@ -14,12 +14,11 @@ from apollo_tvm.frontend.onnx.node import Node
 from apollo_tvm.frontend.ops.broadcasting import equalized
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
-from relay_passes.bindings import is_constant
+from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.index import ONE, Index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.ranges import type_range
 from relay_passes.expr.scalar import is_float
-from relay_passes.prepare.levels import as_constant
 
 FOUR_BIT_TYPES = ("int4", "uint4")
 

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax, te
 from tvm.relax import Expr
 
-from relay_passes.prepare.levels import as_constant
+from relay_passes.bindings import as_constant
 
 
 def unpacked(builder: relax.BlockBuilder, packed: Expr, bits: int, axis: int) -> Expr:

@@ -14,9 +14,9 @@ from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES, Requirement, uncer
 from apollo_tvm.frontend.sizes.lengths import shape_expr
 from relay_passes.bindings import (
     Editor,
-    all_bindings,
     entry_functions,
     known_shape,
+    module_bindings,
     packed_name,
     rewrite_bindings,
     with_body,
@@ -133,9 +133,7 @@ def LowerSizeChecks() -> tvm.transform.Pass:
         return relax.Call(editor.builder.add_func(function, "check_sizes"), list(value.args[0].values))
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        values = (
-            each.value for _, function in entry_functions(module) for each in all_bindings(function.body)
-        )
+        values = (each.value for each in module_bindings(module))
         return rewrite_bindings(module, lower) if CHECK_SIZES in map(packed_name, values) else module
 
     return tvm.transform.module_pass(run, 0, "LowerSizeChecks")

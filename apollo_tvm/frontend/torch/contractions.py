@@ -5,9 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-import tvm
-from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -15,7 +12,7 @@ from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.sizes.lengths import shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter
 from apollo_tvm.frontend.torch.reductions import softmax_or_zeros
-from relay_passes.bindings import is_constant
+from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
 
@@ -25,10 +22,7 @@ def _matmul(c: Call, a: Expr, b: Expr) -> Expr:
 
 
 def _linear(c: Call, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
-    if is_constant(weight):
-        transposed = relax.const(tvm.runtime.tensor(np.ascontiguousarray(weight.value.numpy().T)))
-    else:
-        transposed = R.permute_dims(weight)
+    transposed = as_constant(weight.value.numpy().T) if is_constant(weight) else R.permute_dims(weight)
     result = _matmul(c, x, transposed)
     return result if bias is None else R.add(result, c.operand(bias))
 

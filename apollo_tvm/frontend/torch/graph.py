@@ -25,6 +25,7 @@ from apollo_tvm.frontend.torch.reductions import REDUCTIONS
 from apollo_tvm.frontend.torch.shaping import SHAPING
 from apollo_tvm.frontend.torch.symbols import Symbols
 from apollo_tvm.frontend.torch.windows import WINDOWS
+from relay_passes.bindings import as_constant
 from relay_passes.expr.index import ZERO, Index
 from relay_passes.expr.parse import VALUE_TYPES
 from relay_passes.limits import FOLDED_GROWTH
@@ -209,4 +210,4 @@ def _constant(tensor: Any) -> relax.Expr:
     """A copy, so that training the module further leaves the model as it is."""
     dtype, dense = dtype_name(tensor.dtype), tensor.detach().cpu().resolve_neg().contiguous()
     array = dense.view(torch.int16).numpy().view(dtype) if dtype == "bfloat16" else dense.numpy()
-    return relax.const(tvm.runtime.tensor(array))
+    return as_constant(array)

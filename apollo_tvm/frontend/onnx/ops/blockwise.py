@@ -15,11 +15,10 @@ from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized,
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
-from relay_passes.bindings import is_constant
+from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.index import ONE, ZERO, as_index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float
-from relay_passes.prepare.levels import as_constant
 
 INT8_ACCURACY = 4  # the `accuracy_level` that allows activations of 8 bits
 SMALLEST = 2.0**-126

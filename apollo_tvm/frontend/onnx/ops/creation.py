@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tvm
 from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
@@ -21,7 +20,7 @@ from apollo_tvm.frontend.sizes.lengths import (
     shape_expr,
     shape_of,
 )
-from relay_passes.bindings import is_constant
+from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.index import ZERO, as_index, greatest
 from relay_passes.expr.parse import dtype_of
 
@@ -40,9 +39,7 @@ def _constant_of_shape(node: Node) -> Expr | None:
         return None
     given = node.attrs.get("value")
     value = np.zeros((), np.float32) if given is None else onnx.numpy_helper.to_array(given).reshape(())
-    return R.broadcast_to(
-        relax.const(tvm.runtime.tensor(value)), shape_expr(list(map(node.derived.named, shape)))
-    )
+    return R.broadcast_to(as_constant(value), shape_expr(list(map(node.derived.named, shape))))
 
 
 def _late_range(node: Node) -> Expr | None:
