@@ -9,7 +9,7 @@ from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.schedule.packing import Packing
 from relay_passes.expr.axes import digits
-from relay_passes.expr.index import Axis, unflatten
+from relay_passes.expr.index import Axis, Index, unflatten
 from relay_passes.expr.scalar import Buffer, Load, Lookup, Weight, load
 from relay_passes.expr.term import Term, find, substitute
 
@@ -18,6 +18,7 @@ from relay_passes.expr.term import Term, find, substitute
 class Panels:
     packing: Packing
     buffer: Weight
+    offset: Index
     order: list[Axis]
     """The packing's axes as they lie in the source, slowest first."""
 
@@ -26,11 +27,12 @@ def panels_by_source(kernels: Iterable[Scheduled]) -> dict[Buffer, Panels]:
     """Of the weights that some packing holds whole and unchanged."""
     found = {}
     for packing in (each for kernel in kernels for each in kernel.packings):
-        if isinstance(read := packing.value, Load) and read.buffer.dtype == packing.buffer.dtype:
-            order = digits(read.offset, [*packing.depth, *packing.columns], read.buffer.size)
-            if order is not None and not packing.batch:
+        read, offset, axes = packing.without_tiles()
+        if isinstance(read, Load) and read.buffer.dtype == packing.buffer.dtype:
+            order = digits(read.offset, axes, read.buffer.size)
+            if order is not None:
                 buffer = Weight(f"{read.buffer.name}_panels", read.buffer.dtype, packing.buffer.size)
-                found[read.buffer] = Panels(packing, buffer, order[::-1])
+                found[read.buffer] = Panels(packing, buffer, offset, order[::-1])
     return found
 
 
@@ -42,7 +44,7 @@ def gathering_from(tiling: TileGroup, panels: Mapping[Buffer, Panels]) -> TileGr
         point = dict(
             zip(found.order, unflatten(term.offset, [axis.extent for axis in found.order]), strict=True)
         )
-        return load(found.buffer, substitute([found.packing.offset], point)[0], term.guard)
+        return load(found.buffer, substitute([found.offset], point)[0], term.guard)
 
     stages = (
         replace(stage, mdh=stage.mdh.rewritten(redirect))

@@ -27,6 +27,18 @@ class Packing:
     columns: tuple[Axis, ...]
     width: int
     group: int
+    cuts: tuple[Cut, ...] = ()
+    """Of the columns, if each tile starts a panel of its own. The tiles are then the last of `batch`."""
+
+    def without_tiles(self) -> tuple[Scalar, Index, list[Axis]]:
+        """The value and its offset over the weight's own axes, and those."""
+        whole: dict[Axis, Index] = {}
+        for cut in self.cuts:
+            whole |= dict(zip(_places(cut), (ZERO, cut.axis.index), strict=True))
+        places = {axis: place for cut in self.cuts for axis, place in _places(cut).items()}
+        axes = [axis for axis in (*self.batch, *self.depth, *self.columns) if axis not in whole]
+        axes += [cut.axis for cut in self.cuts]
+        return substitute([self.value], whole)[0], substitute([self.offset], places)[0], axes
 
     @property
     def sources(self) -> list[Buffer]:
@@ -82,25 +94,32 @@ def pack_weight(
     batch, columns = roles.batch, roles.columns
     places: dict[Axis, Index] = {}
     in_tile: dict[Axis, Index] = {}
-    for cut in () if lined_up else own:
-        tile, within = (
-            Axis(f"{cut.axis.name}_tile", cut.count),
-            Axis(f"{cut.axis.name}_within", as_index(cut.length)),
-        )
+    apart = () if lined_up else tuple(own)
+    for cut in apart:
+        tile, within = _places(cut)
         in_tile[cut.axis] = least(tile.index * cut.length + within.index, cut.axis.extent - 1)
         batch, columns = (*batch, tile), tuple(within if axis is cut.axis else axis for axis in columns)
-        places |= {tile: cut.axis.index // cut.length, within: cut.axis.index % cut.length}
+        places |= _places(cut)
     loads, packings, reads = narrow_loads(roles, dtype), [], {}
     for n, part in enumerate(loads or [roles.right]):
         depth = _along(part, mdh.reduced) if loads else mdh.reduced
         layout = batch, depth, columns, width, group if depth[-1:] == mdh.reduced[-1:] else 1
         stored = part.buffer.dtype if isinstance(part, Load) and loads else dtype
         buffer = Weight(name + f"_{n}" * bool(n), stored, product(_shape(*layout)))
-        packings.append(Packing(buffer, substitute([part], in_tile)[0], *layout))
+        packings.append(Packing(buffer, substitute([part], in_tile)[0], *layout, apart))
         reads[part] = cast(substitute([load(buffer, packings[-1].offset)], places)[0], part.dtype)
     (read,) = substitute([roles.right], reads)
     factors = (read, roles.left) if mdh.folds[0].operand.children[0] is roles.right else (roles.left, read)
     return mdh.substituted({mdh.folds[0]: Fold("add", factors[0] * factors[1])}), packings
+
+
+def _places(cut: Cut) -> dict[Axis, Index]:
+    """An axis for the tile and one within it, and their values."""
+    name, index = cut.axis.name, cut.axis.index
+    return {
+        Axis(f"{name}_tile", cut.count): index // cut.length,
+        Axis(f"{name}_within", as_index(cut.length)): index % cut.length,
+    }
 
 
 def _shape(

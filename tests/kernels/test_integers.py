@@ -14,6 +14,9 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
+from apollo_tvm.compiler.tied import gathering_from
+from apollo_tvm.schedule.layout import TiledStage, TileGroup
+from apollo_tvm.schedule.tiles import Cut
 from apollo_tvm.targets.cpu.dots import DOTS
 from apollo_tvm.targets.cpu.schedule import body
 from tests.frontend.test_onnx_quantized import MS, Given, graph_of
@@ -153,6 +156,25 @@ def test_weights_are_narrowed_on_request_and_a_tied_one_is_stored_once(kind, byt
     want = table[ids].astype(float) @ table.T
     assert error / 100 * bool(kind) < np.linalg.norm(model(ids) - want) / np.linalg.norm(want) < error
     assert saved_bytes(model, tmp_path) < 1.15 * bytes_each * table.size
+
+
+def test_a_gather_reads_a_tied_weight_from_tiles_that_start_inside_a_panel():
+    table, ids = normal(1001, 64), np.array([0, 1000, 17, 536])
+
+    def graph(_, ids):
+        return R.matmul(R.take(relax.const(table), ids, 0), relax.const(np.ascontiguousarray(table.T)))
+
+    def in_ragged_columns(tiler, stages, outputs, every=False):
+        cuts = tuple(Cut(axis, 250) for axis in stages[0].kept if axis.extent.value == 1001)
+        return [TileGroup((TiledStage(stages[0], cuts),), tuple(outputs))]
+
+    with (
+        mock.patch("apollo_tvm.plan.tiler.Tiler.loops", in_ragged_columns),
+        mock.patch("apollo_tvm.compiler.fuse.gathering_from", wraps=gathering_from) as gathering,
+    ):
+        model = apollo_tvm.compile(relax_module(graph, ids), layers=1)
+    assert [each.packing.cuts != () for each in gathering.call_args.args[1].values()] == [True]
+    assert_close(model(ids), table[ids].astype(float) @ table.T)
 
 
 @pytest.mark.parametrize("kind", ["float16", "int8", "int4"])

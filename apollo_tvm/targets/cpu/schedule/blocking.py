@@ -89,7 +89,8 @@ class Block:
 def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     extents = tile_extents(stage)
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
-    blocking = _blocking(roles, max(rows, 1), max(columns, 1), cpu)
+    shared_out = is_weight(roles.right) and any(cut.axis in roles.columns for cut in stage.cuts)
+    blocking = _blocking(roles, max(rows, 1), max(columns, 1), cpu, shared_out)
     if not blocking.packs_right or not stage.cuts or stage.cuts[-1].count.hint < 2:
         return blocking
     sources = roles.right.varies_with
@@ -100,9 +101,9 @@ def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
 
 
 @lru_cache(maxsize=4096)
-def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu) -> Blocking:
+def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panels: bool) -> Blocking:
     m, lanes, dot = _matrices(roles), lanes_for(roles, cpu), dot_for(roles, cpu)
-    height, vectors, efficiency = register_tile(rows, columns, lanes, cpu, dot)
+    height, vectors, efficiency = register_tile(rows, columns, lanes, cpu, dot, whole_panels)
     block = scaled_block(along_left(roles))
     depth, width = SCALED_DEPTH if block else _pass_depth(m, dot), vectors * lanes
     panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(dot.right)
@@ -156,8 +157,13 @@ def lanes_for(roles: Contraction, cpu: Cpu) -> int:
 
 
 @lru_cache(maxsize=4096)
-def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu, dot: Dot) -> tuple[int, int, float]:
-    """The best rows and vectors for a block of results, and the share of peak that they can reach."""
+def register_tile(
+    rows: int, columns: int, lanes: int, cpu: Cpu, dot: Dot, whole_panels: bool = False
+) -> tuple[int, int, float]:
+    """The best rows and vectors for a block of results, and the share of peak that they can reach.
+
+    `whole_panels` prefers a width that divides the columns, since a packed weight is padded in every tile.
+    """
     rows, vectors = max(rows, 1), max(-(-columns // lanes), 1)
 
     def slots(height: int, width: int) -> float:
@@ -172,11 +178,15 @@ def register_tile(rows: int, columns: int, lanes: int, cpu: Cpu, dot: Dot) -> tu
     shapes = [
         (h, w) for h in range(1, MOST_ROWS + 1) for w in range(1, 9) if h * w + w + spare <= cpu.registers
     ]
+    even = [shape for shape in shapes if whole_panels and columns % (shape[1] * lanes) == 0]
     if cpu.parameters.vectors and (
         dot.accumulates or cpu.registers > 16
     ):  # else the others are all too small
         shapes = [shape for shape in shapes if shape[1] == min(cpu.parameters.vectors, vectors)] or shapes
     height, width = min(shapes, key=lambda shape: slots(*shape))
+    if (height, width) not in even:
+        as_fast = [shape for shape in even if slots(*shape) <= slots(height, width)]
+        height, width = min(as_fast, key=lambda shape: slots(*shape), default=(height, width))
     return height, width, min(1.15 * max(rows * columns / lanes, 1) / slots(height, width), 1)
 
 
