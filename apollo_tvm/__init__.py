@@ -8,12 +8,14 @@ from apollo_tvm.errors import InputError, ModelError
 if TYPE_CHECKING:
     from apollo_tvm.compiler.entries import compile, pipeline
     from apollo_tvm.explaining.explanation import explain
+    from apollo_tvm.frontend.custom.combine import Combine
     from apollo_tvm.frontend.custom.md_hom import md_hom
     from apollo_tvm.runtime.model import Model, load
     from apollo_tvm.runtime.plan import Plan
     from apollo_tvm.tuning.run import tune
 
 __all__ = [
+    "Combine",
     "InputError",
     "Model",
     "ModelError",
@@ -33,6 +35,7 @@ _HOMES = {
     "explain": "explaining.explanation",
     "tune": "tuning.run",
     "md_hom": "frontend.custom.md_hom",
+    "Combine": "frontend.custom.combine",
     "Model": "runtime.model",
     "load": "runtime.model",
     "Plan": "runtime.plan",

@@ -11,9 +11,18 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from relay_passes.bindings import all_bindings, entry_functions, module_bindings, op_name, rewrite_blocks
+from relay_passes.bindings import (
+    all_bindings,
+    entry_functions,
+    module_bindings,
+    op_name,
+    packed_name,
+    rewrite_blocks,
+)
+from relay_passes.loops import Loop
 
 IDENTITY = "vm.builtin.copy"  # it returns its argument
+FRESH_KEYS = "apollo_tvm.fresh_keys"  # of random numbers; it stands in a graph only until that is built
 _IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 _FOREIGN = (
     "call_pure_packed",
@@ -32,6 +41,8 @@ def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.Gl
         bodies = [value.true_branch, value.false_branch]
     elif not isinstance(value, relax.Call):
         return False
+    elif loop := Loop.of(value):
+        bodies = [module[loop.body].body]
     elif isinstance(value.op, tvm.ir.GlobalVar) and isinstance(module[value.op], relax.Function):
         bodies = [] if value.op in callers else [module[value.op].body]
         callers += (value.op,)
@@ -70,7 +81,8 @@ def may_merge_calls(module: tvm.IRModule, function: relax.Function) -> bool:
     """Whether equal calls in it surely give the same. Another library's kernel may draw random numbers."""
     values = (binding.value for binding in all_bindings(function.body))
     calls = (value for value in values if isinstance(value, relax.Call) and not _checks_sizes(value))
-    return not any(has_effect(module, call) for call in calls) and not _calls_out(module, function, set())
+    differ = (has_effect(module, call) or packed_name(call) == FRESH_KEYS for call in calls)
+    return not any(differ) and not _calls_out(module, function, set())
 
 
 def _calls_out(module: tvm.IRModule, function: Any, seen: set[tvm.ir.GlobalVar]) -> bool:

@@ -158,7 +158,9 @@ def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
 def table_entry(entries: Sequence[float], numbers: Expr) -> Expr:
     table = tirx.Shuffle([number(entry, "float32") for entry in entries], list(range(len(entries))))
     width = split_type(numbers)[1]
-    full = spread(numbers, 16) if width in (1, 16) else lanes(numbers, [n % width for n in range(16)])
+    full = (
+        spread(numbers, 16) if width in (1, 16) else tirx.Shuffle([numbers] * (16 // width), list(range(16)))
+    )
     found = tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.permvar.sf.512", table, full)
     return found if width == 16 else lanes(found, range(width))
 

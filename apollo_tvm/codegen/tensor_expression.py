@@ -13,6 +13,7 @@ from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.codegen.instructions import Expr, convert, instruction, number
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.mdh.form import AtomicAdd, Mdh, Store
+from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.axes import digits
 from relay_passes.expr.index import Axis, Index, Least, Quotient, as_index, unflatten
 from relay_passes.expr.scalar import (
@@ -64,6 +65,8 @@ class TensorExpression:
     @staticmethod
     def of(computation: Computation) -> TensorExpression | Refusal:
         for mdh in computation.stages:
+            if isinstance(mdh, Streamed):
+                return Refusal("stream", "it is a stream, which `layers=1` would leave as plain stages")
             whole = _without_block(mdh)
             if not mdh.iterations:
                 return Refusal("empty", "a tensor has no elements")

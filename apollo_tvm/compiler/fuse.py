@@ -12,6 +12,7 @@ from tvm import relax
 from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
 from apollo_tvm.compiler.lines import LinesTable, walks_lines
+from apollo_tvm.compiler.loops.close import Entry, close_loops
 from apollo_tvm.compiler.own_schedules import OwnKernel, OwnSchedules
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
@@ -40,16 +41,17 @@ from relay_passes.bindings import (
     packed_name,
     rewrite_blocks,
 )
-from relay_passes.effects import IDENTITY
+from relay_passes.effects import FRESH_KEYS, IDENTITY
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.extract import fusible
+from relay_passes.loops import Loop
 from relay_passes.micrograph import calls_micro_graph, read_micro_graphs
 from relay_passes.operations import Tensors
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
-_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES)
+_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS)
 
 
 Launched = Callable[[Computation | None, Sequence[Size]], None]
@@ -69,14 +71,18 @@ def FuseKernels(
     """
 
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        driver = _Driver(module, target, options, planners, KernelTable(target, staged), launched)
+        driver = _Driver(module, target, options, planners, KernelTable(target, staged))
         fused = relax.transform.DeadCodeElimination()(rewrite_blocks(driver.builder, driver.rewrite))
         if driver.shapeless:
             raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
         driver.own.check_all_used()
-        used = {kernel.name for kernel in driver.kernels}
+        may_join = target.runs_loops_in_turn and not staged
+        fused, entries = close_loops(fused, driver.entries, driver.table.functions, may_join)
+        for entry in entries if launched else ():
+            launched(entry.computation, entry.sizes)  # type: ignore[misc]
+        used = {entry.kernel.name for entry in entries}
         fused.update(tvm.IRModule({name: f for name, f in driver.table.functions.items() if name in used}))
-        return fused.with_attr(PLAN, Plan(tuple(driver.kernels)).to_json())
+        return fused.with_attr(PLAN, Plan(tuple(entry.kernel for entry in entries)).to_json())
 
     return tvm.transform.module_pass(fuse, 0, "FuseKernels")
 
@@ -108,16 +114,15 @@ class _Driver:
         options: Options,
         planners: Planners,
         table: KernelTable,
-        launched: Launched | None,
     ) -> None:
         self.table, self.builder = table, relax.BlockBuilder(module)
         self.own = OwnSchedules(options.schedules, target, self.builder)
-        self.kernels: list[Kernel] = []
+        self.entries: list[Entry] = []
         self.shapeless: list[str] = []
         self._scatters = ScatterTable(target, table.functions)
         self._lines = LinesTable(target, table.functions)
         self._module, self._target, self._backend = module, target, backend_of(target)
-        self._layers, self._planners, self._launched = options.layers, planners, launched
+        self._layers, self._planners = options.layers, planners
         self._tensors = Tensors()
         self._tensors.sizes |= typical_sizes(module)
         self._packed: dict[Packing, relax.Expr] = {}
@@ -152,6 +157,9 @@ class _Driver:
             table = self._scatters if is_scatter(binding.value) else self._lines
             binding, kernel = table.call(binding, self._tensors)
             self._record(kernel, binding)
+        elif loop := Loop.of(binding.value):
+            place = Kernel("loop", (), function=self._function_of[binding.var])
+            self.entries.append(Entry(place, loop=str(loop.body.name_hint)))
         elif (
             isinstance(binding.value, relax.Call)
             and (packed_name(binding.value) or op_name(binding.value)) not in _BOOKKEEPING
@@ -168,7 +176,9 @@ class _Driver:
     ) -> Iterator[relax.Binding]:
         graphs = read_micro_graphs(self._module, bindings, self._tensors)
         live = {self._tensors.buffer(variable) for variable in needed}
-        planner = self._planners.of(stages := stages_of(graphs, self._target))
+        planner = self._planners.of(
+            stages := stages_of(graphs, self._target, live if self._layers >= 2 else None)
+        )
         stitcher = Stitcher(stages, live, planner.tiler)
         if self._layers >= 2:
             stitcher.stitch()
@@ -209,9 +219,7 @@ class _Driver:
         computation: Computation | None = None,
         sizes: Sequence[Size] = (),
     ) -> None:
-        self.kernels.append(replace(kernel, function=self._function_of[at.var]))
-        if self._launched:
-            self._launched(computation, sizes)
+        self.entries.append(Entry(replace(kernel, function=self._function_of[at.var]), computation, sizes))
 
     def _lowered(self, stitcher: Stitcher, groups: list[Group]) -> dict[Group, Scheduled]:
         """Upward feedback: a group that a lower layer refuses is split, and tried again."""

@@ -10,6 +10,7 @@ from apollo_tvm.cost.limits import Limits
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.index import Axis, Index, Size, as_index
 from relay_passes.expr.scalar import FOLDED, Apply, Fold, Weight, bytes_of, own_work
 from relay_passes.expr.term import substitute, walk
@@ -56,6 +57,9 @@ def demand_of(computation: Computation, sizes: Mapping[Size, int], limits: Limit
 
 
 def _operations(mdh: Mdh, points: Callable[[Iterable[Axis]], int], limits: Limits) -> float:
+    if isinstance(mdh, Streamed):  # how much of a masked one is skipped depends on the data
+        products = points([*mdh.batch, mdh.row, mdh.key]) * (points([mdh.depth]) + points([mdh.column]))
+        return 0 if mdh.decay.skips else 2 * products
     count = 0.0
     for term in walk(mdh.stores):
         if isinstance(term, Apply | Fold):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, product
 from relay_passes.expr.scalar import Load
@@ -26,6 +27,7 @@ class Form(str, enum.Enum):
     X_REDUCE = "x-reduce"
     Y_REDUCE = "y-reduce"
     CONTRACTION = "contraction"
+    STREAM = "stream"
 
 
 def canonical(mdh: Mdh) -> Mdh:
@@ -96,6 +98,8 @@ def transposed_loads(mdh: Mdh) -> dict[Axis, list[Load]]:
 
 
 def form_of(mdh: Mdh) -> Form:
+    if isinstance(mdh, Streamed):
+        return Form.STREAM
     if not mdh.reduced:
         if transposed_loads(mdh):
             return Form.TRANSPOSE

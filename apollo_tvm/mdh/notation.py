@@ -10,6 +10,7 @@ from typing import Any
 from apollo_tvm.mdh.canonical import memory_order
 from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr import scalar
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import Axis, Index, unflatten
@@ -26,10 +27,8 @@ def notation(mdh: Mdh, labels: Labels) -> tuple[str, str]:
     `labels` gives each buffer's name and shape. The arguments of `f` are the input views, in
     order: x1, x2 and so on.
     """
-    mdh, axes = _along_tensor_axes(mdh, labels)
+    mdh, axes = (mdh, list(mdh.axes)) if isinstance(mdh, Streamed) else _along_tensor_axes(mdh, labels)
     point = _tuple(axis.name for axis in axes)
-    ops = [_SYMBOLS.get(fold.op, fold.op) for fold in mdh.folds]
-    combine = ["++" if axis in mdh.kept else ops[0] if len(ops) == 1 else _tuple(ops) for axis in axes]
 
     def view(buffer: Buffer, offset: Index, guard: Scalar) -> str:
         name, shape = labels[buffer]
@@ -38,16 +37,34 @@ def notation(mdh: Mdh, labels: Labels) -> tuple[str, str]:
         return f"{name}: {point} ↦ {_tuple(map(str, unflatten(offset, shape)))}"
 
     names: dict[Term, str] = {load: f"x{n}" for n, load in enumerate(mdh.loads, 1)}
+    stages = _streamed(mdh, names) if isinstance(mdh, Streamed) else _plain(mdh, axes, names)
+    outputs = ", ".join(view(s.buffer, s.offset, s.guard) for s in mdh.final_stores + mdh.swept_stores)
+    inputs = ", ".join(view(load.buffer, load.offset, load.guard) for load in mdh.loads)
+    space = ", ".join(f"{axis.name} < {axis.extent}" for axis in axes)
+    return space, " ∘ ".join([f"out_view({outputs})", *stages, f"inp_view({inputs})"])
+
+
+def _plain(mdh: Mdh, axes: Sequence[Axis], names: dict[Term, str]) -> list[str]:
+    ops = [_SYMBOLS.get(fold.op, fold.op) for fold in mdh.folds]
+    combine = ["++" if axis in mdh.kept else ops[0] if len(ops) == 1 else _tuple(ops) for axis in axes]
     inner = [fold.operand for fold in mdh.folds] + [store.value for store in mdh.swept_stores]
     final = [store.value for store in mdh.final_stores]
     stages = [f"md_hom({_function(inner or final, names)}, {_tuple(combine)})"]
     if mdh.folds and final != mdh.folds:
         names |= {fold: f"r{n}" for n, fold in enumerate(mdh.folds, 1)}
         stages.insert(0, f"map({_function(final, names)})")
-    outputs = ", ".join(view(s.buffer, s.offset, s.guard) for s in mdh.final_stores + mdh.swept_stores)
-    inputs = ", ".join(view(load.buffer, load.offset, load.guard) for load in mdh.loads)
-    space = ", ".join(f"{axis.name} < {axis.extent}" for axis in axes)
-    return space, " ∘ ".join([f"out_view({outputs})", *stages, f"inp_view({inputs})"])
+    return stages
+
+
+def _streamed(mdh: Streamed, names: dict[Term, str]) -> list[str]:
+    """`z` is the inner sum, and `w` a score's decay from the running maximum."""
+    folds, kept = [mdh.peak, *mdh.sums], ["++"] * len(mdh.kept)
+    product = f"md_hom(z = {_function([mdh.inner.operand], names)}, {_tuple([*kept, '++', '+'])})"
+    names |= {mdh.inner: "z", mdh.decay: "w"}
+    combine = _tuple(["max", *["rescaled +"] * len(mdh.sums)])
+    sweep = f"md_hom({_function([fold.operand for fold in folds], names)}, {_tuple([*kept, combine])})"
+    names |= {fold: f"r{n}" for n, fold in enumerate(folds, 1)}
+    return [f"map({_function([store.value for store in mdh.stores], names)})", sweep, product]
 
 
 def _along_tensor_axes(mdh: Mdh, labels: Labels) -> tuple[Mdh, list[Axis]]:

@@ -113,7 +113,7 @@ class Chooser:
 
     def settle(self, stitcher: Stitcher) -> list[Group]:
         groups = stitcher.groups
-        working = [group for group in groups if group.stages[0].mdh.iterations]
+        working = [group for group in groups if group.stages[0].mdh.iterations and not group.tiling.is_stream]
         for group in working if self._cost.ranks_parameters else ():
             if isinstance(loop := stitcher.best(group.stages, every=True), Loop):
                 group.tiling = loop.tiling

@@ -7,7 +7,9 @@ from typing import Protocol
 
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.split import SplitRule
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
+from apollo_tvm.schedule.stream import StreamShape
 
 
 class Hardware(Protocol):
@@ -26,6 +28,9 @@ class Hardware(Protocol):
     @property
     def split_rule(self) -> SplitRule:
         """When a reduction is taken in two steps."""
+
+    def stream_shape(self, stream: Streamed) -> StreamShape | None:
+        """None if whole rows of scores cost less."""
 
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
         """The ways to cut a stage that shares its loop with no other. `every` adds the unlikely ones."""

@@ -21,7 +21,8 @@ def pack(groups: Sequence[Group], hardware: Hardware, cost: CostModel) -> list[l
     for group in groups:
         depth = 1 + max((depth_of.get(buffer, 0) for buffer in group.tiling.inputs), default=0)
         depth_of |= dict.fromkeys(group.tiling.outputs, depth)
-        levels.setdefault((depth, hardware.tile_threads(group.tiling)), []).append(group)
+        kind = -1 - group.rank if group.tiling.is_stream else hardware.tile_threads(group.tiling)
+        levels.setdefault((depth, kind), []).append(group)
     return _on_demand(
         [launch for level in sorted(levels) for launch in _launches(levels[level], cost)], groups
     )
@@ -49,6 +50,8 @@ def _launches(groups: list[Group], cost: CostModel) -> list[list[Group]]:
     alone = {group: cost.seconds([group.tiling]) for group in groups}
     arguments = {buffer for group in groups for buffer in (*group.tiling.inputs, *group.tiling.outputs)}
     fits = len(arguments) <= MAX_ARGUMENTS and sum(len(group.stages) for group in groups) <= MAX_STAGES
+    if fits and all(stage.is_summary for group in groups for stage in group.stages):
+        return [groups]
     if fits and cost.seconds([group.tiling for group in groups]) < (1 - LEAST_GAIN) * sum(alone.values()):
         return [groups]
     ordered, half = sorted(groups, key=alone.__getitem__), len(groups) // 2

@@ -12,6 +12,7 @@ from relay_passes.bindings import entry_functions, known_shape
 from relay_passes.derived_sizes import derived_sizes
 from relay_passes.expr.index import Index, Size
 from relay_passes.expr.term import substitute
+from relay_passes.loops import loops_of
 
 TYPICAL_SIZES = "apollo.typical_sizes"  # on a module whose sizes have been seen: JSON, by name
 BATCH_HINT = 2  # not 1, so that a stride with the batch in it still looks larger than one without
@@ -23,7 +24,10 @@ def typical_sizes(module: tvm.IRModule) -> dict[Any, Index]:
         seen = json.loads(module.attrs[TYPICAL_SIZES])
         variables = (n for _, function in entry_functions(module) for n in function.params[0].ty.values)
         return {n: Size(n, max(seen[n.name], BATCH_HINT)).index for n in variables}
-    shapes = [known_shape(p) or [] for _, function in entry_functions(module) for p in function.params]
+    loops = loops_of(module)
+    bodies = {loop.body for loop in loops}
+    functions = (function for name, function in entry_functions(module) if name not in bodies)
+    shapes = [known_shape(p) or [] for function in functions for p in function.params]
     inner = {extent for shape in shapes for extent in shape[1:] if isinstance(extent, tirx.Var)}
     leading = (
         shape[0]
@@ -33,6 +37,11 @@ def typical_sizes(module: tvm.IRModule) -> dict[Any, Index]:
     batches = {
         Size(n): Size(n, BATCH_HINT).index for n in leading if isinstance(n, tirx.Var) and n not in inner
     }
+    for loop in loops:  # whichever axes they are on: steps are many, and what a state is as long as is few
+        states = (n for state in loop.states for n in (known_shape(state) or [])[:-1])
+        batches |= {Size(n): Size(n, BATCH_HINT).index for n in states if isinstance(n, tirx.Var)}
+        if isinstance(loop.count, tirx.Var):
+            batches.pop(Size(loop.count), None)
     derived = {
         size: Size(size.variable, max(substitute([length], batches)[0].hint, BATCH_HINT)).index
         for size, length in derived_sizes(module).items()

@@ -11,9 +11,11 @@ from typing import Any
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.mdh.anonymous import Anonymous, anonymous
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.plan.common_tile import common_tilings
 from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.schedule.layout import TileGroup
+from apollo_tvm.schedule.stream import tiled_stream
 from relay_passes.expr.scalar import Buffer
 from relay_passes.refusal import Refusal
 
@@ -45,6 +47,11 @@ class Tiler:
             return Refusal("size", f"a kernel holds at most {MAX_STAGES} stages")
         if len(stages) > 1 and any(mdh.iterations == 0 for mdh in stages):
             return Refusal("empty", "there is nothing to compute")
+        if streams := [mdh for mdh in stages if isinstance(mdh, Streamed)]:
+            if len(stages) > 1:
+                return Refusal("stream", "a stream sweeps its keys in a loop of its own")
+            group = TileGroup((tiled_stream(streams[0]),), tuple(outputs))
+            return Loop(group, {buffer: buffer for buffer in outputs}, self.cost.seconds([group]))
         structure, own = anonymous(stages, outputs, numbers_too=True)
         found = self._known(structure, every)
         return found if isinstance(found, Refusal) else Loop(found[0], own, found[1])

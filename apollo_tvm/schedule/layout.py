@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from apollo_tvm.mdh.form import Mdh, Store
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.tiles import Cut, tile_count
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, product
 from relay_passes.expr.scalar import Buffer, Load, load
@@ -42,6 +43,11 @@ class TileGroup:
     outputs: tuple[Buffer, ...]
     """What is needed after the loop; everything else that it writes stays in the tile."""
     parameters: Parameters = Parameters()
+
+    @property
+    def is_stream(self) -> bool:
+        """A stream has its loop to itself, and one way to run."""
+        return isinstance(self.stages[0].mdh, Streamed)
 
     @cached_property
     def tiles(self) -> Index:

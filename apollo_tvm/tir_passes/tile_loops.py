@@ -100,13 +100,22 @@ def flatten_rows(statement: tirx.Stmt) -> tirx.Stmt:
     flat = {b: declare(b.name, str(b.dtype), [b.shape[0] * b.shape[1]]) for b in rows}
 
     def index(buffer: Any, indices: Sequence[Any]) -> Any:
-        start, at = indices[0] * buffer.shape[1], indices[1]
-        if isinstance(at, tirx.Ramp):
-            return tirx.Ramp(start + at.base, at.stride, at.lanes)
-        return tirx.Add(spread(start, split_type(at)[1]), at)
+        return _shifted(indices[1], indices[0] * buffer.shape[1])
 
     rest = (s for s in parts if not (isinstance(s, tirx.AllocBuffer) and s.buffer in flat))
     return tirx.stmt_seq(*map(tirx.AllocBuffer, flat.values()), *(_reindexed(s, flat, index) for s in rest))
+
+
+def moved(statement: tirx.Stmt, places: Mapping[Any, tuple[Any, Any]]) -> tirx.Stmt:
+    """Each of some buffers becomes a part of another, from a given element on."""
+    wholes = {buffer: whole for buffer, (whole, _) in places.items()}
+    return _reindexed(statement, wholes, lambda buffer, indices: _shifted(indices[0], places[buffer][1]))
+
+
+def _shifted(at: Any, start: Any) -> Any:
+    if isinstance(at, tirx.Ramp):
+        return tirx.Ramp(start + at.base, at.stride, at.lanes)
+    return tirx.Add(spread(start, split_type(at)[1]), at)
 
 
 def _reindexed(

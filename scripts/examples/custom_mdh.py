@@ -22,8 +22,9 @@ with builder.function("main", [points, centres]):
     )
 
 model = apollo_tvm.compile(builder.get())
-(kernel,) = model.plan.kernels
-print("one kernel, which starts with", kernel.stages[0].mdh)
+print(
+    "kernels:", len(model.plan.kernels), "of which the first starts with", model.plan.kernels[0].stages[0].mdh
+)
 
 p, c = (np.random.default_rng(rows).normal(0, 0.2, (rows, 48)) for rows in (2000, 50))
 weights = np.exp(-((p[:, None] - c) ** 2).sum(2))

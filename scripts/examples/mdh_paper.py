@@ -1,6 +1,6 @@
 """The case studies of the MDH paper (Rasch, TOPLAS 2024), each checked against NumPy.
 
-The sizes are small. Its prefix sums and its record linkage need combine operators that `md_hom` lacks.
+The sizes are small.
 """
 
 import operator
@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view as windows
 from tvm import relax, tirx
 
 import apollo_tvm
-from apollo_tvm import md_hom
+from apollo_tvm import Combine, md_hom
 
 Function = Callable[..., Any]
 BINS = 8
@@ -118,6 +118,22 @@ STUDIES: dict[str, tuple[Function, Function, list[tuple[int, ...]]]] = {
         md_hom(lambda x: (x, x), [("+", "max")], [lambda i: i], [lambda i: (), lambda i: ()]),
         lambda x: np.array([x.sum(), x.max()]),
         [(500,)],
+    ),
+    "MBBS": (
+        md_hom(lambda x: x, (Combine.SUM.prefix, "+"), [lambda i, j: (i, j)], lambda i, j: i),
+        lambda x: x.sum(1).cumsum(),
+        [(90, 20)],
+    ),
+    "PRL": (  # for each new record, the most similar known one
+        md_hom(
+            lambda at, new, known: (-tirx.abs(new - known), at[1]),
+            ("++", Combine(Combine.ARGMAX.merge, Combine.ARGMAX.identity, lambda _, place: place)),
+            [lambda i, j: i, lambda i, j: j],
+            lambda i, j: i,
+            indices=True,
+        ),
+        lambda new, known: abs(new[:, None] - known).argmin(1),
+        [(30,), (60,)],
     ),
     "strided output": (  # each element, and then its mean with the next
         md_hom(

@@ -82,7 +82,7 @@ def test_a_models_own_functions_take_attributes_and_optional_inputs():
     assert len(compiled.plan.kernels) == 1
 
 
-def test_scan_and_loop_are_unrolled():
+def test_short_loops_are_unrolled():
     model = onnx_text(
         f"(float[2] h, float[2, 3] x) => ({untyped('last all sum steps')}) "
         "<int64 n = {3}, bool go = {1}>",
@@ -281,14 +281,7 @@ def test_shifting_past_the_width_loses_every_bit():
     np.testing.assert_array_equal(apollo_tvm.compile(model)(x, places), [x << places, x >> places])
 
 
-def test_functions_and_loops_without_end_are_refused():
+def test_functions_without_end_are_refused():
     recursive = with_functions("(float x) => (float y) { y = my.F(x) }", "F (x) => (y) { y = my.F(x) }")
     with pytest.raises(apollo_tvm.ModelError, match="call themselves"):
         to_relax(recursive)
-    long = onnx_text(
-        "(float x) => (float y) <int64 n = {1000000000}>",
-        "y = Loop<body = l (int64 i, bool c, float s) => (bool d, float t) "
-        "{ d = Identity(c) t = Neg(s) }>(n, , x)",
-    )
-    with pytest.raises(apollo_tvm.ModelError, match="Loop 'y' .*1 to 1000 steps"):
-        to_relax(long)

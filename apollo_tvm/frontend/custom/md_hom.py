@@ -13,12 +13,15 @@ import tvm_ffi
 from tvm import te, tirx
 
 from apollo_tvm.codegen.buffers import size_expression
+from apollo_tvm.frontend.custom.combine import Combine, as_tuple, combined
 from apollo_tvm.frontend.custom.views import Position, infer_extents, invert, read_index
 from relay_passes.expr.index import ZERO, Axis, Index, Size, as_index, flatten, greatest
 from relay_passes.expr.parse import dtype_of, parse_size
 
 View = Callable[..., Any]
 Views = View | Sequence[View]
+Operator = str | Sequence[str] | Combine
+Results = Callable[[Mapping[tirx.Var, Any]], Sequence[Any]]
 _JOIN = "++"
 _REDUCERS = {
     "+": te.sum,
@@ -30,7 +33,7 @@ _REDUCERS = {
 
 def md_hom(
     f: Callable[..., Any],
-    combine: Sequence[str | Sequence[str]],
+    combine: Sequence[Operator],
     inp_view: Sequence[Views],
     out_view: View | Sequence[Views],
     extents: Sequence[Any] | None = None,
@@ -42,8 +45,10 @@ def md_hom(
     """`out_view ∘ md_hom(f, combine) ∘ inp_view`, as a function for `BlockBuilder.emit_te`.
 
     `combine` has one operator for each dimension: `++` concatenates, and `+`, `*`, `max` or `min`
-    reduces; a tuple of those has one for each result. A view maps the dimensions to a tensor's
-    coordinates. `inp_view` has one view for each input, or a list of them for a stencil, and `f`
+    reduces; a tuple of those has one for each result, and a `Combine` takes all results as one tuple.
+    A view maps the dimensions to a tensor's coordinates.
+
+    `inp_view` has one view for each input, or a list of them for a stencil, and `f`
     takes one value for each view, after the point if `indices`. `out_view` is one view, or a list
     like `inp_view`, and `f` returns one value for each view. docs/extending.md has the details.
     """
@@ -68,8 +73,7 @@ class _Definition:
     f: Callable[..., Any]
     name: str
     dimensions: Sequence[tirx.Var]
-    combines: Sequence[Sequence[str]]
-    """For each result, and each dimension."""
+    operators: Sequence[str | tuple[str, ...] | Combine]
     reads: Sequence[Sequence[View]]
     writes: Sequence[Sequence[View]]
     extents: Sequence[Any]
@@ -79,7 +83,7 @@ class _Definition:
     @staticmethod
     def of(
         f: Callable[..., Any],
-        combine: Sequence[str | Sequence[str]],
+        combine: Sequence[Operator],
         inp_view: Sequence[Views],
         out_view: View | Sequence[Views],
         extents: Sequence[Any] | None,
@@ -90,21 +94,27 @@ class _Definition:
         reads, writes = _listed("inp_view", inp_view), _listed("out_view", out_view)
         if not (results := sum(map(len, writes))) or not all(writes):
             raise ValueError("out_view needs a view for each output")
-        operators = [[each] * results if isinstance(each, str) else list(each) for each in combine]
-        for each in operators:
-            if len(each) != results or not (set(each) <= _REDUCERS.keys() or set(each) == {_JOIN}):
+        operators = [each if isinstance(each, str | Combine) else tuple(each) for each in combine]
+        finishes = any(isinstance(each, Combine) and each.finish for each in operators)
+        for each in (each for each in operators if not isinstance(each, Combine)):
+            names = [each] * results if isinstance(each, str) else each
+            if (len(names) != results and not finishes) or not (
+                set(names) <= _REDUCERS.keys() or set(names) == {_JOIN}
+            ):
                 raise ValueError(
-                    f"combine may hold '++', one of {', '.join(_REDUCERS)}, or a tuple of those four "
-                    f"with one for each of the {results} results; not {', '.join(dict.fromkeys(each))}"
+                    f"combine may hold '++', one of {', '.join(_REDUCERS)}, a Combine, or a tuple of those four "
+                    f"with one for each of the {results} results; not {', '.join(map(str, dict.fromkeys(names)))}"
                 )
+        operators = [
+            each[0] if isinstance(each, tuple) and len(set(each)) == 1 else each for each in operators
+        ]
         for what, given, count in (("extents", extents, len(combine)), ("out_shapes", shapes, len(writes))):
             if given is not None and len(given) != count:
                 raise ValueError(f"{what} has {len(given)} entries, and needs {count}")
         dimensions = [tirx.Var(f"i{d + 1}", "int64") for d in range(len(combine))]
-        combines = [[each[n] for each in operators] for n in range(results)]
         extents = [None] * len(combine) if extents is None else extents
         shapes = [None] * len(writes) if shapes is None else shapes
-        return _Definition(f, name, dimensions, combines, reads, writes, extents, shapes, indices)
+        return _Definition(f, name, dimensions, operators, reads, writes, extents, shapes, indices)
 
     def with_sizes_of(self, inputs: Sequence[te.Tensor]) -> _Definition:
         """`emit_te` gives its tensors copies of the graph's size variables, so those are found by name."""
@@ -117,7 +127,11 @@ class _Definition:
 
         def own(value: Any, point: Sequence[Any] = ()) -> Any:
             def variable(each: tirx.Var) -> tirx.Var:
-                if any(each.same_as(other) for other in point):
+                if any(
+                    each.same_as(other)
+                    for at in point
+                    for other in tirx.analysis.undefined_vars(_integer(at))
+                ):
                     return each
                 if each.name not in sizes:
                     raise ValueError(f"it uses the size {each.name}, which is in no input's shape")
@@ -149,9 +163,9 @@ class _Definition:
         given = [None if each is None else _length(each) for each in self.extents]
         lengths = infer_extents(self.dimensions, positions, given)
         axes = {d: Axis(d.name, length) for d, length in zip(self.dimensions, lengths, strict=True)}
-        numbers = itertools.count()
+        results = iter(self._combined(inputs, axes))
         return [
-            self._output(inputs, axes, [(next(numbers), view) for view in views], shape)
+            self._output(axes, [(next(results), view) for view in views], shape)
             for views, shape in zip(self.writes, self.shapes, strict=True)
         ]
 
@@ -160,20 +174,19 @@ class _Definition:
 
     def _output(
         self,
-        inputs: Sequence[te.Tensor],
         axes: Mapping[tirx.Var, Axis],
-        views: Sequence[tuple[int, View]],
+        views: Sequence[tuple[te.Tensor, View]],
         given: Sequence[Any] | None,
     ) -> te.Tensor:
         """An output view is turned round: each element finds the point that it comes from, or is 0."""
-        kept = [d for d, op in zip(self.dimensions, self.combines[0], strict=True) if op == _JOIN]
+        kept = [d for d, op in zip(self.dimensions, self.operators, strict=True) if _keeps(op)]
         point = [d if any(d.same_as(each) for each in kept) else _integer(0) for d in self.dimensions]
         places = [[read_index(c, axes) for c in _coordinates(view, point)] for _, view in views]
         shape = _shape_for(places, given, any(axes[d].extent is ZERO for d in kept))
         variables = [tirx.Var(f"at{n}", "int64") for n in range(len(shape))]
         along = [Axis(each.name, length) for each, length in zip(variables, shape, strict=True)]
         element = flatten([axis.index for axis in along], shape)
-        results = [self._combined(inputs, axes, number) for number, _ in views]
+        results = [result for result, _ in views]
         if len({each.dtype for each in results}) > 1:
             raise ValueError("the results that share an output must have one type")
         sources = [invert(flatten(each, shape), [axes[d] for d in kept], element) for each in places]
@@ -195,49 +208,78 @@ class _Definition:
 
         return te.compute([_expression(length) for length in shape], value, self.name)
 
-    def _combined(self, inputs: Sequence[te.Tensor], axes: Mapping[tirx.Var, Axis], number: int) -> te.Tensor:
-        """A result over the `++` dimensions. Unlike reductions nest, with the last dimension innermost."""
-        operators = dict(zip(self.dimensions, self.combines[number], strict=True))
-        reducing = [d for d in reversed(self.dimensions) if operators[d] != _JOIN]
-        runs = [(op, list(run)[::-1]) for op, run in itertools.groupby(reducing, operators.__getitem__)]
+    def _combined(self, inputs: Sequence[te.Tensor], axes: Mapping[tirx.Var, Axis]) -> list[te.Tensor]:
+        """The results over the dimensions that are kept. Unlike operators nest, the last one innermost."""
+        operators = dict(zip(self.dimensions, self.operators, strict=True))
+        acting = [d for d in reversed(self.dimensions) if operators[d] != _JOIN]
+        free, origin = dict(axes), dict.fromkeys(self.dimensions, _integer(0))
+        values: Results = partial(self._scalars, inputs)
+        for op, run in itertools.groupby(acting, operators.__getitem__):
+            if isinstance(op, Combine):
+                for d in run:
+                    values = _along(op, values, free, d, self.name)
+                    free = {
+                        other: axis for other, axis in free.items() if op.is_prefix or not other.same_as(d)
+                    }
+                continue
+            folded, count = {d: free.pop(d) for d in list(run)[::-1]}, len(values(origin))
+            if len(names := [op] * count if isinstance(op, str) else op) != count:
+                raise ValueError(f"combine has {len(names)} operators for {count} values")
+            values = partial(_elements, _reduced(values, names, free, folded, self.name), list(free))
+        if (count := len(values(origin))) != (views := sum(map(len, self.writes))):
+            raise ValueError(f"f returns {count} values, but out_view has {views} views")
+        return _reduced(values, [_JOIN] * count, free, {}, self.name)
 
-        def value(point: Mapping[tirx.Var, Any]) -> Any:
-            return self._scalar(inputs, [point[d] for d in self.dimensions], number)
-
-        free, name = list(self.dimensions), f"{self.name}_result{number}"
-        for op, run in runs or [(_JOIN, [])]:
-            free = [d for d in free if d not in set(run)]
-            tensor = _reduced(value, op, {d: axes[d] for d in free}, {d: axes[d] for d in run}, name)
-            value = partial(_element, tensor, free)  # type: ignore[assignment]
-        return tensor
-
-    def _scalar(self, inputs: Sequence[te.Tensor], point: Sequence[Any], number: int) -> Any:
+    def _scalars(self, inputs: Sequence[te.Tensor], at: Mapping[tirx.Var, Any]) -> list[Any]:
+        point = [at[d] for d in self.dimensions]
         values = [tensor(*_coordinates(view, point)) for tensor, view in self._reads(inputs)]
-        results = self.f(*[tuple(point)] * self.takes_point, *values)
-        results = results if isinstance(results, tuple | list) else [results]
-        if len(results) != len(self.combines):
-            raise ValueError(f"f returns {len(results)} values, but out_view has {len(self.combines)} views")
-        return tirx.convert(results[number])
+        return as_tuple(self.f(*[tuple(point)] * self.takes_point, *values))
+
+
+def _keeps(operator: Operator) -> bool:
+    return operator.is_prefix if isinstance(operator, Combine) else operator == _JOIN
+
+
+def _along(op: Combine, values: Results, free: Mapping[tirx.Var, Axis], d: tirx.Var, name: str) -> Results:
+    others = [other for other in free if not other.same_as(d)]
+
+    def line(point: Sequence[Any], at: Any) -> Sequence[Any]:
+        return values(dict(zip(others, point, strict=True)) | {d: at})
+
+    shape = [_expression(free[other].extent) for other in others]
+    result = combined(op, line, shape, _expression(free[d].extent), f"{name}_tree")
+    return lambda point: result([point[other] for other in others], point.get(d))
 
 
 def _reduced(
-    value: Callable[[Mapping[tirx.Var, Any]], Any],
-    op: str,
+    values: Results,
+    ops: Sequence[str],
     free: Mapping[tirx.Var, Axis],
     folded: Mapping[tirx.Var, Axis],
     name: str,
-) -> te.Tensor:
-    along = {d: te.reduce_axis((_integer(0), _expression(axis.extent)), d.name) for d, axis in folded.items()}
+) -> list[te.Tensor]:
+    def element(number: int, at: Sequence[Any]) -> Any:
+        along = {
+            d: te.reduce_axis((_integer(0), _expression(axis.extent)), d.name) for d, axis in folded.items()
+        }
+        term = values(dict(zip(free, at, strict=True)) | {d: axis.var for d, axis in along.items()})[number]
+        return _REDUCERS[ops[number]](term, list(along.values())) if along else term
 
-    def element(*at: Any) -> Any:
-        term = value(dict(zip(free, at, strict=True)) | {d: axis.var for d, axis in along.items()})
-        return _REDUCERS[op](term, list(along.values())) if along else term
+    shape = [_expression(axis.extent) for axis in free.values()]
+    return [
+        te.compute(shape, _taking_axes(partial(element, n)), f"{name}_result{n}") for n in range(len(ops))
+    ]
 
-    return te.compute([_expression(axis.extent) for axis in free.values()], element, name)
+
+def _taking_axes(element: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
+    """TE reads a function's signature, and allows no other parameters."""
+    return lambda *at: element(at)
 
 
-def _element(tensor: te.Tensor, dimensions: Sequence[tirx.Var], point: Mapping[tirx.Var, Any]) -> Any:
-    return tensor(*(point[d] for d in dimensions))
+def _elements(
+    tensors: Sequence[te.Tensor], dimensions: Sequence[tirx.Var], point: Mapping[tirx.Var, Any]
+) -> list[Any]:
+    return [tensor(*(point[d] for d in dimensions)) for tensor in tensors]
 
 
 def _listed(what: str, views: View | Sequence[Views]) -> list[list[View]]:

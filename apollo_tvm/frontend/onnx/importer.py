@@ -7,8 +7,8 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -34,6 +34,7 @@ from relay_passes.expr.index import Index
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.limits import MAX_NODES
 
+T = TypeVar("T")
 DEEPEST_NESTING = 64
 _MICROSOFT = "com.microsoft"
 _TVM_OPERATORS = frozenset(onnx_frontend._get_convert_map())
@@ -135,7 +136,27 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if not self._branches:
             self.derived.settle(first, second)
 
-    def count_opened(self, nodes: int) -> None:
+    def first_that_works(self, first: Callable[[], T], second: Callable[[], T]) -> T:
+        before = dict(self._refusals)
+        try:
+            return first()
+        except (_AlreadyRefused, NotImplementedError) as error:
+            reasons, self._refusals = self._refusals, before
+            try:
+                return second()
+            except (_AlreadyRefused, NotImplementedError):
+                self._refusals = reasons
+                raise error from None
+
+    @contextlib.contextmanager
+    def may_not_run(self) -> Iterator[None]:
+        self._branches += 1
+        try:
+            yield
+        finally:
+            self._branches -= 1
+
+    def _count_opened(self, nodes: int) -> None:
         self._opened_nodes += nodes
         if self._opened_nodes > MAX_NODES or len(self._path) > DEEPEST_NESTING:
             raise _TooLarge(
@@ -146,7 +167,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def _run(self, graph: onnx.GraphProto, inputs: Sequence[Any], visible: dict[str, Any]) -> list[Any]:
         if len(inputs) != len(graph.input):
             raise ValueError(f"its body takes {len(graph.input)} inputs, not {len(inputs)}")
-        self.count_opened(len(graph.node) + 1)
+        self._count_opened(len(graph.node) + 1)
         outer, listed = self._nodes, len(self._refusals)
         self._nodes = visible | {value.name: given for value, given in zip(graph.input, inputs, strict=True)}
         try:
@@ -300,13 +321,12 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def _scope(self, branch: onnx.GraphProto) -> relax.SeqExpr | None:
         self.bb._begin_binding_block()
-        self._branches += 1
         try:
-            result = self.bb.emit(results(*self.run(branch, [])))
+            with self.may_not_run():
+                result = self.bb.emit(results(*self.run(branch, [])))
         except _AlreadyRefused:
             return None
         finally:
-            self._branches -= 1
             block = self.bb._end_block()
         return relax.SeqExpr([block], result)
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import onnx
@@ -26,6 +27,8 @@ from relay_passes.expr.index import ZERO, Index, as_index, least
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
 
+T = TypeVar("T")
+
 
 class Importer(Protocol):
     derived: DerivedSizes
@@ -36,8 +39,11 @@ class Importer(Protocol):
     def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
         """Another ONNX operator, of the node's own opset."""
 
-    def count_opened(self, nodes: int) -> None:
-        """Refuses a model whose functions and loops open into too many."""
+    def first_that_works(self, first: Callable[[], T], second: Callable[[], T]) -> T:
+        """If both are refused, the first one's reason stands."""
+
+    def may_not_run(self) -> AbstractContextManager[None]:
+        """Nodes in here say nothing about the sizes outside."""
 
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """The outputs of a subgraph, whose nodes are emitted in place."""

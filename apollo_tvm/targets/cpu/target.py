@@ -19,15 +19,18 @@ from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
+from apollo_tvm.schedule.stream import StreamShape
 from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.cost.features import features_of
 from apollo_tvm.targets.cpu.cost.learned import Correction, Learned, shipped_correction
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
+from apollo_tvm.targets.cpu.cost.streaming import stream_shape
 from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
 from apollo_tvm.targets.cpu.hardware import Cpu, Rates, describe
 from apollo_tvm.targets.cpu.probes import measure_rates
@@ -35,6 +38,7 @@ from apollo_tvm.targets.cpu.schedule import parameters
 from apollo_tvm.targets.cpu.schedule.body import schedule_for_cpu
 from apollo_tvm.targets.cpu.schedule.lines import write_lines
 from apollo_tvm.targets.cpu.schedule.scatter import CpuScatter
+from apollo_tvm.targets.cpu.schedule.streamed import CpuStream
 from apollo_tvm.targets.cpu.weights import lift_weights
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.expr.index import Size
@@ -123,6 +127,9 @@ class CpuTarget(Target):
     def split_rule(self) -> SplitRule:
         return SplitRule(_has_few_outputs, lanes=64, block_iterations=1 << 15, shortest_block=32)
 
+    def stream_shape(self, stream: Streamed) -> StreamShape | None:
+        return stream_shape(stream)
+
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
         return parameters.tilings_alone(mdh, self.hardware, every)
 
@@ -160,6 +167,8 @@ class CpuTarget(Target):
 
     def schedule(self, group: TileGroup) -> Scheduled:
         cpu = replace(self.hardware, parameters=group.parameters)
+        if group.is_stream:
+            return write_function(group, [CpuStream(group.stages[0], cpu)], self.writer, 1)
         return write_function(group, schedule_for_cpu(group, cpu), self.writer, 1)
 
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:

@@ -12,7 +12,11 @@ from apollo_tvm.runtime.signature import Signature
 def can_replay(signature: Signature, plan: Plan) -> bool:
     """TVM's own operators may allocate, or read results on the host, which a graph cannot repeat."""
     lengths = (length for each in signature.inputs for length in each.shape or ())
-    return not plan.fallbacks and all(isinstance(length, int) for length in lengths)
+    varies = (
+        (kernel.launch and kernel.launch.sizes) or any(rule.startswith("loop") for rule in kernel.rules)
+        for kernel in plan.kernels
+    )
+    return not plan.fallbacks and not any(varies) and all(isinstance(length, int) for length in lengths)
 
 
 def CaptureCudaGraphs() -> tvm.transform.Pass:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from apollo_tvm.cost.traffic import bytes_moved, bytes_touched, live_bytes, run_bytes
 from apollo_tvm.mdh.contraction import Contraction
 from apollo_tvm.mdh.form import Store
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.layout import TiledStage, TileGroup, tile_extents
 from apollo_tvm.targets.cuda.hardware import Gpu
 from apollo_tvm.targets.cuda.schedule.parameters import (
@@ -58,6 +59,9 @@ class GpuRoofline:
 
     def seconds(self, branches: Sequence[TileGroup]) -> float:
         gpu = self.gpu
+        if isinstance(stream := branches[0].stages[0].mdh, Streamed):
+            busy = min(max(branches[0].tiles.hint, 1), gpu.multiprocessors)
+            return gpu.launch_seconds + 2 * stream.iterations / (busy * gpu.lanes * gpu.cycles_per_second)
         blocks = [_block(branch, gpu) for branch in branches]
         threads = max(map(block_threads, branches))
         resident = min(

@@ -19,6 +19,7 @@ from apollo_tvm.mdh.canonical import Form
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.cuda import present_architecture, require_gpu
 from apollo_tvm.runtime.library import compiling_with, source_hash
@@ -27,6 +28,7 @@ from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_layout
+from apollo_tvm.schedule.stream import StreamShape
 from apollo_tvm.targets.cuda.codegen import nvcc
 from apollo_tvm.targets.cuda.codegen.limits import fit_to_gpu
 from apollo_tvm.targets.cuda.codegen.lower import LowerCudaTiles
@@ -39,6 +41,7 @@ from apollo_tvm.targets.cuda.roofline import TENSOR_CORE_GAIN, GpuRoofline
 from apollo_tvm.targets.cuda.schedule import parameters
 from apollo_tvm.targets.cuda.schedule.body import schedule_for_cuda
 from apollo_tvm.targets.cuda.schedule.scatter import CudaScatter
+from apollo_tvm.targets.cuda.schedule.streamed import CudaStream, stream_shape
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.expr.index import Size
 from relay_passes.refusal import Refusal
@@ -90,6 +93,9 @@ class CudaTarget(Target):
             atomics=self.hardware.atomics,
         )
 
+    def stream_shape(self, stream: Streamed) -> StreamShape | None:
+        return stream_shape(stream, self.hardware)
+
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
         return parameters.tilings_alone(mdh)
 
@@ -113,6 +119,8 @@ class CudaTarget(Target):
 
     def schedule(self, group: TileGroup) -> Scheduled:
         threads = self.tile_threads(group)
+        if group.is_stream:
+            return write_function(group, [CudaStream(group.stages[0], self.hardware)], self.writer, threads)
         return write_function(
             group, schedule_for_cuda(tile_layout(group), threads, self.hardware), self.writer, threads
         )

@@ -11,10 +11,12 @@ from apollo_tvm.frontend.onnx.ops.norms import NORMS
 from apollo_tvm.frontend.onnx.ops.pooling import POOLING
 from apollo_tvm.frontend.onnx.ops.products import PRODUCTS
 from apollo_tvm.frontend.onnx.ops.quantized import QUANTIZED, QUANTIZED_CONTRIB
+from apollo_tvm.frontend.onnx.ops.random import RANDOM
 from apollo_tvm.frontend.onnx.ops.recurrent import RECURRENT
 from apollo_tvm.frontend.onnx.ops.reductions import REDUCTIONS
 from apollo_tvm.frontend.onnx.ops.resize import RESIZE
 from apollo_tvm.frontend.onnx.ops.shaping import SHAPING
+from apollo_tvm.frontend.onnx.ops.signals import SIGNALS
 from apollo_tvm.frontend.onnx.ops.vision import VISION
 
 MICROSOFT = {**ATTENTION, **BLOCKWISE, **CONTRIB, **QUANTIZED_CONTRIB}
@@ -28,10 +30,12 @@ FAMILIES = (
     POOLING,
     PRODUCTS,
     QUANTIZED,
+    RANDOM,
     RECURRENT,
     REDUCTIONS,
     RESIZE,
     SHAPING,
+    SIGNALS,
     VISION,
 )
 CONVERTERS = {name: converter for family in FAMILIES for name, converter in family.items()}

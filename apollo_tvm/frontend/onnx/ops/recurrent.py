@@ -1,4 +1,7 @@
-"""RNN, GRU and LSTM, unrolled. The inputs of all steps pass their weights in one matmul."""
+"""RNN, GRU and LSTM as a loop. The inputs of all steps pass their weights in one matmul before it.
+
+Tensors in a step are `[direction, batch, units]`, so that both directions run side by side.
+"""
 
 from __future__ import annotations
 
@@ -6,144 +9,167 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import relax
+import numpy as np
+from tvm import te
 from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
-from apollo_tvm.frontend.onnx.ops.control import at_step, stacked, step_count
-from apollo_tvm.frontend.ops.views import take_range
-from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
-from relay_passes.expr.index import as_index
+from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.loop import emit_loop
+from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of, size_tensor
+from relay_passes.expr.index import Index, as_index
 
 _ACTIVATIONS = {b"sigmoid": R.sigmoid, b"tanh": R.tanh, b"relu": R.nn.relu}
-_NODES_PER_GATE = 5
 
 
 @dataclass(frozen=True)
-class _Direction:
+class _Directions:
+    """Those that have the same activations."""
+
     node: Node
-    number: int
+    first: int
+    backward: Sequence[bool]
     activations: Sequence[bytes]
 
     @property
     def width(self) -> int:
         return int(self.node.inputs[2].ty.shape[2])
 
-    def operand(self, position: int, axis: int = 0) -> Any:
-        whole = self.node.optional(position)
-        return None if whole is None else at_step(self.node.builder, whole, axis, self.number)
-
-    def gates(self, x: Expr, first: int, count: int = 1, axis: int = -1) -> Expr:
+    def part(self, x: Expr, axis: int, start: int, count: int) -> Expr:
         x = self.node.builder.normalize(x)
-        start, stop = as_index(first * self.width), as_index((first + count) * self.width)
-        return self.node.builder.emit(take_range(x, axis % x.ty.ndim, start, stop))
+        return self.node.builder.emit(views.take_range(x, axis, as_index(start), as_index(start + count)))
+
+    def operand(self, position: int) -> Any:
+        """A matrix for each direction."""
+        if (whole := self.node.optional(position)) is None:
+            return None
+        if position in (5, 6) and self.node.attrs.get("layout"):
+            whole = R.permute_dims(whole, [1, 0, 2])
+        whole = whole if position in (1, 2, 5, 6) else R.expand_dims(whole, 1)
+        return self.part(whole, 0, self.first, len(self.backward))
+
+    def gates(self, x: Expr, first: int, count: int = 1, axis: int = 2) -> Expr:
+        return self.part(x, axis, first * self.width, count * self.width)
 
     def activate(self, number: int, x: Expr, clipped: bool = True) -> Expr:
         if clipped and (limit := self.node.attrs.get("clip")) is not None:
             x = R.minimum(R.maximum(x, self.node.number(-limit)), self.node.number(limit))
         return self.node.builder.emit(_ACTIVATIONS[self.activations[number].lower()](x))
 
+    def recur(self, x: Expr, total: int, first: int, count: int) -> Expr:
+        """Through the recurrent weights and bias of `count` of the `total` gates."""
+        sums = R.matmul(x, R.permute_dims(self.gates(self.operand(2), first, count, axis=1), [0, 2, 1]))
+        bias = self.operand(3)
+        return self.node.builder.emit(
+            sums if bias is None else R.add(sums, self.gates(bias, total + first, count))
+        )
 
-Step = Callable[[Expr, Sequence[Expr]], list[Expr]]
+
+Cell = Callable[[_Directions, Expr, Sequence[Expr]], list[Expr]]
 """From a step's weighted input and the states, to the new states. The first is the output."""
 
 
-def _linear(d: _Direction, weights: Expr, bias: Expr | None) -> Callable[[Expr], Expr]:
-    transposed = d.node.builder.emit(R.permute_dims(weights, [1, 0]))
-    return lambda x: d.node.builder.emit(
-        R.matmul(x, transposed) if bias is None else R.add(R.matmul(x, transposed), bias)
+def _rnn(d: _Directions, x: Expr, states: Sequence[Expr]) -> list[Expr]:
+    return [d.activate(0, R.add(x, d.recur(states[0], 1, 0, 1)))]
+
+
+def _gru(d: _Directions, x: Expr, states: Sequence[Expr]) -> list[Expr]:
+    at_once = d.node.attrs.get("linear_before_reset")
+    sums = d.recur(states[0], 3, 0, 3 if at_once else 2)
+    update, reset = (d.activate(0, R.add(d.gates(x, n), d.gates(sums, n))) for n in range(2))
+    recalled = (
+        R.multiply(reset, d.gates(sums, 2)) if at_once else d.recur(R.multiply(reset, states[0]), 3, 2, 1)
+    )
+    new = d.activate(1, R.add(d.gates(x, 2), recalled))
+    return [R.add(R.multiply(R.subtract(d.node.number(1), update), new), R.multiply(update, states[0]))]
+
+
+def _lstm(d: _Directions, x: Expr, states: Sequence[Expr]) -> list[Expr]:
+    sums, peepholes = d.node.builder.emit(R.add(x, d.recur(states[0], 4, 0, 4))), d.operand(7)
+
+    def gate(number: int, cell: Expr) -> Expr:
+        own = d.gates(sums, number)
+        return d.activate(
+            0, own if peepholes is None else R.add(own, R.multiply(d.gates(peepholes, number), cell))
+        )
+
+    admit = gate(0, states[1])
+    keep = R.subtract(d.node.number(1), admit) if d.node.attrs.get("input_forget") else gate(2, states[1])
+    added = R.multiply(admit, d.activate(1, d.gates(sums, 3)))
+    cell = d.node.builder.emit(R.add(R.multiply(keep, states[1]), added))
+    return [R.multiply(gate(1, cell), d.activate(2, cell, clipped=False)), cell]
+
+
+def _weighted(d: _Directions, x: Expr, gates: int) -> Expr:
+    """`[time, batch, direction * gates]`."""
+    units = len(d.backward) * gates * d.width
+    sums = R.matmul(x, R.permute_dims(R.reshape(d.operand(1), shape_expr([units, shape_of(x)[2]])), [1, 0]))
+    bias = d.operand(3)
+    return d.node.builder.emit(
+        sums if bias is None else R.add(sums, R.reshape(d.gates(bias, 0, gates), [units]))
     )
 
 
-def _recurrence(d: _Direction, total: int, first: int, count: int) -> Callable[[Expr], Expr]:
-    """The recurrent weights and bias of `count` of the `total` gates."""
-    bias = d.operand(3)
-    bias = None if bias is None else d.gates(bias, total + first, count)
-    return _linear(d, d.gates(d.operand(2), first, count, axis=0), bias)
+def _at_times(d: _Directions, weighted: Expr, times: Sequence[Index]) -> Expr:
+    def compute(x: te.Tensor, at: Any) -> te.Tensor:
+        units = int(x.shape[2]) // len(times)
+        shape = [len(times), x.shape[1], units]
+        return te.compute(shape, lambda n, b, u: x[at[0] + n * (at[1] - at[0]), b, n * units + u], "item")
+
+    return d.node.builder.emit_te(
+        compute, weighted, shape_expr([times[0], times[-1]]), primfunc_name_hint="item"
+    )
 
 
-def _rnn(d: _Direction) -> Step:
-    recur = _recurrence(d, 1, 0, 1)
-    return lambda x, states: [d.activate(0, R.add(x, recur(states[0])))]
+def _run(d: _Directions, cell: Cell, gates: int, state_count: int) -> list[Expr]:
+    """The outputs as `[time, direction, batch, units]`, and the last states."""
+    node, emit, lengths = d.node, d.node.builder.emit, d.node.optional(4)
+    x = emit(R.permute_dims(node.inputs[0], [1, 0, 2])) if node.attrs.get("layout") else node.inputs[0]
+    (count, batch, _), weighted = shape_of(x), _weighted(d, x, gates)
+    zeros = R.broadcast_to(node.number(0), shape_expr([len(d.backward), batch, d.width]))
+
+    def step(at: Index, states: Sequence[Expr]) -> list[Expr]:
+        times = [count - 1 - at if back else at for back in d.backward]
+        new = list(map(emit, cell(d, _at_times(d, weighted, times), states)))
+        if lengths is None:
+            return [*new, new[0]]
+        # Past its end a sequence keeps its states, and its outputs are 0.
+        now = size_tensor(node.builder, np.array(times, object).reshape(-1, 1, 1))
+        live = emit(R.less(now, R.expand_dims(R.astype(lengths, "int64"), 1)))
+        kept = (R.where(live, after, before) for after, before in zip(new, states, strict=True))
+        return [*kept, R.where(live, new[0], node.number(0))]
+
+    first = [zeros if node.optional(5 + n) is None else d.operand(5 + n) for n in range(state_count)]
+    *last, outputs = emit_loop(node.builder, node.derived, count, first, step)
+    each = [d.part(outputs, 1, n, 1) for n in range(len(d.backward))]
+    return [
+        R.concat([R.flip(y, 0) if back else y for y, back in zip(each, d.backward, strict=True)], 1),
+        *last,
+    ]
 
 
-def _gru(d: _Direction) -> Step:
-    recur_gates, recur_hidden = _recurrence(d, 3, 0, 2), _recurrence(d, 3, 2, 1)
-
-    def step(x: Expr, states: Sequence[Expr]) -> list[Expr]:
-        both = d.activate(0, R.add(d.gates(x, 0, 2), recur_gates(states[0])))
-        update, reset = d.gates(both, 0), d.gates(both, 1)
-        if d.node.attrs.get("linear_before_reset"):
-            recalled = R.multiply(reset, recur_hidden(states[0]))
-        else:
-            recalled = recur_hidden(R.multiply(reset, states[0]))
-        new = d.activate(1, R.add(d.gates(x, 2), recalled))
-        return [R.add(R.multiply(R.subtract(d.node.number(1), update), new), R.multiply(update, states[0]))]
-
-    return step
-
-
-def _lstm(d: _Direction) -> Step:
-    recur, peepholes = _recurrence(d, 4, 0, 4), d.operand(7)
-
-    def step(x: Expr, states: Sequence[Expr]) -> list[Expr]:
-        sums = d.node.builder.emit(R.add(x, recur(states[0])))
-
-        def gate(number: int, cell: Expr) -> Expr:
-            own = d.gates(sums, number)
-            return d.activate(
-                0, own if peepholes is None else R.add(own, R.multiply(d.gates(peepholes, number), cell))
-            )
-
-        admit = gate(0, states[1])
-        keep = R.subtract(d.node.number(1), admit) if d.node.attrs.get("input_forget") else gate(2, states[1])
-        added = R.multiply(admit, d.activate(1, d.gates(sums, 3)))
-        cell = d.node.builder.emit(R.add(R.multiply(keep, states[1]), added))
-        return [R.multiply(gate(1, cell), d.activate(2, cell, clipped=False)), cell]
-
-    return step
-
-
-def _unrolled(cell: Callable[[_Direction], Step], gates: int, state_count: int, *usual: bytes) -> Converter:
-    def run(d: _Direction, backward: bool) -> tuple[Expr, list[Expr]]:
-        node, time = d.node, d.node.attrs.get("layout", 0)
-        x, bias, lengths, emit = node.inputs[0], d.operand(3), node.optional(4), node.builder.emit
-        steps, step = range(step_count(shape_of(x)[time].value)), cell(d)
-        node.importer.count_opened(len(steps) * gates * _NODES_PER_GATE)
-        weighted = _linear(d, d.operand(1), None if bias is None else d.gates(bias, 0, gates))(x)
-        zeros = emit(R.broadcast_to(node.number(0), shape_expr([shape_of(x)[1 - time], d.width])))
-        states = [
-            zeros if node.optional(5 + n) is None else d.operand(5 + n, time) for n in range(state_count)
-        ]
-        outputs = {}
-        for at in reversed(steps) if backward else steps:
-            new = list(map(emit, step(at_step(node.builder, weighted, time, at), states)))
-            outputs[at] = new[0]
-            if lengths is not None:  # past its end a sequence keeps its states, and its outputs are 0
-                live = emit(R.expand_dims(R.less(relax.const(at, "int32"), lengths), 1))
-                outputs[at] = emit(R.where(live, new[0], zeros))
-                new = [emit(R.where(live, now, before)) for now, before in zip(new, states, strict=True)]
-            states = new
-        return stacked([outputs[at] for at in steps], time), states
-
+def _layer(cell: Cell, gates: int, state_count: int, *usual: bytes) -> Converter:
     def convert(node: Node) -> Expr:
-        direction, layout = node.attrs.get("direction", b"forward"), node.attrs.get("layout", 0)
+        direction = node.attrs.get("direction", b"forward")
         ways = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}[direction]
-        names = node.attrs.get("activations", usual * len(ways))
+        names = list(node.attrs.get("activations", usual * len(ways)))
         if others := [name.decode() for name in names if name.lower() not in _ACTIVATIONS]:
             raise NotImplementedError(f"the activation {others[0]} is not supported")
-        runs = [run(_Direction(node, n, names[n * len(usual) :]), way) for n, way in enumerate(ways)]
-        outputs, states = zip(*runs, strict=True)
-        return results(
-            stacked(outputs, 1 + layout), *(stacked(each, layout) for each in zip(*states, strict=True))
-        )
+        groups = [_Directions(node, n, [way], names[n * len(usual) :]) for n, way in enumerate(ways)]
+        if names[: len(usual)] == names[len(usual) :]:
+            groups = [_Directions(node, 0, ways, names)]
+        outputs, *states = zip(*(_run(each, cell, gates, state_count) for each in groups), strict=True)
+        made = [R.concat(outputs, 1), *(R.concat(each, 0) for each in states)]
+        if node.attrs.get("layout"):
+            made = [R.permute_dims(made[0], [2, 0, 1, 3]), *(R.permute_dims(x, [1, 0, 2]) for x in made[1:])]
+        return results(*made)
 
     return convert
 
 
 RECURRENT: dict[str, Converter] = {
-    "RNN": _unrolled(_rnn, 1, 1, b"Tanh"),
-    "GRU": _unrolled(_gru, 3, 1, b"Sigmoid", b"Tanh"),
-    "LSTM": _unrolled(_lstm, 4, 2, b"Sigmoid", b"Tanh", b"Tanh"),
+    "RNN": _layer(_rnn, 1, 1, b"Tanh"),
+    "GRU": _layer(_gru, 3, 1, b"Sigmoid", b"Tanh"),
+    "LSTM": _layer(_lstm, 4, 2, b"Sigmoid", b"Tanh", b"Tanh"),
 }

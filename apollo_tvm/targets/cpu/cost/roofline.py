@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from apollo_tvm.cost.traffic import live_bytes
 from apollo_tvm.mdh.contraction import is_weight
+from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.targets.cpu.cost.instructions import stage_profile
 from apollo_tvm.targets.cpu.cost.tile_cost import tile_cost
@@ -33,6 +34,9 @@ class Roofline:
         return tile_cost(group, self.cpu).seconds
 
     def seconds(self, branches: Sequence[TileGroup]) -> float:
+        if isinstance(stream := branches[0].stages[0].mdh, Streamed):
+            busy = min(max(branches[0].tiles.hint, 1), self.cpu.cores)
+            return 2 * stream.iterations / (busy * self.cpu.rates.flops) + 1 / self.cpu.rates.launches
         return self._at_typical_sizes(branches) + self._idling_at_small_sizes(branches)
 
     def _idling_at_small_sizes(self, branches: Sequence[TileGroup]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from apollo_tvm.mdh.form import Mdh
-from apollo_tvm.targets.cpu.codegen.functions import DECAY
+from apollo_tvm.mdh.streaming.form import DECAY
 from relay_passes.expr.scalar import Apply, Fold, Scalar, load
 from relay_passes.expr.term import Term
 

@@ -42,16 +42,17 @@ class CudaSchedule:
     def write(self, writer: Writer) -> None:
         assert isinstance(writer, CudaWriter)
         with writer.launch(tile_count(self.stage.cuts), self.threads) as (block, thread):
-            tile = dict(zip(tile_coordinates(self.stage), enter_tile(writer, self.stage, block), strict=True))
-            if self.sweep:
-                body = (
-                    pointwise if not self.sweep.results else y_reduce if self.sweep.folds_rows else x_reduce
-                )
-                body(writer, self.sweep.placed(tile), thread)
-            elif roles := matrix_roles(self.stage.mdh):
-                contract(writer, self.stage, roles, panel_of(self.stage, roles, self.gpu), tile, thread)
-            else:
-                self._transpose(writer, tile, thread)
+            self.write_tile(writer, enter_tile(writer, self.stage, block), thread)
+
+    def write_tile(self, writer: CudaWriter, coordinates: Sequence[Index], thread: Index) -> None:
+        tile = dict(zip(tile_coordinates(self.stage), coordinates, strict=True))
+        if self.sweep:
+            body = pointwise if not self.sweep.results else y_reduce if self.sweep.folds_rows else x_reduce
+            body(writer, self.sweep.placed(tile), thread)
+        elif roles := matrix_roles(self.stage.mdh):
+            contract(writer, self.stage, roles, panel_of(self.stage, roles, self.gpu), tile, thread)
+        else:
+            self._transpose(writer, tile, thread)
 
     def _transpose(self, writer: CudaWriter, tile: dict[Axis, Index], thread: Index) -> None:
         widest = widest_vector([self.stage])

@@ -101,7 +101,7 @@ def widest_vector(stages: Sequence[TiledStage]) -> int:
 
 def block_threads(group: TileGroup) -> int:
     """More than usual where that keeps a reduction's tile in registers, or its long row in flight."""
-    if any(matrix_roles(stage.mdh) for stage in group.stages):
+    if group.is_stream or any(matrix_roles(stage.mdh) for stage in group.stages):
         return USUAL_THREADS
     points = [math.prod(tile_extents(s).values()) for s in group.stages if reduction_roles(s.mdh)]
     return min(max(power_above(max(points, default=1)) // UNROLLED_POINTS, USUAL_THREADS), MOST_THREADS)

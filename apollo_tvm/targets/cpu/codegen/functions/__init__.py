@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache, partial
 
+from apollo_tvm.mdh.streaming.form import DECAY
 from apollo_tvm.targets.cpu.codegen.functions import circular, double, single
 from relay_passes.expr.scalar import Apply, Scalar
 from relay_passes.expr.term import Term
-
-DECAY = "decay"  # an exp whose argument is known not to be positive
 
 
 @cache

@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from apollo_tvm.mdh.streaming.form import VANISHES
 from apollo_tvm.targets.cpu.codegen.functions.steps import (
     at_least,
     at_most,
@@ -38,7 +39,6 @@ _ERF_STEP = 17 / 64
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 _BIAS = 127
 _HEADROOM = 25  # 2^n is taken so many places higher, so that it is normal wherever the result is not 0
-_VANISHES = -105.4  # there that power is 0, so a masked score makes no slow subnormal
 
 
 def exp(x: Scalar, avx512: bool) -> Scalar:
@@ -60,7 +60,7 @@ def decay(x: Scalar) -> Scalar:
 
 def _reduced(x: Scalar, bias: int) -> tuple[Scalar, Scalar, Scalar]:
     """For `x = n ln(2) + r`: a number whose low bits are `n + bias`, n, and r. The bias must be even."""
-    x = at_least(x, _VANISHES)
+    x = at_least(x, VANISHES)  # there the power of two is 0, so a masked score makes no slow subnormal
     rounded = fma(x, 1 / math.log(2), ROUNDER + bias)
     n = rounded - (ROUNDER + bias)
     return rounded, n, fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))

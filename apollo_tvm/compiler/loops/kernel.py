@@ -1,0 +1,165 @@
+"""A loop as one kernel: a serial axis around the kernels of its body.
+
+Each state has two halves, of which a step reads one and writes the other. Rows are written into their stacks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import relax, s_tir, tirx
+
+from apollo_tvm.codegen.buffers import declare
+from apollo_tvm.compiler.loops.signals import check_signals
+from apollo_tvm.tir_passes.tile_loops import moved
+from relay_passes.bindings import all_bindings, dps_packed_name, is_constant, op_name
+from relay_passes.expr.parse import dtype_of
+from relay_passes.loops import Loop
+from relay_passes.refusal import Refusal
+
+STEPS_BETWEEN_SIGNALS = 256  # a look for one takes Python's lock
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    function: tirx.PrimFunc
+    sizes: Sequence[Any]
+    reads: Sequence[relax.Expr]
+
+
+def as_one_kernel(
+    loop: Loop, body: relax.Function, results: Sequence[Any], kernels: Mapping[str, tirx.PrimFunc]
+) -> LoopKernel | Refusal:
+    """`results` are the types of the loop's."""
+    if any(not isinstance(ty.shape, relax.ShapeExpr) for ty in results):
+        return Refusal("loop", "the shape of a result is known only when it ends")
+    sources: dict[relax.Expr, Any] = {}
+    launches = []
+    for binding in all_bindings(body.body):
+        value = binding.value
+        if dps_packed_name(value) in kernels:
+            launches.append(binding)
+        elif (
+            isinstance(binding, relax.MatchCast) or op_name(value) or isinstance(value, relax.Call | relax.If)
+        ):
+            return Refusal("loop", "a step needs more than fused kernels")
+        elif isinstance(value, relax.TupleGetItem):
+            whole = sources.get(value.tuple_value, value.tuple_value)
+            sources[binding.var] = (
+                whole.fields[value.index] if isinstance(whole, relax.Tuple) else (whole, value.index)
+            )
+        else:
+            sources[binding.var] = sources.get(value, value)
+    return _Writer(loop, body, results, sources).kernel(launches, kernels)
+
+
+class _Writer:
+    def __init__(
+        self, loop: Loop, body: relax.Function, results: Sequence[Any], sources: Mapping[Any, Any]
+    ) -> None:
+        self._loop, self._sources = loop, sources
+        own_step, *own_sizes = body.params[0].ty.values
+        self._count, self._counter = tirx.Var("count", "int64"), declare("taken", "int64", [1], "local")
+        self._step = tirx.Var("step", "int64")
+        self._sizes = {size: tirx.Var("size", "int64") for size in own_sizes} | {own_step: self._step}
+        self._scratch: list[Any] = []
+        self._places: dict[Any, tuple[Any, Any]] = {}
+        """For each tensor of the body, a buffer and where it starts in that."""
+        self._reads: list[tuple[relax.Expr, Any]] = []
+        given, made = body.params[1:], self._source(body.body.body).fields
+        self._states, self._writes = [], []
+        for n, (parameter, operand) in enumerate(zip(given, [*loop.states, *loop.captured], strict=True)):
+            outer = self._read(parameter, operand)
+            if n < len(loop.states):
+                size = self._elements(parameter.ty)
+                halves = self._allocated(parameter.ty, 2 * size)
+                self._places[parameter] = halves, _half(self._step) * size
+                self._places[self._source(made[n])] = halves, _half(self._step + 1) * size
+                self._writes.append(declare("last", dtype_of(parameter), [size]))
+                self._states.append((outer, halves, self._writes[-1], size))
+        for row in made[len(loop.states) :]:
+            self._writes.append(
+                declare("stack", dtype_of(row), [self._count * (size := self._elements(row.ty))])
+            )
+            self._places[self._source(row)] = self._writes[-1], self._step * size
+
+    def kernel(self, launches: Sequence[relax.Binding], kernels: Mapping[str, tirx.PrimFunc]) -> LoopKernel:
+        steps = [self._launch(each, kernels[dps_packed_name(each.value)]) for each in launches]
+        taken = self._counter[0]
+        going = taken < self._count
+        if self._loop.is_conditional:
+            going = tirx.all(going, self._states[0][1][_half(taken)].astype("bool"))
+        look = tirx.IfThenElse(
+            tirx.truncmod(self._step, STEPS_BETWEEN_SIGNALS) == STEPS_BETWEEN_SIGNALS - 1,
+            check_signals(),
+            None,
+        )
+        step = [
+            tirx.Bind(self._step, taken),
+            look,
+            *steps,
+            tirx.BufferStore(self._counter, self._step + 1, [0]),
+        ]
+        body = tirx.stmt_seq(
+            *map(tirx.AllocBuffer, [self._counter, *self._scratch]),
+            tirx.BufferStore(self._counter, tirx.const(0, "int64"), [0]),
+            *(_copy(first, 0, halves, size) for first, halves, _, size in self._states),
+            tirx.While(going, tirx.stmt_seq(*step)),
+            *(_copy(halves, _half(taken) * size, last, size) for _, halves, last, size in self._states),
+        )
+        sizes = [self._count, *(each for each in self._sizes.values() if each is not self._step)]
+        function = tirx.PrimFunc([*sizes, *(buffer for _, buffer in self._reads), *self._writes], body)
+        outer = [self._loop.count, *self._loop.sizes]
+        return LoopKernel(function.with_attr("tirx.noalias", True), outer, [each for each, _ in self._reads])
+
+    def _source(self, value: relax.Expr) -> Any:
+        return self._sources.get(value, value)
+
+    def _in_kernel(self, size: Any) -> Any:
+        return tvm_ffi.structural_map(size, (tirx.Var, lambda variable: self._sizes[variable]))
+
+    def _elements(self, ty: relax.TensorType) -> Any:
+        return math.prod(map(self._in_kernel, ty.shape.values), start=tirx.const(1, "int64"))
+
+    def _allocated(self, ty: relax.TensorType, size: Any) -> Any:
+        self._scratch.append(declare("scratch", str(ty.dtype), [tirx.max(size, 1)]))
+        return self._scratch[-1]
+
+    def _read(self, inner: relax.Expr, outer: relax.Expr) -> Any:
+        buffer = declare("given", dtype_of(inner), [self._elements(inner.ty)])
+        self._reads.append((outer, buffer))
+        self._places[inner] = buffer, tirx.const(0, "int64")
+        return buffer
+
+    def _launch(self, binding: relax.Binding, function: tirx.PrimFunc) -> tirx.Stmt:
+        function, ty = s_tir.renew_defs(function), binding.var.ty
+        operands = list(map(self._source, binding.value.args[1].fields))
+        many = isinstance(ty, relax.TupleType)
+        written = {(binding.var, n): each for n, each in enumerate(ty.fields)} if many else {binding.var: ty}
+        for result, own in written.items():
+            if result not in self._places:
+                self._places[result] = self._allocated(own, self._elements(own)), tirx.const(0, "int64")
+        sizes, places = [], {}
+        for parameter, operand in zip(function.params, [*operands, *written], strict=True):
+            if not tirx.is_buffer_var(parameter):
+                sizes.append(tirx.Bind(parameter, self._in_kernel(operand)))
+                continue
+            if operand not in self._places:
+                assert is_constant(operand)
+                self._read(operand, operand)
+            places[parameter] = self._places[operand]
+        return tirx.stmt_seq(*sizes, moved(function.body, places))
+
+
+def _half(step: Any) -> Any:
+    return tirx.truncmod(step, 2)
+
+
+def _copy(source: Any, start: Any, target: Any, size: Any) -> tirx.Stmt:
+    at = tirx.Var("i", "int64")
+    store = tirx.BufferStore(target, source[start + at], [at])
+    return tirx.For(at, tirx.const(0, "int64"), size, tirx.ForKind.SERIAL, store)

@@ -1,0 +1,1 @@
+"""Dependent reductions over a computed matrix, as one sweep that never stores the matrix."""

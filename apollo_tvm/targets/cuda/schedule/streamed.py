@@ -1,0 +1,81 @@
+"""A stream on a GPU: a block for each tile of rows, with its scores and sums in shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from apollo_tvm.codegen.threads import SHARED
+from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.mdh.streaming.form import DECAY, Streamed
+from apollo_tvm.schedule.layout import TiledStage
+from apollo_tvm.schedule.stream import StreamShape, StreamWriter
+from apollo_tvm.schedule.tiles import tile_count
+from apollo_tvm.targets.cuda.codegen.writer import CudaWriter
+from apollo_tvm.targets.cuda.hardware import KIB, Gpu
+from apollo_tvm.targets.cuda.schedule.body import schedule_for_cuda
+from apollo_tvm.targets.cuda.schedule.parameters import USUAL_THREADS
+from apollo_tvm.targets.cuda.schedule.spread import power_above
+from relay_passes.expr.index import Index, product
+from relay_passes.expr.scalar import Apply, Buffer, Scalar, apply, is_exact_in
+from relay_passes.expr.term import Term
+
+KEYS, MOST_ROWS = 64, 64
+LONG_ROW = 512  # keys; with fewer, a block holds whole rows of scores
+FEW_TILES, PART = 128, 1024
+STAGING_BYTES = 40 * KIB  # the most that a product takes for its operands
+
+
+def stream_shape(stream: Streamed, gpu: Gpu) -> StreamShape | None:
+    keys, columns = stream.key.extent, stream.column.extent.value
+    if keys.interval[1] <= LONG_ROW or columns is None:
+        return None
+    height = min(power_above(stream.row.extent.value or MOST_ROWS), MOST_ROWS)
+    while height and STAGING_BYTES + height * (columns + 2 * KEYS) * 4 > gpu.shared_bytes:
+        height //= 2
+    if not height:
+        return None
+    tiles = (product(axis.extent for axis in stream.batch) * stream.row.extent.ceildiv(height)).value
+    few = tiles is not None and tiles < FEW_TILES and stream.row.extent.hint <= height
+    return StreamShape((height, KEYS), PART if few and keys.interval[1] >= 2 * PART else None)
+
+
+@dataclass(frozen=True)
+class CudaStream:
+    stage: TiledStage
+    gpu: Gpu
+    packings = ()
+
+    def write(self, writer: Writer) -> None:
+        assert isinstance(self.stage.mdh, Streamed) and isinstance(writer, CudaWriter)
+        with writer.launch(tile_count(self.stage.cuts), USUAL_THREADS) as (block, thread):
+            _Tile(writer, self.stage.mdh, block, thread, self.gpu).write()
+
+
+class _Tile(StreamWriter):
+    writer: CudaWriter
+
+    def __init__(self, writer: CudaWriter, stream: Streamed, block: Index, thread: Index, gpu: Gpu) -> None:
+        super().__init__(writer, stream, block)
+        self._thread, self._gpu = thread, gpu
+
+    def allocate(self, name: str, dtype: str, size: Index) -> Buffer:
+        return self.writer.scratch(name, dtype, size, SHARED)
+
+    def settle(self) -> None:
+        self.writer.barrier()
+
+    def weight_type(self, value: Scalar) -> str:
+        return next((half for half in self._gpu.tensor_core_types if is_exact_in(value, half)), "float32")
+
+    def run(self, step: TiledStage, coordinates: Sequence[Index]) -> None:
+        self.writer.barrier()
+        (schedule,) = schedule_for_cuda(
+            [replace(step, mdh=step.mdh.rewritten(_as_exp))], USUAL_THREADS, self._gpu
+        )
+        with self.writer.loop(1, annotations={}):  # a scope, so that steps share their staging memory
+            schedule.write_tile(self.writer, coordinates, self._thread)
+
+
+def _as_exp(term: Term) -> Term:
+    return apply("exp", *term.operands) if isinstance(term, Apply) and term.op == DECAY else term
