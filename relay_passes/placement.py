@@ -12,11 +12,12 @@ from functools import lru_cache
 from relay_passes.expr.axes import inverse
 from relay_passes.expr.index import Axis, Index
 from relay_passes.expr.scalar import TRUE, Buffer, Fold, Load, Scalar, guarded, index_of, index_value
-from relay_passes.expr.term import find, substitute
+from relay_passes.expr.term import Term, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.refusal import Refusal
 
 MAX_EVALUATIONS = 4  # of one operation per point; it keeps chains of stencils from exploding
+MAX_OFFSET_TERMS = 500  # views of open sizes that do not cancel multiply an offset's length
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def place(operations: Sequence[Operation], outputs: Collection[Buffer]) -> Place
             if load.buffer in members and load.buffer not in pushed:
                 for site in wanted:
                     read = _read_site(load, primitive.position, site, load in folded)
+                    if _terms(read.offset) > MAX_OFFSET_TERMS:
+                        return Refusal("size", f"the index that {operation.name} reads would be too long")
                     sites.setdefault(load.buffer, {})[read] = None
     return Placement(space.position, space.reduced, pushed, sites, stores)
 
@@ -80,6 +83,11 @@ def _read_site(load: Load, position: Axis, site: Site, folded: bool) -> Site:
     probes = substitute([index_value(load.offset), load.guard], {position: site.offset})
     offset, guard = (guarded(probe, site.guard) for probe in probes)
     return Site(index_of(offset) or load.offset, site.guard & guard, site.in_fold or folded)
+
+
+@lru_cache(maxsize=1 << 14)
+def _terms(term: Term) -> int:
+    return 1 + sum(map(_terms, term.children))
 
 
 @lru_cache(maxsize=1 << 12)

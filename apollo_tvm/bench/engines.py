@@ -9,6 +9,7 @@ import importlib.util
 import math
 import statistics
 import timeit
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -47,13 +48,23 @@ class Built:
         return list(map(np.array, results if isinstance(results, tuple | list) else [results]))
 
 
+class Written(ABC):
+    """A model that is written both in ONNX and in PyTorch."""
+
+    @abstractmethod
+    def module(self) -> Callable[..., Any]: ...
+
+    @abstractmethod
+    def reference(self, inputs: dict[str, np.ndarray]) -> Sequence[np.ndarray]: ...
+
+
 @dataclass(frozen=True)
 class Job:
     """A model file and its inputs. `origin` is what the file was exported from, if that is ours."""
 
     path: Path
     inputs: dict[str, np.ndarray]
-    origin: BuiltIn | HubModel | None = None
+    origin: BuiltIn | HubModel | Written | None = None
     keep_open: bool = False
     cpu: str | None = None
     """What ours is built for, if not for this machine."""
@@ -69,7 +80,7 @@ class Engine:
     origins: tuple[type, ...] = (object,)
     """Of the jobs that it can run. By default it reads the file."""
 
-    def runs(self, origin: BuiltIn | HubModel | None) -> bool:
+    def runs(self, origin: BuiltIn | HubModel | Written | None) -> bool:
         return isinstance(origin, self.origins)
 
     @property
@@ -186,7 +197,7 @@ OURS, STOCK, LIMIT = "apollo", "stock", "limit"
 PEERS = (
     Engine("onnxruntime", "onnxruntime", _onnx_runtime),
     Engine("openvino", "openvino", _openvino),
-    Engine("inductor", "torch", _inductor, (BuiltIn, HubModel)),
+    Engine("inductor", "torch", _inductor, (BuiltIn, HubModel, Written)),
     Engine("xla", "jax", _xla, (BuiltIn,)),
 )
 LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (1, 2)]

@@ -17,6 +17,7 @@ from apollo_tvm.bench.deployed import DEPLOYED, Deployed
 from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, peer_switches, reference_outputs
 from apollo_tvm.bench.hub import HUB_MODELS, HubModel
 from apollo_tvm.bench.measure import Measurement, Workers
+from apollo_tvm.bench.sequences import SEQUENCES, Case
 from apollo_tvm.bench.tables import beside_stock, distance_table, model_table, suite_table
 from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
@@ -25,7 +26,7 @@ from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import KINDS, spec_of_flags, target_of
 
-ALL_PUBLISHED, ALL_DEPLOYED = "models", "quantized"
+ALL_PUBLISHED, ALL_DEPLOYED, ALL_SEQUENCES = "models", "quantized", "sequences"
 
 
 def bench(
@@ -34,6 +35,7 @@ def bench(
         typer.Argument(
             help=f"{options.MODEL_HELP} Or a published model: {', '.join(HUB_MODELS)}, or {ALL_PUBLISHED} "
             f"for all of them. Or a deployed file: {', '.join(DEPLOYED)}, or {ALL_DEPLOYED} for all. "
+            f"Or {', '.join(SEQUENCES)}, or {ALL_SEQUENCES} for those. "
             "Default: the twelve sub-graphs."
         ),
     ] = None,
@@ -77,6 +79,10 @@ def bench(
             if model in DEPLOYED and not Path(model).is_file():
                 rows |= _measure_deployed(workers, DEPLOYED[model], names, rounds, seconds, cpu)
                 continue
+            if model in SEQUENCES and not Path(model).is_file():
+                options.console(stderr=True).print(model)
+                rows[model] = _measure_case(workers, SEQUENCES[model], names, rounds, seconds, cpu)
+                continue
             # Stock TVM takes minutes on a whole model, so it runs only when asked for.
             chosen = [name for name in names if name != STOCK or against or not _published(model)]
             rows[model] = measure_model(
@@ -106,7 +112,7 @@ def bench(
 
 
 def _expanded(model: str) -> list[str]:
-    suites = {ALL_PUBLISHED: list(HUB_MODELS), ALL_DEPLOYED: list(DEPLOYED)}
+    suites = {ALL_PUBLISHED: list(HUB_MODELS), ALL_DEPLOYED: list(DEPLOYED), ALL_SEQUENCES: list(SEQUENCES)}
     return [model] if Path(model).is_file() else suites.get(model, [model])
 
 
@@ -124,6 +130,15 @@ def _measure_deployed(
         expected = reference_outputs(Job(deployed.original(), inputs))
         rows[label] = workers.measure(job, able, expected, rounds, seconds, lambda _: None)
     return rows
+
+
+def _measure_case(
+    workers: Workers, case: Case, names: Sequence[str], rounds: int, seconds: float, cpu: str | None
+) -> dict[str, Measurement]:
+    with tempfile.TemporaryDirectory() as folder:
+        job, expected = case(Path(folder, "model.onnx"))
+        able = [name for name in names if name != STOCK and ENGINES[name].runs(job.origin)]
+        return workers.measure(replace(job, cpu=cpu), able, expected, rounds, seconds, lambda _: None)
 
 
 def _published(model: str) -> HubModel | None:

@@ -184,6 +184,7 @@ class Index(Term):
             low, high = low + ends[0], high + ends[1]
         return low, high
 
+    @_remembered
     def extreme(self, upper: bool) -> Index | None:
         """A bound in terms of sizes alone."""
         bounds = []
@@ -292,6 +293,10 @@ class Index(Term):
         return (self + other - 1) // other
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         text = ""
         for atoms, c in sorted(self.terms, key=lambda t: (not t[0], -abs(t[1]), list(map(str, t[0])))):
             factors = [str(abs(c))] * (abs(c) != 1 or not atoms) + sorted(map(str, atoms))

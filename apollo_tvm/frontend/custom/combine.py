@@ -11,8 +11,8 @@ from tvm import te, tirx
 
 from relay_passes.expr.parse import dtype_of
 
-RADIX = 8
-OPEN_LEVELS = 11  # so an open length may reach 2³³
+RADIX = 4  # TVM walks an expression as a tree, which each nested merge multiplies
+OPEN_LEVELS = 16  # so an open length may reach 2³²
 Values = Sequence[Any]
 Line = Callable[[Sequence[Any], Any], Values]
 """The tuple at a point of the other dimensions, and a position along this one."""
@@ -44,8 +44,8 @@ class Combine:
 
 def combined(operator: Combine, line: Line, others: Sequence[Any], length: Any, name: str) -> Line:
     """The finished results: at each position for a prefix, and else at any."""
-    tree = _Tree(operator, others, name)
-    result = tree.prefixes(line, length, OPEN_LEVELS) if operator.is_prefix else tree.total(line, length)
+    tree = _Tree(operator, others, length, name)
+    result = tree.prefixes(line, 0) if operator.is_prefix else tree.total(line)
     return lambda point, at: (
         as_tuple(operator.finish(*result(point, at))) if operator.finish else result(point, at)
     )
@@ -61,40 +61,38 @@ class _Tree:
 
     operator: Combine
     others: Sequence[Any]
+    length: Any
     name: str
 
-    def total(self, line: Line, length: Any) -> Line:
-        for _ in range(_levels(length)):
-            line, length = self._groups(line, length)
+    def total(self, line: Line) -> Line:
+        for level in range(_levels(self.length)):
+            line = self._groups(line, level)
         return lambda point, _: line(point, tirx.const(0, "int64"))
 
-    def prefixes(self, line: Line, length: Any, levels: int) -> Line:
-        """What lies before a position's group comes from the prefixes of the groups."""
+    def prefixes(self, line: Line, level: int) -> Line:
+        """What lies before a position's group comes from the level above, whose prefixes are exclusive."""
         above = None
-        if min(_levels(length), levels) > 1:
-            above = self.prefixes(*self._groups(line, length), levels - 1)
+        if level + 1 < _levels(self.length):
+            above = self.prefixes(self._groups(line, level), level + 1)
 
         def up_to(point: Sequence[Any], at: Any) -> Values:
-            group = at // RADIX
-            inside = self._merged(
-                [self._only(line, point, n := group * RADIX + r, n <= at) for r in range(RADIX)]
-            )
-            return (
-                inside
-                if above is None
-                else self._merged([self._only(above, point, group - 1, group > 0), inside])
-            )
+            end = at if level else at + 1
+            places = (at // RADIX * RADIX + r for r in range(RADIX))
+            inside = self._merged([self._only(line, point, n, n < end) for n in places])
+            return self._merged([above(point, at // RADIX), inside]) if above else inside
 
-        return self._stored(up_to, length)
+        return self._stored(up_to, self._count(level))
 
-    def _groups(self, line: Line, length: Any) -> tuple[Line, Any]:
+    def _groups(self, line: Line, level: int) -> Line:
         def group(point: Sequence[Any], at: Any) -> Values:
-            return self._merged(
-                [self._only(line, point, n := at * RADIX + r, n < length) for r in range(RADIX)]
-            )
+            places = (at * RADIX + r for r in range(RADIX))
+            return self._merged([self._only(line, point, n, n < self._count(level)) for n in places])
 
-        count = tirx.max((length + RADIX - 1) // RADIX, 1)
-        return self._stored(group, count), count
+        return self._stored(group, self._count(level + 1))
+
+    def _count(self, level: int) -> Any:
+        """Above the ground there is one group at least, and the last may be empty."""
+        return self.length // tirx.const(RADIX**level, "int64") + 1 if level else self.length
 
     def _only(self, line: Line, point: Sequence[Any], at: Any, condition: Any) -> Values:
         values, identity = line(point, at), self.operator.identity
@@ -125,7 +123,7 @@ class _Tree:
 def _levels(length: Any) -> int:
     if not isinstance(length, tirx.IntImm):
         return OPEN_LEVELS
-    return next(levels for levels in range(1, 64) if RADIX**levels >= length.value)
+    return next(levels for levels in range(1, 64) if RADIX**levels > length.value)
 
 
 def _like(number: float, value: Any) -> Any:

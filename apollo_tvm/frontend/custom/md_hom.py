@@ -102,8 +102,9 @@ class _Definition:
                 set(names) <= _REDUCERS.keys() or set(names) == {_JOIN}
             ):
                 raise ValueError(
-                    f"combine may hold '++', one of {', '.join(_REDUCERS)}, a Combine, or a tuple of those four "
-                    f"with one for each of the {results} results; not {', '.join(map(str, dict.fromkeys(names)))}"
+                    f"combine may hold '++', one of {', '.join(_REDUCERS)}, a Combine, or a tuple of those "
+                    f"four with one for each of the {results} results; "
+                    f"not {', '.join(map(str, dict.fromkeys(names)))}"
                 )
         operators = [
             each[0] if isinstance(each, tuple) and len(set(each)) == 1 else each for each in operators
