@@ -144,7 +144,7 @@ def _kokoro(path: Path) -> tuple[Job, Sequence[np.ndarray]]:
     nodes = model.graph.node
     at, join = next((n, node) for n, node in enumerate(nodes) if node.name.endswith("generator/Concat_3"))
     model.graph.initializer.extend(
-        numpy_helper.from_array(np.float32(v), n) for n, v in (("past_pi", 4), ("no_phase", 0))
+        numpy_helper.from_array(np.array(v, np.float32), n) for n, v in (("past_pi", 4), ("no_phase", 0))
     )
     nodes.insert(at, helper.make_node("Where", ["never", join.input[1], "no_phase"], ["silent"]))
     nodes.insert(at, helper.make_node("Greater", [join.input[1], "past_pi"], ["never"]))

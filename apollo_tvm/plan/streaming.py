@@ -86,7 +86,7 @@ def _without_unread(
     steps: Sequence[Step], optional: Collection[Step], live: Collection[Buffer]
 ) -> list[Step]:
     needed, kept = set(live), []
-    for step in sorted(steps[::-1], key=lambda step: step in optional):
+    for step in sorted(steps, key=lambda step: step not in optional)[::-1]:
         if not (step in optional or step.is_summary) or not needed.isdisjoint(step.mdh.outputs):
             needed.update(step.mdh.inputs)
             kept.append(step)

@@ -18,7 +18,8 @@ def as_pairs(x):
 @pytest.mark.parametrize(("length", "given"), [(12, 9), (7, 9), (600, 600), (263, 263)])
 def test_dft(length, given):
     model = onnx_text(
-        f"(float[2, {given}, 3, 2] z, float[2, {given}, 1] x) => (float[] f, float[] i, float[] h, float[] r) "
+        f"(float[2, {given}, 3, 2] z, float[2, {given}, 1] x) "
+        "=> (float[] f, float[] i, float[] h, float[] r) "
         f"<int64 n = {{{length}}}, int64 axis = {{1}}>",
         "f = DFT(z, n, axis) i = DFT<inverse = 1>(z, n, axis) h = DFT<onesided = 1>(x, n) "
         "r = DFT<inverse = 1, onesided = 1>(z, n, axis)",
@@ -46,7 +47,8 @@ def test_stft_of_an_open_length():
 
 def test_noise_is_fresh_unless_it_is_seeded(tmp_path):
     model = onnx_text(
-        "(float[n] x, float[1, 3] p) => (float[] a, float[] b, float[] u, float[] s, float[] coin, int32[] pick)",
+        "(float[n] x, float[1, 3] p) "
+        "=> (float[] a, float[] b, float[] u, float[] s, float[] coin, int32[] pick)",
         "a = RandomNormalLike<mean = 2.0, scale = 3.0>(x) b = RandomNormalLike<mean = 2.0, scale = 3.0>(x) "
         "u = RandomUniformLike<low = -1.0, high = 3.0>(x) s = RandomNormal<shape = [50], seed = 1.0>() "
         "coin = Bernoulli(x) pick = Multinomial<sample_size = 40000>(p)",
