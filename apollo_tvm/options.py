@@ -34,6 +34,7 @@ class Options:
     cost_model: str | os.PathLike[str] | None = None
     weights: str | None = None
     schedules: Mapping[str, Any] | None = None
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -24,6 +24,8 @@ class Workload:
     weights: Sequence[np.ndarray] = field(default_factory=tuple)
     flops: int = 0
     """Of its matmuls, if they and not memory bound its time."""
+    is_attention: bool = False
+    """Whether PyTorch's flash attention computes it."""
 
     def bound(self, functions: Functions) -> Callable[..., Sequence[Array]]:
         weights = [functions.constant(weight) for weight in self.weights]
@@ -142,6 +144,23 @@ def attention(heads: int = 12, length: int = 512, depth: int = 64) -> Workload:
         inputs,
         flops=4 * inputs["q"].size * length,
     )
+
+
+def half_matmul(rows: int = 4096, depth: int = 4096, columns: int = 4096) -> Workload:
+    return _in_halves(matmul(rows, depth, columns))
+
+
+def half_attention(heads: int = 16, length: int = 4096, depth: int = 64) -> Workload:
+    return replace(
+        _in_halves(attention(heads, length, depth)),
+        function=lambda f, q, k, v, scale: [f.softmax(q @ f.transpose(k, (0, 1, 3, 2)) * scale) @ v],
+        weights=[np.array(depth**-0.5, np.float16)],
+        is_attention=True,
+    )
+
+
+def _in_halves(workload: Workload) -> Workload:
+    return replace(workload, inputs={name: x.astype(np.float16) for name, x in workload.inputs.items()})
 
 
 def bert(layers: int = 4, length: int = 128, width: int = 256, heads: int = 4, words: int = 4096) -> Workload:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -19,6 +20,7 @@ from apollo_tvm.cost.records import LogPaths
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
 from apollo_tvm.options import Options
+from apollo_tvm.runtime.cuda import on_gpu_of
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_in_build, target_of
@@ -38,6 +40,7 @@ def compile(
     measure: bool = True,
     cost_model: str | os.PathLike[str] | None = None,
     weights: str | None = None,
+    tf32: bool = False,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, or a torch module or ExportedProgram.
 
@@ -47,13 +50,25 @@ def compile(
     `tuning_log` names what `apollo-tvm tune` wrote: a file, a folder of them, or a list.
     Without `measure`, nothing is timed while compiling, so the same inputs give the same code.
     `cost_model` is a file that scripts/train_cost_model.py wrote. `weights` narrows float32 weights
-    to `float16`, `int8` or `int4`, which changes the results.
+    to `float16`, `int8` or `int4`, which changes the results. `tf32` lets a GPU round the factors of
+    float32 products to 10 bits, for its tensor cores.
     """
     options = Options(
-        layers, atomics, threads, cache, tuning_log, measure=measure, cost_model=cost_model, weights=weights
+        layers,
+        atomics,
+        threads,
+        cache,
+        tuning_log,
+        measure=measure,
+        cost_model=cost_model,
+        weights=weights,
+        tf32=tf32,
     )
     options.read_logs()
-    chosen, folder, resident = target_of(target, options), open_cache(cache), resident_bytes()
+    with on_gpu_of(example_inputs):
+        chosen = target_of(target, options)
+    folder, resident = open_cache(cache), resident_bytes()
+    chosen.store = folder
     opened = open_source(source, example_inputs, shapes)
     fingerprint = opened.fingerprint() if folder else None
     key = fingerprint and model_key(fingerprint, chosen, options)
@@ -88,6 +103,7 @@ def pipeline(
     weights: str | None = None,
     schedules: Mapping[str, Any] | None = None,
     tir_passes: Iterable[tvm.transform.Pass] = (),
+    tf32: bool = False,
 ) -> tvm.transform.Pass:
     """A pass for `tvm.compile(module, target, relax_pipeline=...)`.
 
@@ -98,7 +114,9 @@ def pipeline(
     names what `apollo-tvm tune` wrote. Without `measure`, nothing is timed while compiling.
     `schedules` hands kernels, by name, to TVM's own schedules. `tir_passes` rewrite the others once stitched.
     """
-    options = checked_options(layers, atomics, tuning_log, measure, cost_model, schedules, weights)
+    options = replace(
+        checked_options(layers, atomics, tuning_log, measure, cost_model, schedules, weights), tf32=tf32
+    )
     target_of(target or "cpu", options)
     on_kernels = OnKernels(tir_passes)
 

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime.native import Module, ffi
 
 _CALLBACK = "tvm_callback_cuda_compile"
-_replacing = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,45 @@ class Library:
             path = Path(folder, "model.so")
             path.write_bytes(self.code)
             try:
-                return (ffi.load_module(str(path)),)
+                return (ffi.load_module(str(path), keep_module_alive=False),)
             except RuntimeError as error:
                 raise ModelError(f"cannot load the model's machine code: {first_lines(error)}") from error
 
 
-@contextmanager
-def compiling_with(fatbin_of: Callable[[str], bytes]) -> Iterator[None]:
-    """Where there is a GPU, TVM compiles each CUDA module that it builds or loads."""
-    with _replacing:
-        stock = ffi.get_global_func(_CALLBACK, allow_missing=True)
-        ffi.register_global_func(_CALLBACK, lambda source: bytearray(fatbin_of(str(source))), override=True)
+class _Compilers:
+    """Takes the place of TVM's callback while any thread needs it, so that threads compile side by side."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._stock: Any = None
+        self._by_thread: dict[int, list[Callable[[str], bytes]]] = {}
+
+    @contextmanager
+    def using(self, fatbin_of: Callable[[str], bytes]) -> Iterator[None]:
+        """Where there is a GPU, TVM compiles each CUDA module that it builds or loads."""
+        thread = threading.get_ident()
+        with self._lock:
+            if not self._by_thread:
+                self._stock = ffi.get_global_func(_CALLBACK, allow_missing=True)
+                ffi.register_global_func(_CALLBACK, self._compile, override=True)
+            self._by_thread.setdefault(thread, []).append(fatbin_of)
         try:
             yield
         finally:
-            ffi.remove_global_func(_CALLBACK)
-            if stock is not None:
-                ffi.register_global_func(_CALLBACK, stock)
+            with self._lock:
+                self._by_thread[thread].pop()
+                self._by_thread = {each: stack for each, stack in self._by_thread.items() if stack}
+                if not self._by_thread:
+                    ffi.remove_global_func(_CALLBACK)
+                    if self._stock is not None:
+                        ffi.register_global_func(_CALLBACK, self._stock)
+
+    def _compile(self, source: str) -> bytearray:
+        compiler = self._by_thread.get(threading.get_ident(), [self._stock])[-1]
+        return bytearray(compiler(str(source)))
+
+
+compiling_with = _Compilers().using
 
 
 def source_hash(source: str) -> str:

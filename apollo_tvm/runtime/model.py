@@ -6,6 +6,7 @@ import copy
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,7 +21,7 @@ from apollo_tvm.runtime.model_file import read_program, write_program
 from apollo_tvm.runtime.native import CPU, ffi, numpy_type
 from apollo_tvm.runtime.program import Program
 from apollo_tvm.runtime.threads import thread_count, use_threads
-from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument
+from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument, free_unused_memory
 
 # Plain arrays of exactly the compiled shapes need no conversion, and are told without a loop in Python.
 _PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("shape", "dtype", "flags.carray")
@@ -32,6 +33,11 @@ def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     model = Model(read_program(Path(path)), running_threads)
     model._open()  # so that a machine that cannot run it is told now
     return model
+
+
+class _PoolUser:
+    def __init__(self) -> None:
+        weakref.finalize(self, free_unused_memory).atexit = False
 
 
 class Model:
@@ -49,6 +55,7 @@ class Model:
         self._check_sizes = lru_cache(1024)(partial(program.requirements.check, self.input_names))
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
         self._local = threading.local()
+        self._owner = _PoolUser()  # last, so that it goes after all that holds memory
 
     @property
     def input_names(self) -> tuple[str, ...]:

@@ -84,8 +84,8 @@ def copy_to(tensor: Tensor, device: Any) -> Tensor:
     return copy
 
 
-def copy_from_numpy(array: np.ndarray) -> Tensor:
-    tensor, array = empty(array.shape, array.dtype.name), np.ascontiguousarray(array)
+def copy_from_numpy(array: np.ndarray, device: Any = CPU) -> Tensor:
+    tensor, array = empty(array.shape, array.dtype.name, device), np.ascontiguousarray(array)
     function("runtime.TVMTensorCopyFromBytes")(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
     return tensor
 

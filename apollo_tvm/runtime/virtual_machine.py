@@ -6,11 +6,13 @@ import importlib
 import json
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.cuda_replay import OUR_NAME, STOCK_NAME, Replay
 from apollo_tvm.runtime.native import CPU, Module, Tensor, copy_from_numpy, copy_to_numpy, ffi
 
 RELEASE = "apollo_release"  # a function of every model's, which makes the machine drop its last result
@@ -25,25 +27,38 @@ def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Inst
     """Each machine gets an executable of its own, since it writes to it when it starts."""
     if any(name in bytecode for name in _DEBUGGING):
         importlib.import_module("tvm.relax")
+    own = _HOST_FUNCTIONS | {"relax.run.shape_to_tensor": partial(_shape_to_tensor, device)}
+    if device != CPU:
+        bytecode = bytecode.replace(STOCK_NAME.encode(), OUR_NAME.encode(), 1)
+        own[OUR_NAME] = Replay(device)
     executable = ffi.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(bytecode)
     for module in code:
         executable.import_module(module)
     machine = executable["vm_load_executable"]()
     places = dict.fromkeys((each.dlpack_device_type(), each.index) for each in (device, CPU))
-    # The machine looks its functions up now. Ours do not stay, or `import tvm` would find its names taken.
+    # The machine looks its functions up now. TVM's own would answer on the host, whatever the device.
+    # Ours do not stay, or `import tvm` would find its names taken.
     with _starting:
-        named = (name for name in _HOST_FUNCTIONS if name.encode() in bytecode)
-        absent = [name for name in named if ffi.get_global_func(name, allow_missing=True) is None]
+        stock = {
+            name: ffi.get_global_func(name, allow_missing=True) for name in own if name.encode() in bytecode
+        }
         try:
-            for name in absent:
-                ffi.register_global_func(name, _HOST_FUNCTIONS[name])
+            for name in stock:
+                ffi.register_global_func(name, own[name], override=True)
             machine["vm_initialization"](*(n for place in places for n in (*place, _POOLED_ALLOCATOR)))
         finally:
-            for name in absent:
+            for name, function in stock.items():
                 ffi.remove_global_func(name)
+                if function is not None:
+                    ffi.register_global_func(name, function)
     if instrument is not None:
         machine["set_instrument"](instrument)
     return machine
+
+
+def free_unused_memory() -> None:
+    """TVM's pool, on every device, keeps whatever is returned to it until this is called."""
+    ffi.get_global_func("vm.builtin.memory_manager.clear")()
 
 
 def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, axis: int | None = None) -> Any:
@@ -51,11 +66,16 @@ def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, ax
     order = np.arange(len(first)) if ascending else np.argsort(first)
     extras = [(first[order], index), (np.argsort(order)[groups], inverse), (sizes[order], counts)]
     results = [np.take(values, order, axis), *(array for array, wanted in extras if wanted)]
-    return tuple(map(copy_from_numpy, results)) if results[1:] else copy_from_numpy(results[0])
+    tensors = tuple(copy_from_numpy(each, x.device) for each in results)
+    return tensors if tensors[1:] else tensors[0]
 
 
 def _nonzero(x: Tensor) -> Tensor:
-    return copy_from_numpy(np.stack(np.nonzero(np.atleast_1d(copy_to_numpy(x)))))
+    return copy_from_numpy(np.stack(np.nonzero(np.atleast_1d(copy_to_numpy(x)))), x.device)
+
+
+def _shape_to_tensor(device: Any, shape: Sequence[int]) -> Tensor:
+    return copy_from_numpy(np.array(list(shape), np.int64), device)
 
 
 def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
@@ -70,6 +90,5 @@ def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str)
 _HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relax.run.unique": _unique,
     "relax.run.nonzero": _nonzero,
-    "relax.run.shape_to_tensor": lambda shape: copy_from_numpy(np.array(list(shape), np.int64)),
     "apollo_tvm.check_branch": _check_branch,
 }

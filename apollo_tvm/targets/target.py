@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import tvm
 from tvm import tirx
@@ -39,6 +39,12 @@ _EMITTED = re.compile(
 Passes = list[tvm.transform.Pass]
 
 
+class KernelStore(Protocol):
+    def kernel(self, key: str) -> bytes | None: ...
+
+    def add_kernel(self, key: str, code: bytes) -> None: ...
+
+
 class Target(Hardware, ABC):
     """The methods are in the order in which a model meets them. Those of planning are `Hardware`'s."""
 
@@ -61,6 +67,8 @@ class Target(Hardware, ABC):
 
     def __init__(self, spec: tvm.target.Target, hardware: Any) -> None:
         self.spec, self.hardware = spec, hardware
+        self.store: KernelStore | None = None
+        """Where a device's machine code is kept."""
 
     @classmethod
     @abstractmethod

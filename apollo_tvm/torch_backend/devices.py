@@ -52,6 +52,7 @@ class Device:
     def load(self, fused: tvm.IRModule, target: Target, cache: Cache | None) -> Kernels:
         if can_link_objects(target):
             return load_on_torchs_threads(build_objects(fused, target, cache)[1])
+        target.store = cache
         kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
         with ThreadPoolExecutor(core_count()) as pool:
             built = pool.map(target.build_kernel, kernels.values())
@@ -88,7 +89,9 @@ class CudaDevice(Device):
 
     def target(self, options: Options) -> Target:
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability(self.place))
-        return target_of(CudaTarget.spec_of(arch), options)
+        tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        with torch.cuda.device(self.place):
+            return target_of(CudaTarget.spec_of(arch), replace(options, tf32=tf32))
 
     def allocator(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype

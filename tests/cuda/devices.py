@@ -8,7 +8,7 @@ import tvm
 
 import apollo_tvm
 from apollo_tvm.frontend.sources import to_relax
-from apollo_tvm.targets.cuda.codegen.nvcc import compile_source, has_nvcc
+from apollo_tvm.targets.cuda.codegen.nvcc import compile_at_best, has_nvcc
 from devtools.emulator import emulate, has_compiler
 
 needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="nvcc is not installed")
@@ -50,4 +50,4 @@ def kernel_bodies(sources):
 def resources(sources, arch="sm_90"):
     """One call of nvcc for many kernels; a suffix keeps their names apart."""
     parts = [re.sub(r"(\w+_kernel\w*)\(", rf"\1_{n}(", source) for n, source in enumerate(sources)]
-    return compile_source("\n".join(parts), arch).resources
+    return compile_at_best("\n".join(parts), arch).resources

@@ -11,7 +11,7 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.errors import InputError
-from devtools.emulator import EmulationError, Launch, emulate, has_compiler
+from devtools.emulator import EmulationError, Launch, counting, emulate, has_compiler
 from devtools.emulator.device import Device, Span
 from tests.helpers import assert_close, normal, relax_module
 
@@ -251,3 +251,10 @@ def test_a_trap_is_a_bad_gather_index():
 def test_only_cuda_is_emulated():
     with pytest.raises(ValueError, match="runs CUDA, not llvm"):
         emulate(relax_module(lambda _, x: R.exp(x), (4,)), target="cpu")
+
+
+@pytest.mark.parametrize(("stride", "conflicts", "uncoalesced"), [(1, 0, 0), (2, 1, 128)])
+def test_strided_accesses_are_counted(stride, conflicts, uncoalesced):
+    with counting() as traffic:
+        run(f"s[t * {stride}] = x[t * {stride}];", block=32)
+    assert (traffic.bank_conflicts, traffic.uncoalesced_bytes) == (conflicts, uncoalesced)

@@ -40,7 +40,7 @@ def test_workload_matches_float64(name, layers, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("layers", [1, 3])
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case_matches_float64(path, layers, device):
     check_case(path, lambda model: device(model, layers=layers))

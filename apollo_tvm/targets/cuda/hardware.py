@@ -20,6 +20,7 @@ class Gpu:
     """float32 instructions that one multiprocessor issues in a cycle."""
     memory_bytes_per_second: float
     atomics: bool = False
+    tf32: bool = False
     cycles_per_second: float = 1.6e9
     l2_bytes_per_cycle: float = 32
     """For one multiprocessor."""
@@ -29,9 +30,16 @@ class Gpu:
     argument_bytes: int = 4 * KIB
 
     @property
+    def number(self) -> int:
+        return int(self.arch.removeprefix("sm_").rstrip("af"))
+
+    @property
+    def copies_asynchronously(self) -> bool:
+        return self.number >= 80
+
+    @property
     def tensor_core_types(self) -> tuple[str, ...]:
-        number = int(self.arch.removeprefix("sm_").rstrip("af"))
-        return ("float16",) * (number >= 75) + ("bfloat16",) * (number >= 80)
+        return ("float16",) * (self.number >= 75) + ("bfloat16",) * (self.number >= 80)
 
 
 # The limits are the architecture's. The rates are those of a T4, A100, A10, Orin, L4 and H100.

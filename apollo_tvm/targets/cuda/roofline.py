@@ -172,7 +172,7 @@ def _contraction(stage: TiledStage, roles: Contraction, threads: int, gpu: Gpu) 
     panels = batch * math.ceil(rows / panel.rows) * math.ceil(columns / panel.columns)
     passes, results = math.ceil(depth / panel.depth), panel.rows * panel.columns
     loads = SHARED_LOAD_SLOTS / 4 * (1 / panel.unit_rows + 1 / panel.unit_columns)
-    per_product = max(1 / TENSOR_CORE_GAIN, loads) if panel.on_tensor_cores else 1 + loads / 2
+    per_product = max(1 / TENSOR_CORE_GAIN, loads) if panel.mma else 1 + loads / 2
     staging = panel.rows * (5 + work([roles.left])) + panel.columns * (5 + work([roles.right]))
     epilogue = results * (4 + work([store.value for store in stage.mdh.stores]))
     instructions = panels * (passes * panel.depth * (results * per_product + staging) + epilogue)

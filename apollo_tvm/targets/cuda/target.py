@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
@@ -21,15 +23,18 @@ from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
-from apollo_tvm.runtime.cuda import present_architecture, require_gpu
+from apollo_tvm.runtime import cuda_driver as driver
+from apollo_tvm.runtime.cuda import current_index, present_architecture, require_gpu
 from apollo_tvm.runtime.library import compiling_with, source_hash
 from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.signature import Signature
+from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_layout
 from apollo_tvm.schedule.stream import StreamShape
 from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen.grids import BoundGrids
 from apollo_tvm.targets.cuda.codegen.limits import fit_to_gpu
 from apollo_tvm.targets.cuda.codegen.lower import LowerCudaTiles
 from apollo_tvm.targets.cuda.codegen.names import PlainNames
@@ -54,16 +59,38 @@ def _has_few_outputs(reduction: Reduction) -> bool:
     return outputs < 64 and folded > 1 << 15
 
 
+def _as_present(gpu: Gpu) -> Gpu:
+    """With what the current GPU says of itself, if it is of that architecture."""
+    if (index := current_index()) is None or present_architecture(index) != f"sm_{gpu.number}":
+        return gpu
+    transfers = 2e3 * driver.attribute(index, driver.MEMORY_KILOHERTZ)  # on both edges of the clock
+    return replace(
+        gpu,
+        multiprocessors=driver.attribute(index, driver.MULTIPROCESSORS),
+        shared_bytes=driver.attribute(index, driver.SHARED_BYTES),
+        resident_threads=driver.attribute(index, driver.RESIDENT_THREADS),
+        cycles_per_second=1e3 * driver.attribute(index, driver.KILOHERTZ) or gpu.cycles_per_second,
+        memory_bytes_per_second=transfers * driver.attribute(index, driver.BUS_BITS) / 8
+        or gpu.memory_bytes_per_second,
+    )
+
+
 class CudaTarget(Target):
     name, languages, has_object_files, is_synchronous = "cuda", ("cuda",), False, False
     multiplies_halves = True
     hardware: Gpu
+    _runs_nvcc = True
 
     @classmethod
     def of(cls, spec: tvm.target.Target, options: Options) -> CudaTarget:
         if options.cost_model is not None:
             raise InputError("a cost model corrects the roofline of a CPU; CUDA has none yet")
-        return cls(spec, replace(describe(str(spec.attrs["arch"])), atomics=options.atomics))
+        return cls(
+            spec,
+            replace(
+                _as_present(describe(str(spec.attrs["arch"]))), atomics=options.atomics, tf32=options.tf32
+            ),
+        )
 
     @staticmethod
     def spec_of(model: str | None = None) -> tvm.target.Target:
@@ -141,20 +168,22 @@ class CudaTarget(Target):
     def fallback_passes(self) -> Passes:
         from tvm.s_tir import dlight  # slow to import, and needed only here
 
-        return [dlight.ApplyDefaultSchedule(dlight.gpu.Fallback()), PlainNames()]
+        return [dlight.ApplyDefaultSchedule(dlight.gpu.Fallback()), BoundGrids(), PlainNames()]
 
     def replay_passes(self, signature: Signature, plan: Plan) -> Passes:
         return [CaptureCudaGraphs()] if can_replay(signature, plan) else []
 
     def compiling(self) -> AbstractContextManager[None]:
         """TVM's own compile would use fast-math."""
-        return compiling_with(self._fatbin)
+        return compiling_with(self._fatbin if self._runs_nvcc else str.encode)
 
     def source(self, function: tirx.PrimFunc, language: str = "cuda") -> str:
-        return "\n".join(cuda_sources(self.build_kernel(function)))
+        return "\n".join(cuda_sources(self._uncompiled(function)))
 
     def device_code(self, module: tvm.runtime.Module) -> dict[str, bytes]:
-        return {source_hash(source): self._fatbin(source) for source in cuda_sources(module)}
+        sources = list(dict.fromkeys(cuda_sources(module)))
+        with ThreadPoolExecutor(core_count()) as pool:
+            return dict(zip(map(source_hash, sources), pool.map(self._fatbin, sources), strict=True))
 
     def fingerprint(self) -> list[str]:
         return [*super().fingerprint(), nvcc.version()]
@@ -171,8 +200,19 @@ class CudaTarget(Target):
         require_gpu(self.hardware.arch)
         super().require_here()
 
+    def _uncompiled(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
+        twin = copy.copy(self)
+        twin._runs_nvcc = False
+        return twin.build_kernel(function)
+
     def _fatbin(self, source: str) -> bytes:
-        return nvcc.compile_source(source, self.hardware.arch).fatbin
+        key = source_hash("\n".join([nvcc.version(), self.hardware.arch, source]))
+        if self.store and (kept := self.store.kernel(key)):
+            return kept
+        code = nvcc.compile_at_best(source, self.hardware.arch).fatbin
+        if self.store:
+            self.store.add_kernel(key, code)
+        return code
 
 
 def cuda_sources(module: tvm.runtime.Module) -> Iterator[str]:

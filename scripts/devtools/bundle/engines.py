@@ -1,4 +1,4 @@
-"""Each engine of a bundle, as a call on inputs that are already on the device, in true float32."""
+"""Each engine of a bundle, as a call on inputs that are already on the device."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from apollo_tvm.bench.arrays import jax_functions, torch_functions
 from apollo_tvm.bench.workloads import Workload
 from devtools.bundle.manifest import Manifest
 from devtools.bundle.modules import load_main
+from devtools.bundle.rows import TF32
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,28 @@ class Prepared:
 def prepare(folder: Path, row: str, engine: str, workload: Workload) -> Prepared:
     manifest = Manifest.read(folder)
     if engine == "xla":
-        return _xla(workload, manifest.device)
+        return _xla(workload, manifest.device, row == TF32)
     if engine in manifest.rows[row]:
         return _tvm(load_main(folder, row, engine, _arch(manifest)), workload, manifest.device)
-    function, inputs = in_torch(workload, manifest.device, torch.float32)
+    function, inputs = in_torch(workload, manifest.device, None)
+    if row == TF32:
+        torch.set_float32_matmul_precision("high")
+    if workload.is_attention:
+        return Prepared(lambda: [torch.nn.functional.scaled_dot_product_attention(*inputs)])
     if engine == "inductor":
         torch.compiler.reset()  # rows share one entry function, and its recompiles are limited
         function = torch.compile(function, dynamic=False, fullgraph=True, options={"freezing": True})
     return Prepared(lambda: function(*inputs))
 
 
-def in_torch(workload: Workload, device: str, dtype: torch.dtype) -> tuple[Callable[..., Any], list[Any]]:
+def in_torch(
+    workload: Workload, device: str, dtype: torch.dtype | None
+) -> tuple[Callable[..., Any], list[Any]]:
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("highest")
 
     def placed(array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(device).to(dtype)
+        return torch.from_numpy(array).to(device, dtype)
 
     function = workload.bound(replace(torch_functions(), constant=placed))
     return function, list(map(placed, workload.inputs.values()))
@@ -75,12 +82,12 @@ def _tvm(main: Callable[..., Any], workload: Workload, device: str) -> Prepared:
     return Prepared(call, tensors)
 
 
-def _xla(workload: Workload, device: str) -> Prepared:
+def _xla(workload: Workload, device: str, tf32: bool) -> Prepared:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     os.environ["JAX_PLATFORMS"] = device
     import jax
 
-    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_default_matmul_precision", "tensorfloat32" if tf32 else "highest")
     function = jax.jit(workload.bound(jax_functions()))
     inputs = jax.device_put(list(workload.inputs.values()))
     return Prepared(

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from apollo_tvm.targets.cuda.codegen.nvcc import compile_source
+from apollo_tvm.targets.cuda.codegen.nvcc import compile_at_best
 
 # Those of TVM's own nvcc command that change float32 code.
 _STOCK_FLAGS = ("-O3", "--use_fast_math", "--ptxas-options=--register-usage-level=10")
@@ -18,7 +18,7 @@ def fatbin(folder: Path, source: str, arch: str, stock: bool) -> bytes:
     digest = hashlib.sha256(source.encode()).hexdigest()[:32]
     path = folder / "fatbins" / f"{'stock' if stock else 'apollo'}-{arch}-{digest}.fatbin"
     if not path.exists():
-        code = _compile_as_stock(source, arch) if stock else compile_source(source, arch).fatbin
+        code = _compile_as_stock(source, arch) if stock else compile_at_best(source, arch).fatbin
         path.parent.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:  # another engine may be reading it
             Path(scratch, path.name).write_bytes(code)

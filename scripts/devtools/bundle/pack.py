@@ -30,7 +30,7 @@ from apollo_tvm.targets.cuda.target import cuda_sources
 from apollo_tvm.targets.target import Target
 from devtools.bundle.fatbins import fatbin
 from devtools.bundle.manifest import LAYERS, RUNTIME_FOLDER, STOCK, Manifest, Module, one_line
-from devtools.bundle.rows import ROWS
+from devtools.bundle.rows import ROWS, TF32
 
 _SHARED_SOURCES = ("errors.py", "bench/arrays.py", "bench/workloads.py", "targets/cuda/codegen/nvcc.py")
 _LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
@@ -58,7 +58,9 @@ def pack(folder: Path, target: Target, rows: Sequence[str], announce: Callable[[
         for engine in (*LAYERS, STOCK):
             try:
                 built, kernels = (
-                    _stock(model, target.spec) if engine == STOCK else _ours(model, target, engine)
+                    _stock(model, target.spec)
+                    if engine == STOCK
+                    else _ours(model, target, engine, row == TF32)
                 )
             except Exception as error:
                 if engine != STOCK:
@@ -92,9 +94,11 @@ def add_tvm_ffi(folder: Path, python_version: str) -> None:
     subprocess.run([*install, *foreign, wanted], check=True)
 
 
-def _ours(model: onnx.ModelProto, target: Target, engine: str) -> tuple[Any, int]:
+def _ours(model: onnx.ModelProto, target: Target, engine: str, tf32: bool) -> tuple[Any, int]:
     """Without CUDA graphs of its own: the runner captures the whole call, as it does for the others."""
-    fused = fuse(to_relax(model)[0], target, Options(LAYERS[engine]))
+    options = Options(LAYERS[engine], tf32=tf32)
+    target = target.of(target.spec, options) if tf32 else target
+    fused = fuse(to_relax(model)[0], target, options)
     return build_executable(fused, target), len(Plan.of(fused).kernels)
 
 

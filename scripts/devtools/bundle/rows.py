@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from apollo_tvm.bench.workloads import SUBGRAPHS, Workload
+from apollo_tvm.bench.workloads import SUBGRAPHS, Workload, half_attention, half_matmul, matmul
 
 # Each moves at least 200 MB, four times an H100's L2 cache.
 _LARGE_SIZES: dict[str, dict[str, Any]] = {
@@ -22,4 +22,11 @@ _LARGE_SIZES: dict[str, dict[str, Any]] = {
     "mdh_mask": {"batch": 384},
 }
 LARGE = {f"{name}_large": partial(SUBGRAPHS[name], **sizes) for name, sizes in _LARGE_SIZES.items()}
-ROWS: dict[str, Callable[[], Workload]] = {**SUBGRAPHS, **LARGE}
+TF32 = "tf32_matmul"
+PRODUCTS: dict[str, Callable[[], Workload]] = {
+    "half_matmul": half_matmul,
+    "thin_half_matmul": partial(half_matmul, 16, 16384, 256),
+    "half_attention": half_attention,
+    TF32: partial(matmul, 4096, 4096, 4096),
+}
+ROWS: dict[str, Callable[[], Workload]] = {**SUBGRAPHS, **LARGE, **PRODUCTS}

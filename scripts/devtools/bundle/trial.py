@@ -12,9 +12,9 @@ from devtools.bundle import timing
 from devtools.bundle.engines import in_torch, prepare
 from devtools.bundle.manifest import Manifest
 from devtools.bundle.report import Result
-from devtools.bundle.rows import ROWS
+from devtools.bundle.rows import ROWS, TF32
 
-TOLERANCE = 1e-4  # of the largest expected value
+TOLERANCE, TOLERANCE_OF_TEN_BITS = 1e-4, 2e-3  # of the largest expected value
 
 
 class Trial:
@@ -26,8 +26,10 @@ class Trial:
         torch.cuda.empty_cache()  # the engines' processes share the GPU's memory
         function, inputs = in_torch(workload, self._device, torch.float64)
         self._expected = function(*inputs)
+        self._dtype = torch.from_numpy(next(iter(workload.inputs.values()))).dtype
+        self._tolerance = TOLERANCE_OF_TEN_BITS if row == TF32 or self._dtype.itemsize == 2 else TOLERANCE
         read = sum(array.nbytes for array in (*workload.inputs.values(), *workload.weights))
-        result.bytes_moved = read + sum(4 * each.numel() for each in self._expected)
+        result.bytes_moved = read + sum(self._dtype.itemsize * each.numel() for each in self._expected)
         self._engine = prepare(folder, row, engine, workload)
         self._check(self._engine.tensors(self._engine.call()))
 
@@ -44,7 +46,7 @@ class Trial:
             result.seconds, result.method = None if result.failure else seconds, "graph replay"
 
     def _check(self, outputs: Sequence[torch.Tensor]) -> None:
-        if [(x.shape, x.dtype) for x in outputs] != [(x.shape, torch.float32) for x in self._expected]:
+        if [(x.shape, x.dtype) for x in outputs] != [(x.shape, self._dtype) for x in self._expected]:
             self._result.failure = "wrong shapes or types"
             return
         errors = [
@@ -55,5 +57,5 @@ class Trial:
             self._result.failure = "wrong: not finite"
             return
         self._result.error = max(self._result.error or 0, *errors)
-        if self._result.error > TOLERANCE:
+        if self._result.error > self._tolerance:
             self._result.failure = f"wrong by {self._result.error:.2g}"

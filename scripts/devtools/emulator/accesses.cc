@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include <utility>
+
 #include "state.h"
 
 namespace emulator {
@@ -32,6 +34,7 @@ const char* const PAST_VERBS[] = {"read", "wrote", "atomically added to"};
 }
 
 [[gnu::always_inline]] inline void check(const void* address, unsigned bytes, Access access) {
+  if (!device.checks) return;
   Region* region = device.memory.find(address);
   if (!region) {
     if (!device.running || device.running->fiber.holds(address)) return;
@@ -45,6 +48,11 @@ const char* const PAST_VERBS[] = {"read", "wrote", "atomically added to"};
 
   const Clock& clock = device.clock;
   bool shared = region == &device.memory.shared();
+  if (shared && (device.awaited[offset / 4] || device.awaited[(offset + bytes - 1) / 4]))
+    refuse(*region, offset, bytes, access, "a race, as an asynchronous copy to them has not been awaited");
+  if (device.traffic.is_counted)
+    device.traffic.note((char*)__builtin_return_address(0) + access, device.running->number % WARP, address, bytes,
+                        shared);
   Stamp origin = shared ? clock.block : clock.launch;
   Cell *cell = &region->shadow.at(offset), *last = &region->shadow.at(offset + bytes - 1);
   for (; cell <= last; ++cell) {
@@ -87,6 +95,36 @@ void copy_vector(void* to, const void* from, unsigned bytes) {
   check(to, bytes, WRITE);
   if (((uintptr_t)to | (uintptr_t)from) % bytes) fail("copies %u bytes of a local array: misaligned", bytes);
   memmove(to, from, bytes);
+}
+
+void copy_later(void* to, const void* from, unsigned bytes, bool inside) {
+  Region *shared = &device.memory.shared(), *source = device.memory.find(from);
+  if (device.memory.find(to) != shared || (inside && device.checks && (!source || source == shared)))
+    fail("copies asynchronously, but not from global to shared memory");
+  Copy copy = {(char*)to, bytes, device.running->closed_groups, {}};
+  if (inside) {
+    check(from, bytes, READ);
+    memcpy(copy.content, from, bytes);
+  }
+  check(to, bytes, WRITE);
+  std::fill_n(device.awaited.begin() + (copy.to - shared->start) / 4, bytes / 4, true);
+  device.running->copies.push_back(copy);
+}
+
+void ptx::close_copies() { ++device.running->closed_groups; }
+
+// A copy lands as late as it may, so other threads need a barrier after the wait.
+void await_groups(unsigned pending) {
+  std::vector<Copy>& copies = device.running->copies;
+  bool was_counted = std::exchange(device.traffic.is_counted, false);
+  auto copy = copies.begin();
+  for (; copy != copies.end() && copy->group + pending < device.running->closed_groups; ++copy) {
+    std::fill_n(device.awaited.begin() + (copy->to - device.memory.shared().start) / 4, copy->bytes / 4, false);
+    check(copy->to, copy->bytes, WRITE);
+    memcpy(copy->to, copy->content, copy->bytes);
+  }
+  copies.erase(copies.begin(), copy);
+  device.traffic.is_counted = was_counted;
 }
 
 void atomic_add(float* address, float value, float* old) { add(address, value, old); }

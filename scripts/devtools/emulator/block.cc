@@ -55,6 +55,7 @@ bool run_warp(Thread* first, Thread* end) {
       device.running = nullptr;
       if (device.outcome) return false;
     }
+    device.traffic.settle();
     if (!together(first, end)) return false;
     if (first->state != Thread::AT_WARP) return true;
     if (end - first < WARP) {
@@ -85,8 +86,10 @@ void run_block() {
       return report("the emulator ran out of memory");
     thread.state = Thread::READY;
     thread.number = number;
-    thread.meetings = 0;
+    thread.meetings = thread.closed_groups = 0;
+    thread.copies.clear();
   }
+  device.awaited.assign(device.memory.shared().bytes / 4 + 1, false);
   device.clock.block = device.clock.several + 1;
   while (run_phase(threads + device.clock.threads) && threads[0].state != Thread::EXITED) {
   }
@@ -112,10 +115,13 @@ void shuffle_xor(unsigned members, void* value, unsigned bytes, int mask, int li
 }
 
 Value parameter(int position) { return device.parameters[position]; }
-Index thread_index() { return {device.running->number, 0, 0}; }
-Index block_index() { return {device.block, 0, 0}; }
-Index block_size() { return {device.clock.threads, 1, 1}; }
-Index grid_size() { return {device.blocks, 1, 1}; }
+static Index place(unsigned number, Index size) {
+  return {number % size.x, number / size.x % size.y, number / size.x / size.y};
+}
+Index thread_index() { return place(device.running->number, device.threads); }
+Index block_index() { return place(device.block, device.grid); }
+Index block_size() { return device.threads; }
+Index grid_size() { return device.grid; }
 void* shared_memory() { return device.memory.shared().start; }
 
 }  // namespace emulator

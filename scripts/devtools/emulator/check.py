@@ -77,7 +77,7 @@ def main() -> None:
 
 def _resources(emulated: EmulatedModel, arch: str) -> dict[str, nvcc.Resources]:
     with ThreadPoolExecutor(core_count()) as pool:
-        compiled = pool.map(lambda source: nvcc.compile_source(source, arch), emulated.sources.values())
+        compiled = pool.map(lambda source: nvcc.compile_at_best(source, arch), emulated.sources.values())
         return {name: used for each in compiled for name, used in each.resources.items()}
 
 

@@ -40,6 +40,26 @@ class Span:
     bytes: int
 
 
+class Traffic(ctypes.Structure):
+    """`Counts`, in traffic.h. A conflict is a wavefront too many; uncoalesced bytes move for nothing."""
+
+    _fields_ = [
+        (name, ctypes.c_uint64)
+        for name in ("shared_wavefronts", "bank_conflicts", "global_bytes", "uncoalesced_bytes")
+    ]
+
+
+@contextmanager
+def counting() -> Iterator[Traffic]:
+    """Of the launches inside, which are slower for it. The result is filled in at the end."""
+    counts = Traffic()
+    runtime().library.count_traffic(True, ctypes.byref(Traffic()))
+    try:
+        yield counts
+    finally:
+        runtime().library.count_traffic(False, ctypes.byref(counts))
+
+
 class Device:
     """`module` has a packed function for each kernel in `sources`, as TVM's CUDA module would."""
 

@@ -75,13 +75,12 @@ void trap() {
   device.running->fiber.abandon();
 }
 
-void launch(const char* name, const char* parameter_names, int most_threads, void (*kernel)(),
-            const Value* values, int count) {
+void launch(const Entry& entry, const Value* values, int count) {
+  auto [name, parameter_names, kinds, most_threads, kernel] = entry;
   if (device.outcome) return;
   device.kernel_name = name;
   device.kernel = kernel;
-  int parameters = 0;
-  for (const char* letter = parameter_names; *letter; ++letter) parameters += *letter == ' ';
+  int parameters = strlen(kinds);
   int sizes = count - parameters;
   if (sizes != 2 && sizes != 3)
     return report("invalid launch: the grid and the block must have one axis each");
@@ -97,10 +96,11 @@ void launch(const char* name, const char* parameter_names, int most_threads, voi
   strcpy(shared.name, "shared memory");
   shared.bytes = shared_bytes;
   shared.shadow.reset(shared_bytes);
-  device.blocks = grid;
+  device.grid = {(unsigned)grid, 1, 1};
+  device.threads = {(unsigned)block, 1, 1};
   device.clock.threads = block;
   device.clock.launch = device.clock.several + 1;
-  for (device.block = 0; device.block < device.blocks && !device.outcome; ++device.block) run_block();
+  for (device.block = 0; device.block < grid && !device.outcome; ++device.block) run_block();
 }
 
 // Python brackets each call of a host function with these two.
@@ -114,6 +114,13 @@ extern "C" void begin_call(int tensors, void** addresses, const uint64_t* bytes,
   shared_limit = most_shared_bytes;
   for (int n = 0; n < tensors; ++n) device.memory.add(addresses[n], bytes[n]);
   if (!device.memory.copy_in(shared_limit)) report("cannot reserve addresses for the tensors");
+}
+
+// Returns what has been counted, and starts anew.
+extern "C" void count_traffic(bool from_now_on, Counts* so_far) {
+  *so_far = device.traffic.counts;
+  device.traffic = Traffic();
+  device.traffic.is_counted = from_now_on;
 }
 
 extern "C" int end_call(const char** message) {

@@ -49,6 +49,7 @@ def emulate(
     *,
     shapes: Shapes = None,
     atomics: bool = False,
+    tf32: bool = False,
     edit: Callable[[str], str] | None = None,
 ) -> EmulatedModel:
     """As `apollo_tvm.compile`. `edit` changes each kernel's CUDA before it is compiled.
@@ -56,7 +57,7 @@ def emulate(
     Our kernels and their host code are those that a GPU would get. The virtual machine and the
     operators that fall back to TVM are built for the CPU.
     """
-    options = Options(layers, atomics)
+    options = Options(layers, atomics, tf32=tf32)
     gpu, cpu = target_of(target, options), target_of("cpu")
     if not isinstance(gpu, CudaTarget):
         raise ValueError(f"the emulator runs CUDA, not {gpu.spec.kind.name}")

@@ -19,9 +19,15 @@ struct Value {
   template <class T> operator T() const { return type == REAL ? (T)real : (T)integer; }
 };
 
+struct Entry {
+  const char *name, *parameter_names;
+  const char* kinds;  // of the parameters: pointer, float, double, long or int, by their first letters
+  int most_threads;
+  void (*kernel)();
+};
+
 // `values` are the kernel's parameters, then the grid, the block and, if any, the shared bytes.
-void launch(const char* name, const char* parameter_names, int most_threads, void (*kernel)(),
-            const Value* values, int count);
+void launch(const Entry& entry, const Value* values, int count);
 
 struct Index {
   unsigned x, y, z;
@@ -38,6 +44,8 @@ enum Access { READ, WRITE, ATOMIC };
 void check_access(const void* address, unsigned bytes, Access access);
 void check_row_read(const void* address, unsigned bytes);
 void copy_vector(void* to, const void* from, unsigned bytes);
+void copy_later(void* to, const void* from, unsigned bytes, bool inside);
+void await_groups(unsigned pending);
 void atomic_add(float* address, float value, float* old);
 void atomic_add(double* address, double value, double* old);
 
@@ -46,7 +54,7 @@ union Offer {
   unsigned char bytes[8];
   unsigned short row[8];
   struct {
-    float a[8], b[4];
+    float a[16], b[8];
   } fragments;
 };
 
@@ -60,10 +68,23 @@ void barrier(int line);
 namespace ptx {
 float from_float16(unsigned short bits);
 unsigned short to_float16(float value);
-void load_matrices(unsigned* m, const unsigned short* row, int line = __builtin_LINE());
-void load_transposed_matrices(unsigned* m, const unsigned short* row, int line = __builtin_LINE());
+void load_matrices(unsigned* m, const void* row, int line = __builtin_LINE());
+void load_transposed_matrices(unsigned* m, const void* row, int line = __builtin_LINE());
 void multiply_float16(float* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
 void multiply_bfloat16(float* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+void multiply_tf32(float* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+void multiply_int8_int8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+void multiply_int8_uint8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+void multiply_uint8_int8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+void multiply_uint8_uint8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+void pair_float16(unsigned* to, const float* from);
+void pair_bfloat16(unsigned* to, const float* from);
+float decay(float x);
+void close_copies();
+template <int bytes> void copy_later(void* to, const void* from, bool inside) {
+  emulator::copy_later(to, from, bytes, inside);
+}
+template <int pending> void await_copies() { await_groups(pending); }
 }  // namespace ptx
 
 template <class To, class From> To bit_cast(From from) {

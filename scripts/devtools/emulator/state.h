@@ -4,6 +4,7 @@
 #include "memory.h"
 #include "runtime.h"
 #include "shadow.h"
+#include "traffic.h"
 
 #pragma GCC visibility push(hidden)
 namespace emulator {
@@ -13,13 +14,21 @@ constexpr int MOST_THREADS = 1024;
 // Python reads these numbers.
 enum Outcome { FINE = 0, FAULT = 1, TRAP = 2 };
 
+// An asynchronous copy that has been started, and not yet awaited.
+struct Copy {
+  char* to;
+  unsigned bytes, group;
+  char content[16];
+};
+
 struct Thread {
   enum State { READY, AT_WARP, AT_BARRIER, EXITED };
   Fiber fiber;
   State state;
   const char* operation;  // what it waits at, and on which line
   int line;
-  unsigned number, meetings;
+  unsigned number, meetings, closed_groups;
+  std::vector<Copy> copies;
 };
 
 struct Device {
@@ -31,8 +40,12 @@ struct Device {
   const char* kernel_name = "";
   void (*kernel)() = nullptr;
   std::vector<Value> parameters;
-  unsigned blocks = 0, block = 0;
+  Index grid, threads;
+  unsigned block = 0;
+  bool checks = true;  // of accesses; the stand-in driver runs without them
   Thread* running = nullptr;
+  std::vector<bool> awaited;  // for each word of shared memory, whether a copy to it is under way
+  Traffic traffic;
 };
 
 extern Device device;

@@ -15,8 +15,8 @@ import tvm_ffi
 from apollo_tvm.errors import ModelError
 
 _HERE = Path(__file__).parent
-_COMMON_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-plt", "-fno-exceptions", f"-iquote{_HERE}"]
-_RUNTIME_FLAGS = ["-O2", "-fno-semantic-interposition", "-fno-strict-aliasing", "-Wl,-Bsymbolic"]
+COMMON_FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fno-plt", "-fno-exceptions", f"-iquote{_HERE}"]
+RUNTIME_FLAGS = ["-O2", "-fno-semantic-interposition", "-fno-strict-aliasing", "-Wl,-Bsymbolic"]
 _KERNEL_FLAGS = [
     "-O1",
     "-w",
@@ -40,7 +40,7 @@ class Runtime:
         self.path = Path(self._folder.name, "runtime.so")
         # As one file, the headers are parsed once and calls between the parts are inlined.
         parts = "".join(f'#include "{part.name}"\n' for part in sorted(_HERE.glob("*.cc")))
-        _compile(parts, self.path, _RUNTIME_FLAGS)
+        compile_library(parts, self.path, RUNTIME_FLAGS)
         self.library = ctypes.CDLL(str(self.path))
 
 
@@ -64,13 +64,13 @@ def require_compiler() -> None:
 def load_kernels(cpp: str) -> tvm_ffi.Module:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernels.so")
-        _compile(cpp, path, [*_KERNEL_FLAGS, str(runtime().path), "-lm", "-lc", "-lgcc"])
+        compile_library(cpp, path, [*_KERNEL_FLAGS, str(runtime().path), "-lm", "-lc", "-lgcc"])
         return tvm_ffi.load_module(str(path))
 
 
-def _compile(cpp: str, output: Path, flags: list[str]) -> None:
+def compile_library(cpp: str, output: Path, flags: list[str]) -> None:
     require_compiler()
-    command = ["g++", *_COMMON_FLAGS, "-o", str(output), "-xc++", "-", "-xnone", *flags]
+    command = ["g++", *COMMON_FLAGS, "-o", str(output), "-xc++", "-", "-xnone", *flags]
     result = subprocess.run(command, input=cpp, capture_output=True, text=True)
     if result.returncode:
         raise ModelError(f"g++ failed for the CUDA emulator: {result.stderr.strip()[:2000]}")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 _INCLUDE = re.compile(r"^[ \t]*#include\b.*", re.MULTILINE)
 _ALIGNMENT = r"(?:(?:__align__|alignas)\(\d+\) )?"
 _SHARED_ARRAY = re.compile(rf"extern __shared__ {_ALIGNMENT}(?P<type>[\w ]+?) (?P<name>\w+)\[\];")
+_STATIC_SHARED = re.compile(f"__shared__ {_ALIGNMENT}")  # only TVM's own kernels have these
 _KERNEL = re.compile(
     r"__global__ void (?:__launch_bounds__\((?P<threads>\d+)[^)]*\) )?"
     r"(?P<name>\w+)\((?P<parameters>[^)]*)\)\s*\{"
@@ -31,8 +32,10 @@ namespace apollo {{ using namespace emulator::ptx; }}
 """
 
 _ENTRY = """
+EXPORT const emulator::Entry entry_{name} =
+    {{"{name}", "{names}", "{kinds}", {threads}, [] {{ {name}({arguments}); }}}};
 EXPORT int __tvm_ffi_{name}(void*, const emulator::Value* values, int count) {{
-  emulator::launch("{name}", "{names}", {threads}, [] {{ {name}({arguments}); }}, values, count);
+  emulator::launch(entry_{name}, values, count);
   return 0;
 }}
 """
@@ -54,7 +57,7 @@ def translate(sources: Iterable[tuple[str, str]]) -> str:
 
 def _plain_cpp(text: str) -> str:
     pointer = r"\g<type>* const \g<name> = (\g<type>*)emulator::shared_memory();"
-    return _SHARED_ARRAY.sub(pointer, _INCLUDE.sub("", text))
+    return _STATIC_SHARED.sub("static ", _SHARED_ARRAY.sub(pointer, _INCLUDE.sub("", text)))
 
 
 def _entry(kernel: re.Match[str]) -> str:
@@ -62,6 +65,13 @@ def _entry(kernel: re.Match[str]) -> str:
     return _ENTRY.format(
         name=kernel["name"],
         names="".join(f"{name} " for name in names),
+        kinds="".join(_kind(each) for each in kernel["parameters"].split(",") if each.strip()),
         threads=kernel["threads"] or "INT32_MAX",
         arguments=", ".join(f"emulator::parameter({n})" for n in range(len(names))),
     )
+
+
+def _kind(parameter: str) -> str:
+    """As `Entry::kinds` has them."""
+    kinds = {"*": "p", "float ": "f", "double ": "d", "int64_t ": "l", "long ": "l"}
+    return next((kind for spelling, kind in kinds.items() if spelling in parameter), "i")

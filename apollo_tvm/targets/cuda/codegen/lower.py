@@ -16,7 +16,6 @@ from apollo_tvm.targets.cuda.codegen.shared_memory import in_one_array
 from apollo_tvm.targets.cuda.codegen.writer import BLOCK, THREAD
 from relay_passes.expr.scalar import bytes_of
 
-ALL_REGISTERS = "apollo.all_registers"
 CLEARING_THREADS = 256
 
 
@@ -29,7 +28,7 @@ def LowerCudaTiles() -> tvm.transform.Pass:
     def lower(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
         body = tirx.stmt_seq(*map(_clearing, _added_to(function.body)), function.body)
         changes = [
-            (tirx.For, lambda loop: _bind(loop, ALL_REGISTERS in function.attrs)),
+            (tirx.For, _bind),
             (tirx.AssertStmt, _trap),
             (tirx.BufferStore, _wide_access),
             (tirx.FloorDiv, divide_size),
@@ -39,7 +38,7 @@ def LowerCudaTiles() -> tvm.transform.Pass:
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="LowerCudaTiles")
 
 
-def _bind(loop: tirx.For, all_registers: bool) -> tirx.Stmt:
+def _bind(loop: tirx.For) -> tirx.Stmt:
     if loop.kind != tirx.ForKind.THREAD_BINDING:
         return loop
     tag, body = loop.thread_binding.thread_tag, loop.body
@@ -47,19 +46,24 @@ def _bind(loop: tirx.For, all_registers: bool) -> tirx.Stmt:
         prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
         include = tirx.Evaluate(cuda_func_call("apollo::use_prelude", source_code=prelude))
         body = tirx.stmt_seq(include, in_one_array(body))
-        if all_registers:
-            body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", number(1, "int32"), body)
-    return _launch(loop.loop_var, loop.extent, tag, body)
+    return _unless_empty(loop.extent, launch(loop.loop_var, loop.extent, tag, body))
 
 
-def _launch(variable: tirx.Var, extent: Expr, tag: str, body: tirx.Stmt) -> tirx.Stmt:
+def launch(variable: tirx.Var, extent: Expr, tag: str, body: tirx.Stmt) -> tirx.Stmt:
     span = tvm.ir.Range(number(0, split_type(variable)[0]), extent)
-    launch = tirx.AttrStmt(
+    return tirx.AttrStmt(
         tirx.IterVar(span, variable, tirx.IterVar.ThreadIndex, tag), "thread_extent", extent, body
     )
-    # TVM launches one block where none is asked for.
+
+
+def _unless_empty(extent: Expr, launched: tirx.Stmt) -> tirx.Stmt:
+    """TVM launches one block where none is asked for."""
     surely = isinstance(extent, tirx.IntImm) and extent.value > 0
-    return launch if surely else tirx.IfThenElse(tirx.GT(extent, span.min), launch, None)
+    return (
+        launched
+        if surely
+        else tirx.IfThenElse(tirx.GT(extent, number(0, split_type(extent)[0])), launched, None)
+    )
 
 
 def _trap(assertion: tirx.AssertStmt) -> tirx.Stmt:
@@ -94,5 +98,5 @@ def _clearing(buffer: Any) -> tirx.Stmt:
     block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")
     at, size = block * CLEARING_THREADS + thread, buffer.shape[0]
     body = tirx.IfThenElse(at < size, tirx.BufferStore(buffer, number(0, str(buffer.dtype)), [at]), None)
-    threads = _launch(thread, number(CLEARING_THREADS, "int64"), THREAD, body)
-    return _launch(block, tirx.ceildiv(size, CLEARING_THREADS), BLOCK, threads)
+    threads = launch(thread, number(CLEARING_THREADS, "int64"), THREAD, body)
+    return _unless_empty(size, launch(block, tirx.ceildiv(size, CLEARING_THREADS), BLOCK, threads))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -34,21 +35,39 @@ class Compiled:
     resources: dict[str, Resources]
 
 
+def _program() -> str | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    return (home and shutil.which("nvcc", path=Path(home, "bin"))) or shutil.which("nvcc")
+
+
 def has_nvcc() -> bool:
-    return shutil.which("nvcc") is not None
+    return _program() is not None
 
 
 def version() -> str:
-    return subprocess.run(["nvcc", "--version"], capture_output=True, text=True).stdout if has_nvcc() else ""
+    return _version_of(_program()) if has_nvcc() else ""
+
+
+@lru_cache
+def _version_of(program: str) -> str:
+    return subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+
+
+def compile_at_best(source: str, arch: str) -> Compiled:
+    """ptxas spills by choice to fit more blocks on a multiprocessor, unless it is told that one will do."""
+    compiled = compile_source(source, arch)
+    if not any(used.spilled_bytes for used in compiled.resources.values()):
+        return compiled
+    return compile_source(re.sub(r"(__launch_bounds__\(\d+)\)", r"\1, 1)", source), arch)
 
 
 @lru_cache(maxsize=512)
 def compile_source(source: str, arch: str) -> Compiled:
     if not has_nvcc():
-        raise ModelError("CUDA kernels are compiled with nvcc, which is not on the PATH")
+        raise ModelError("CUDA kernels are compiled with nvcc, which is not on the PATH, nor under CUDA_HOME")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cu").write_text(source, encoding="utf-8")
-        command = ["nvcc", "-fatbin", f"-arch={arch}", "-Xptxas=-v", "-w", "kernel.cu"]
+        command = [str(_program()), "-fatbin", f"-arch={arch}", "-Xptxas=-v", "-w", "kernel.cu"]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if result.returncode:
             raise ModelError(f"nvcc failed for {arch}: {result.stderr.strip()[:2000]}")

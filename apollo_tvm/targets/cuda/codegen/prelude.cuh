@@ -17,14 +17,14 @@ __device__ __forceinline__ unsigned short to_float16(float value) {
 }
 
 // Four 8x8 matrices of halves from shared memory. Lane n names row n % 8 of matrix n / 8.
-__device__ __forceinline__ void load_matrices(unsigned* m, const unsigned short* row) {
+__device__ __forceinline__ void load_matrices(unsigned* m, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"((unsigned)__cvta_generic_to_shared(row))
                : "memory");
 }
 
-__device__ __forceinline__ void load_transposed_matrices(unsigned* m, const unsigned short* row) {
+__device__ __forceinline__ void load_transposed_matrices(unsigned* m, const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
                : "r"((unsigned)__cvta_generic_to_shared(row))
@@ -55,7 +55,61 @@ __device__ __forceinline__ void multiply_bfloat16(float* c, const unsigned* a, c
                : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
+__device__ __forceinline__ unsigned to_tf32(unsigned bits) {
+  unsigned rounded;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+  return rounded;
+}
+__device__ __forceinline__ void multiply_tf32(float* c, const unsigned* a, const unsigned* b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(to_tf32(a[0])), "r"(to_tf32(a[1])), "r"(to_tf32(a[2])), "r"(to_tf32(a[3])),
+                 "r"(to_tf32(b[0])), "r"(to_tf32(b[1])));
+}
+#define APOLLO_BYTES(name, types)                                                                 \
+  __device__ __forceinline__ void multiply_##name(int* c, const unsigned* a, const unsigned* b) { \
+    asm volatile("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 "                           \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                \
+                 : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                 \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));             \
+  }
+APOLLO_BYTES(int8_int8, "s8.s8")
+APOLLO_BYTES(int8_uint8, "s8.u8")
+APOLLO_BYTES(uint8_int8, "u8.s8")
+APOLLO_BYTES(uint8_uint8, "u8.u8")
+
+// From global to shared memory, or zeros. It is complete when its group has been closed and awaited.
+template <int bytes> __device__ __forceinline__ void copy_later(void* to, const void* from, bool inside) {
+  unsigned place = __cvta_generic_to_shared(to), taken = inside ? bytes : 0;
+  if (bytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(place), "l"(from), "r"(taken) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(place), "l"(from), "r"(taken), "n"(bytes)
+                 : "memory");
+}
+__device__ __forceinline__ void close_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int pending> __device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+// Two neighbours, rounded into one register of a fragment.
+__device__ __forceinline__ void pair_float16(unsigned* to, const float* from) {
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(*to) : "f"(from[1]), "f"(from[0]));
+}
+__device__ __forceinline__ void pair_bfloat16(unsigned* to, const float* from) {
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(*to) : "f"(from[1]), "f"(from[0]));
+}
+#else
+__device__ __forceinline__ void close_copies() {}
+template <int pending> __device__ __forceinline__ void await_copies() {}
 #endif
+
+// An exp of something that is not positive, for a weight that is then rounded to a half.
+__device__ __forceinline__ float decay(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
 #endif
 
 // Never part of an FMA: `x * s - max(x * s)` must round the product the same way both times.

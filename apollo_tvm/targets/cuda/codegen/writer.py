@@ -19,13 +19,14 @@ from apollo_tvm.mdh.form import AtomicAdd, Store
 from apollo_tvm.targets.cuda.codegen import instructions as ins
 from apollo_tvm.targets.cuda.codegen.chunks import WIDEST_ACCESS, Chunk, Element, aligned_runs
 from relay_passes.expr import scalar
-from relay_passes.expr.index import Index, Least, Quotient, as_index, unflatten
+from relay_passes.expr.index import Index, Least, Quotient, Size, as_index, unflatten
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
 from relay_passes.expr.term import Term, find, substitute
 
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
 WARP = 32
+CHUNK = "chunk"  # names the registers of one wide access
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,11 @@ class CudaWriter(Writer):
 
     _thread: Expr
 
+    def __init__(self, sizes: dict[Size, Expr]) -> None:
+        super().__init__(sizes)
+        self._bits: dict[tuple[Expr, str], Expr] = {}
+        """Of a half that was widened, so that storing it again converts nothing."""
+
     @contextmanager
     def launch(self, blocks: Index, threads: int) -> Iterator[tuple[Index, Index]]:
         bound = tirx.ForKind.THREAD_BINDING
@@ -74,6 +80,24 @@ class CudaWriter(Writer):
         """Call a function of the prelude with the addresses of some elements."""
         addresses = [tirx.address_of(self._element(*place)) for place in places]
         self.add(tirx.Evaluate(tirx.call_extern("void", f"apollo::{function}", *addresses)))
+
+    def copy_later(
+        self, place: tuple[Buffer, Index], read: Scalar, count: int, inside: Scalar, busy: Scalar
+    ) -> None:
+        """`count` elements to shared memory, or zeros unless `inside`. They arrive by `await_copies`."""
+        size = count * scalar.bytes_of(place[0].dtype)
+        target = tirx.address_of(self._element(*place))
+        if isinstance(read, Load):
+            source = tirx.address_of(self._element(read.buffer, read.offset))
+            call = tirx.call_extern(
+                "void", f"apollo::copy_later<{size}>", target, source, self.value(inside & read.guard)
+            )
+        else:  # it lies wholly outside
+            call = tirx.call_extern("void", f"apollo::clear<{size}>", target)
+        self.add(self._guarded(busy, tirx.Evaluate(call)))
+
+    def is_global(self, buffer: Buffer) -> bool:
+        return bool(self.storage[buffer].buffer.scope() == "global")
 
     def declare(self, buffer: Buffer, shape: Sequence[Expr], scope: str = "global") -> Any:
         return declare(buffer.name, ins.storage_type(buffer.dtype), shape, scope, WIDEST_ACCESS)
@@ -118,7 +142,7 @@ class CudaWriter(Writer):
         return statement if guard is TRUE else tirx.IfThenElse(self._get(guard), statement, otherwise)
 
     def _store(self, store: Store) -> tirx.Stmt:
-        value = ins.to_storage(self._get(store.value), store.buffer.dtype)
+        value = self._stored(store)
         if isinstance(store, AtomicAdd):
             address = tirx.address_of(self._element(store.buffer, store.offset))
             statement = tirx.Evaluate(tirx.call_extern("void", ATOMIC_ADD, address, value))
@@ -127,9 +151,20 @@ class CudaWriter(Writer):
             statement = tirx.BufferStore(self.storage[store.buffer].buffer, value, indices)
         return self._guarded(store.guard, statement)
 
+    def _stored(self, store: Store) -> Expr:
+        value, dtype = self._get(store.value), store.buffer.dtype
+        bits = self._bits.get((value, dtype))
+        return ins.to_storage(value, dtype) if bits is None else bits
+
+    def _widened(self, bits: Expr, dtype: str, scope: Scope) -> Expr:
+        value = self._name(ins.from_storage(bits, dtype), scope)
+        if dtype in scalar.HALF_TYPES:
+            self._bits[value, dtype] = bits
+        return value
+
     def _registers(self, buffer: Buffer, count: int, scope: Scope) -> Any:
         length = [number(count, "int32")]
-        registers = declare("chunk", ins.storage_type(buffer.dtype), length, "local", WIDEST_ACCESS)
+        registers = declare(CHUNK, ins.storage_type(buffer.dtype), length, "local", WIDEST_ACCESS)
         scope.statements.append(tirx.AllocBuffer(registers))
         return registers
 
@@ -137,7 +172,7 @@ class CudaWriter(Writer):
         buffer, count = run[0].buffer, len(run)
         registers = self._registers(buffer, count, self._scopes[-1])
         for position, store in enumerate(run):
-            value = ins.to_storage(self._get(store.value), buffer.dtype)
+            value = self._stored(store)
             self.add(tirx.BufferStore(registers, value, [position]))
         whole = tirx.BufferLoad(registers, [tirx.Ramp(0, 1, count)])
         indices = self._indices(buffer, run[0].offset, count)
@@ -168,12 +203,12 @@ class CudaWriter(Writer):
                 value = self._element(term.buffer, term.offset)
                 if term.guard is not TRUE:
                     value = tirx.if_then_else(self._get(term.guard), value, number(0, dtype_of(value)))
-                return ins.from_storage(self._name(value, scope), term.buffer.dtype)
+                return self._widened(self._name(value, scope), term.buffer.dtype, scope)
             case Chunk():
                 return self._load_chunk(term, scope)
             case Element():
                 value = tirx.BufferLoad(self._get(term.chunk), [term.position])
-                return ins.from_storage(value, term.chunk.buffer.dtype)
+                return self._widened(value, term.chunk.buffer.dtype, scope)
             case Exchange():
                 return tirx.call_extern(term.dtype, "apollo::exchange", self._get(term.value), term.mask)
             case Index():

@@ -16,7 +16,6 @@ from apollo_tvm.targets.cuda.hardware import Gpu
 from apollo_tvm.targets.cuda.schedule.contraction import contract
 from apollo_tvm.targets.cuda.schedule.parameters import (
     matrix_roles,
-    panel_of,
     staged_loads,
     sweep_roles,
     widest_vector,
@@ -50,7 +49,7 @@ class CudaSchedule:
             body = pointwise if not self.sweep.results else y_reduce if self.sweep.folds_rows else x_reduce
             body(writer, self.sweep.placed(tile), thread)
         elif roles := matrix_roles(self.stage.mdh):
-            contract(writer, self.stage, roles, panel_of(self.stage, roles, self.gpu), tile, thread)
+            contract(writer, self.stage, roles, self.gpu, tile, thread)
         else:
             self._transpose(writer, tile, thread)
 

@@ -8,22 +8,12 @@ from dataclasses import dataclass
 
 from apollo_tvm.mdh.form import store
 from apollo_tvm.targets.cuda.codegen.writer import WARP, CudaWriter
-from apollo_tvm.targets.cuda.schedule.parameters import FRAGMENT, Panel
+from apollo_tvm.targets.cuda.schedule.operands import Staged
+from apollo_tvm.targets.cuda.schedule.parameters import Panel
 from apollo_tvm.targets.cuda.schedule.spread import unrolled_loop
-from relay_passes.expr.index import ZERO, Index, as_index
+from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, Mma
+from relay_passes.expr.index import Index, as_index
 from relay_passes.expr.scalar import Buffer, fma, load
-
-
-@dataclass(frozen=True)
-class Staged:
-    """An operand's block in shared memory. Its side is the rows of the left one, or the right's columns."""
-
-    buffer: Buffer
-    pitch: int
-    depth_is_contiguous: bool
-
-    def offset(self, side: Index, depth: Index) -> Index:
-        return side * self.pitch + depth if self.depth_is_contiguous else depth * self.pitch + side
 
 
 @dataclass(frozen=True)
@@ -58,16 +48,17 @@ class ByThreads(Multiplier):
     def sum_count(self) -> int:
         return self.panel.unit_rows * self.panel.unit_columns
 
-    def add(self, sums: Buffer, left: Staged, right: Staged, thread: Index) -> None:
+    def add(self, sums: Buffer, thread: Index, stage: Index, left: Staged, right: Staged) -> None:
         p = self.panel
         part, down, across = self._place(thread)
         with unrolled_loop(self.writer, p.depth // p.slices) as step:
             k = step * p.slices + part
             updates = []
             for slot, (r, c) in enumerate(itertools.product(range(p.unit_rows), range(p.unit_columns))):
-                a = load(left.buffer, left.offset(_fours(as_index(r), down, p.rows, p.unit_rows), k))
+                a = load(left.buffer, left.offset(stage, _fours(as_index(r), down, p.rows, p.unit_rows), k))
                 b = load(
-                    right.buffer, right.offset(_fours(as_index(c), across, p.columns, p.unit_columns), k)
+                    right.buffer,
+                    right.offset(stage, _fours(as_index(c), across, p.columns, p.unit_columns), k),
                 )
                 updates.append(store(sums, as_index(slot), fma(a, b, load(sums, as_index(slot)))))
             self.writer.assign(updates)
@@ -90,39 +81,59 @@ def _fours(number: Index, thread: Index, side: int, unit: int) -> Index:
     return number // 4 * (side // unit * 4) + thread * 4 + number % 4
 
 
+class Warp:
+    """Loads fragments, for which each lane names a line of one of four 8×8 matrices, and multiplies them."""
+
+    def __init__(self, writer: CudaWriter, thread: Index, mma: Mma) -> None:
+        self._writer, self._mma = writer, mma
+        self._upper, self._odd, self._line = writer.digits(thread % WARP, [2, 2, 8])
+
+    def left(self, operand: Staged, stage: Index, side: Index, depth: Index, length: int) -> Buffer:
+        return self._load(
+            operand, stage, side + self._odd * 8, depth + self._upper * (self._mma.depth // 2), length
+        )
+
+    def right(self, operand: Staged, stage: Index, side: Index, depth: Index, length: int) -> Buffer:
+        return self._load(
+            operand, stage, side + self._upper * 8, depth + self._odd * (self._mma.depth // 2), length
+        )
+
+    def multiply(
+        self, sums: tuple[Buffer, Index], left: tuple[Buffer, Index], right: Buffer, columns: int
+    ) -> None:
+        """One left fragment by all the right ones. A lane has four sums for every eight columns."""
+        with unrolled_loop(self._writer, columns // 8) as c:
+            self._writer.call(self._mma.function, (sums[0], sums[1] + c * 4), left, (right, c * 2))
+
+    def _load(self, operand: Staged, stage: Index, side: Index, depth: Index, length: int) -> Buffer:
+        fragments = self._writer.scratch("fragments", "uint32", length // FRAGMENT * 4)
+        plain = operand.depth_is_contiguous
+        side, depth = (side + self._line, depth) if plain else (side, depth + self._line)
+        with unrolled_loop(self._writer, length // FRAGMENT) as n:
+            at = operand.offset(stage, side + n * FRAGMENT, depth)
+            function = "load_matrices" if plain else "load_transposed_matrices"
+            self._writer.call(function, (fragments, n * 4), (operand.buffer, at))
+        return fragments
+
+
 class ByTensorCores(Multiplier):
-    """for k by 16:  load a warp's fragments;  sums[16 rows, 8 columns] += left * right, for each pair"""
+    """for k:  load a warp's fragments;  sums[16 rows, 8 columns] += left * right, for each pair"""
 
     @property
     def sum_count(self) -> int:
         return self.panel.unit_rows * self.panel.unit_columns // WARP
 
-    def add(self, sums: Buffer, left: Staged, right: Staged, thread: Index) -> None:
+    def add(self, sums: Buffer, thread: Index, stage: Index, left: Staged, right: Staged) -> None:
         writer, p = self.writer, self.panel
         part, down, across = self._place(thread // WARP)
-        line, odd, upper = thread % 8, thread // 8 % 2 * 8, thread // 16 % 2 * 8
-        with unrolled_loop(writer, p.depth // p.slices // FRAGMENT) as step:
-            k = (step * p.slices + part) * FRAGMENT
-            a = self._fragments(left, down * p.unit_rows + odd, k + upper, line, p.unit_rows)
-            b = self._fragments(right, across * p.unit_columns + upper, k + odd, line, p.unit_columns)
-            with (
-                unrolled_loop(writer, p.unit_rows // FRAGMENT) as r,
-                unrolled_loop(writer, p.unit_columns // 8) as c,
-            ):
-                slot = (r * (p.unit_columns // 8) + c) * 4
-                writer.call(f"multiply_{p.dtype}", (sums, slot), (a, r * 4), (b, c * 2))
-
-    def _fragments(self, operand: Staged, side: Index, depth: Index, line: Index, length: int) -> Buffer:
-        """Each lane names one line of one of the four 8×8 matrices of a fragment."""
-        fragments = self.writer.scratch("fragments", "uint32", length // FRAGMENT * 4)
-        plain = operand.depth_is_contiguous
-        with unrolled_loop(self.writer, length // FRAGMENT) as n:
-            at = operand.offset(
-                side + n * FRAGMENT + (line if plain else ZERO), depth + (ZERO if plain else line)
-            )
-            function = "load_matrices" if plain else "load_transposed_matrices"
-            self.writer.call(function, (fragments, n * 4), (operand.buffer, at))
-        return fragments
+        assert p.mma
+        warp = Warp(writer, thread, p.mma)
+        with unrolled_loop(writer, p.depth // p.slices // p.mma.depth) as step:
+            k = (step * p.slices + part) * p.mma.depth
+            a = warp.left(left, stage, down * p.unit_rows, k, p.unit_rows)
+            b = warp.right(right, stage, across * p.unit_columns, k, p.unit_columns)
+            with unrolled_loop(writer, p.unit_rows // FRAGMENT) as r:
+                warp.multiply((sums, r * (p.unit_columns // 2)), (a, r * 4), b, p.unit_columns)
 
     def cells(self, thread: Index) -> Iterator[Cells]:
         p = self.panel

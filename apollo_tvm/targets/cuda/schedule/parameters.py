@@ -17,14 +17,17 @@ from apollo_tvm.targets.cuda.codegen.writer import WARP
 from apollo_tvm.targets.cuda.hardware import KIB, Gpu
 from apollo_tvm.targets.cuda.schedule.runs import tile_lengths
 from apollo_tvm.targets.cuda.schedule.spread import UNROLLED_POINTS, power_above
+from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, Mma, instruction_for
 from relay_passes.expr.index import Axis, Index, product
-from relay_passes.expr.scalar import Load, bytes_of, is_exact_in
+from relay_passes.expr.ranges import recast
+from relay_passes.expr.scalar import Load, bytes_of, work
 
 USUAL_THREADS, MOST_THREADS = 256, 1024
 STAGING_BYTES = 36 * KIB  # for a transpose
 TRANSPOSED_SIDE = 64
 FETCHED_BYTES = 80  # of the next block of a matmul, in the registers of one thread
-FRAGMENT = 16  # the side of what tensor cores multiply at once
+PANEL_SIDES = (16, 32, 64, 128)
+BANKS_BYTES = 128  # one line of shared memory
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,17 @@ class Panel:
     slices: int
     """Groups of threads that share the depth, where the results are too few for all."""
     dtype: str
-    """Of the operands in shared memory; a half type means tensor cores."""
-
-    @property
-    def on_tensor_cores(self) -> bool:
-        return bytes_of(self.dtype) == 2
+    """Of the left operand in shared memory. The right one's is as wide."""
+    mma: Mma | None
+    stages: int
+    """Blocks of the depth that have room in shared memory."""
 
     @property
     def shared_bytes(self) -> int:
-        operands = (self.rows + self.columns + 16) * (self.depth + 8) * bytes_of(self.dtype)
-        return operands + (self.slices > 1) * USUAL_THREADS * 16 * max(bytes_of(self.dtype), 4)
+        lines, depth = self.rows + self.columns, self.depth
+        operands = self.stages * lines * depth if self.mma else (lines + 16) * (depth + 8)
+        exchanged = (self.slices > 1) * USUAL_THREADS * 16 * max(bytes_of(self.dtype), 4)
+        return operands * bytes_of(self.dtype) + exchanged
 
 
 @lru_cache(maxsize=4096)
@@ -124,9 +128,9 @@ def staged_loads(stage: TiledStage) -> dict[Axis, list[Load]]:
 def panel_of(stage: TiledStage, roles: Contraction, gpu: Gpu) -> Panel:
     extents = tile_extents(stage)
     rows, columns = (power_above(math.prod(extents[a] for a in axes)) for axes in (roles.rows, roles.columns))
-    halves = [t for t in gpu.tensor_core_types if is_exact_in(roles.left, t) and is_exact_in(roles.right, t)]
-    dtype = halves[0] if halves else roles.left.dtype
-    units, side = (USUAL_THREADS // WARP, FRAGMENT) if halves else (USUAL_THREADS, 4)
+    mma = instruction_for(roles.left, roles.right, gpu)
+    dtype = mma.left if mma else roles.left.dtype
+    units, side = (USUAL_THREADS // WARP, FRAGMENT) if mma else (USUAL_THREADS, 4)
     most = USUAL_THREADS * 64 * 4 // bytes_of(roles.left.dtype)  # 64 registers of sums for each thread
     rows = min(max(rows, side), 128)
     columns = min(max(columns, side), 256, most // rows)
@@ -140,9 +144,13 @@ def panel_of(stage: TiledStage, roles: Contraction, gpu: Gpu) -> Panel:
     # As deep as the registers that hold the next block allow: each block costs two barriers and a wait.
     affordable = power_above(FETCHED_BYTES * USUAL_THREADS // bytes_of(dtype) // (rows + columns) + 1) // 2
     needed = power_above(math.prod(extents[axis] for axis in stage.mdh.reduced))
-    shallowest = max(slices * (FRAGMENT if halves else 1), 4)
+    is_copied = mma and gpu.copies_asynchronously and not work([recast(roles.left, dtype)])
+    if is_copied:
+        affordable = max(affordable, BANKS_BYTES // bytes_of(dtype))
+    shallowest = max(slices * (mma.depth if mma else 1), 4)
     depth = max(min(affordable, needed), shallowest)
-    panel = Panel(rows, columns, depth, unit_rows, unit_columns, slices, dtype)
+    stages = 3 if is_copied and needed > 2 * depth else 2 if mma else 1
+    panel = Panel(rows, columns, depth, unit_rows, unit_columns, slices, dtype, mma, stages)
     while panel.shared_bytes > gpu.shared_bytes and panel.depth > shallowest:
         panel = replace(panel, depth=panel.depth // 2)
     return panel
@@ -154,7 +162,7 @@ def tilings_alone(mdh: Mdh) -> Iterator[TiledStage]:
         yield TiledStage(mdh, tuple(Cut(axis, 1) for axis in mdh.kept))
     elif matrices := matrix_roles(mdh):
         m = as_matrices(mdh, matrices, merge_depth=False)
-        for sides in itertools.product((16, 32, 64, 128), repeat=2):
+        for sides in itertools.product(PANEL_SIDES, repeat=2):
             cuts = [Cut(axis, side) for axis, side in zip((m.row, m.column), sides, strict=True)]
             needed = (cut for cut in cuts if cut.length < cut.axis.extent.interval[1])
             yield TiledStage(m.mdh, (*(Cut(axis, 1) for axis in m.batch), *needed))

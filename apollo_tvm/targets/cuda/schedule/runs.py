@@ -13,7 +13,7 @@ from relay_passes.expr.index import ONE, ZERO, Axis, Index, as_index, product, u
 from relay_passes.expr.scalar import TRUE, Scalar, guarded, not_negative
 from relay_passes.expr.term import substitute
 
-LONGEST_VECTOR = 8
+LONGEST_VECTOR = 16
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A stream on a GPU: a block for each tile of rows, with its scores and sums in shared memory."""
+"""A stream on a GPU: a block for each tile of rows, with its scores in shared memory or in fragments."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from apollo_tvm.targets.cuda.hardware import KIB, Gpu
 from apollo_tvm.targets.cuda.schedule.body import schedule_for_cuda
 from apollo_tvm.targets.cuda.schedule.parameters import USUAL_THREADS
 from apollo_tvm.targets.cuda.schedule.spread import power_above
-from relay_passes.expr.index import Index, product
+from apollo_tvm.targets.cuda.schedule.streamed_fragments import ROWS, Fragments, instruction_of
+from relay_passes.expr.index import ZERO, Index, product
 from relay_passes.expr.scalar import Apply, Buffer, Scalar, apply, is_exact_in
 from relay_passes.expr.term import Term
 
@@ -30,6 +31,8 @@ def stream_shape(stream: Streamed, gpu: Gpu) -> StreamShape | None:
     keys, columns = stream.key.extent, stream.column.extent.value
     if keys.interval[1] <= LONG_ROW or columns is None:
         return None
+    if instruction_of(stream, gpu) and stream.row.extent.hint > MOST_ROWS:
+        return StreamShape((ROWS, KEYS))
     height = min(power_above(stream.row.extent.value or MOST_ROWS), MOST_ROWS)
     while height and STAGING_BYTES + height * (columns + 2 * KEYS) * 4 > gpu.shared_bytes:
         height //= 2
@@ -57,7 +60,24 @@ class _Tile(StreamWriter):
 
     def __init__(self, writer: CudaWriter, stream: Streamed, block: Index, thread: Index, gpu: Gpu) -> None:
         super().__init__(writer, stream, block)
-        self._thread, self._gpu = thread, gpu
+        self._thread, self._gpu = thread, replace(gpu, shared_bytes=STAGING_BYTES)
+
+    def write(self) -> None:
+        s = self.stream
+        if s.sides[0] != ROWS or (mma := instruction_of(s, self._gpu)) is None:
+            super().write()
+            return
+        fragments, peaks = (
+            Fragments(self.writer, s, mma, self._thread, self._at[s.row] * ROWS),
+            self.scratch("peak", [s.row]),
+        )
+        if s.decay.skips:
+            fragments.publish_peaks(peaks)
+        with self._blocks(peaks):
+            fragments.add_block(self._at[s.key] * s.sides[1], self._in_block(s.decay.is_even))
+            if s.decay.skips:
+                fragments.publish_peaks(peaks)
+        fragments.finish(self._part * s.block[1] if s.block else ZERO)
 
     def allocate(self, name: str, dtype: str, size: Index) -> Buffer:
         return self.writer.scratch(name, dtype, size, SHARED)

@@ -1,0 +1,156 @@
+"""A factor of a product on its way from global memory to shared memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from apollo_tvm.codegen.threads import SHARED
+from apollo_tvm.mdh.canonical import step
+from apollo_tvm.mdh.form import Store, store
+from apollo_tvm.schedule.layout import TileBuffer
+from apollo_tvm.targets.cuda.codegen.chunks import WIDEST_ACCESS, aligned_runs
+from apollo_tvm.targets.cuda.codegen.writer import CudaWriter
+from apollo_tvm.targets.cuda.schedule.parameters import BANKS_BYTES, USUAL_THREADS
+from apollo_tvm.targets.cuda.schedule.runs import Run
+from apollo_tvm.targets.cuda.schedule.spread import Spread, unrolled_loop
+from apollo_tvm.targets.cuda.tensor_cores import Mma
+from relay_passes.expr.index import Axis, Index, as_index
+from relay_passes.expr.ranges import recast
+from relay_passes.expr.scalar import (
+    Buffer,
+    Load,
+    Scalar,
+    bytes_of,
+    constant,
+    guarded,
+    load,
+    not_negative,
+    select,
+    value_type,
+)
+from relay_passes.expr.term import find, substitute
+
+NARROWEST_COPY = 4  # bytes
+_CHUNKS_IN_BANKS = BANKS_BYTES // WIDEST_ACCESS
+
+
+@dataclass(frozen=True)
+class Staged:
+    """An operand's blocks in shared memory. Its side is the rows of the left one, or the right's columns."""
+
+    buffer: Buffer
+    lines: int
+    pitch: int
+    depth_is_contiguous: bool
+    is_swizzled: bool
+    """Each line's chunks are rotated, so that those of eight lines in a row lie in different banks."""
+
+    def offset(self, stage: Index, side: Index, depth: Index) -> Index:
+        line, place = (side, depth) if self.depth_is_contiguous else (depth, side)
+        if self.is_swizzled:
+            width = WIDEST_ACCESS // bytes_of(self.buffer.dtype)
+            chunk, ring = place // width, min(self.pitch // width, _CHUNKS_IN_BANKS)
+            rotated = (chunk + line // (_CHUNKS_IN_BANKS // ring)) % ring
+            place += (rotated - chunk % ring) * width
+        return (stage * self.lines + line) * self.pitch + place
+
+
+@dataclass(frozen=True)
+class Block:
+    """What is staged at one time."""
+
+    side: int
+    depth: int
+    dtype: str
+    mma: Mma | None
+    stages: int
+    may_copy: bool
+
+
+class Operand:
+    """A plain read is copied asynchronously. Any other factor is computed into registers, and then shared."""
+
+    def __init__(
+        self, writer: CudaWriter, thread: Index, value: Scalar, side: Run, depth: Run, block: Block
+    ) -> None:
+        self._writer, self._thread, self._side, self._depth = writer, thread, side, depth
+        self._value = recast(value, value_type(block.dtype))
+        both = [read for read in find([value], Load) if read.offset.varies_with >= {side.axis, depth.axis}]
+        self._along_depth = not both or step(both[0].offset, depth.axis) <= step(both[0].offset, side.axis)
+        rows, columns = (block.side, block.depth) if self._along_depth else (block.depth, block.side)
+        run, widest = depth if self._along_depth else side, WIDEST_ACCESS // bytes_of(block.dtype)
+        vector = min(run.vector, widest, max(rows * columns // USUAL_THREADS, 1), columns)
+        width = min(columns // vector, USUAL_THREADS)
+        self._spread = Spread(as_index(rows), as_index(columns), USUAL_THREADS, width, vector)
+        # Without tensor cores, lines are padded by one access, so that they start in different banks.
+        contiguous = block.mma is not None and (self._along_depth or not block.mma.loads_transposed)
+        lines, pitch = (block.side, block.depth) if contiguous else (block.depth, block.side)
+        pitch += 0 if block.mma else widest
+        shared = writer.scratch("operand", block.dtype, block.stages * lines * pitch, SHARED)
+        self.staged = Staged(shared, lines, pitch, contiguous, block.mma is not None)
+        is_copied = (
+            block.may_copy and contiguous is self._along_depth and self._is_plain(run.axis, block.dtype)
+        )
+        self._fetched = None if is_copied else writer.scratch("fetched", block.dtype, self._spread.points)
+
+    def _is_plain(self, along: Axis, dtype: str) -> bool:
+        read, count = self._value, self._spread.vector
+        if (
+            not isinstance(read, Load)
+            or read.buffer.dtype != dtype
+            or count * bytes_of(dtype) < NARROWEST_COPY
+        ):
+            return False
+        if isinstance(read.buffer, TileBuffer) or not self._writer.is_global(read.buffer):
+            return False
+        first = Axis("vector", along.extent.ceildiv(count)).index * count
+        reads = [substitute([read], {along: first + n})[0] for n in range(count)]
+        return all(isinstance(each, Load) for each in reads) and (
+            count == 1 or aligned_runs(reads) == [reads]
+        )
+
+    def _vectors(self) -> Iterator[tuple[Scalar, list[list[Index]]]]:
+        """Whether a thread has a vector in this step, and the slot, side and depth of its elements."""
+        writer, spread = self._writer, self._spread
+        thread = spread.thread(writer, self._thread)
+        with unrolled_loop(writer, spread.row_steps) as r, unrolled_loop(writer, spread.column_steps) as c:
+            row, column = spread.row(thread, r), spread.column(thread, c)
+            slot = (r * spread.column_steps + c) * spread.vector
+            order = 1 if self._along_depth else -1
+            lanes = [[slot + n, *[row, column + n][::order]] for n in range(spread.vector)]
+            yield not_negative(spread.rows - 1 - row), lanes
+
+    def fetch(self, stage: Index, start: Index, first: Index) -> None:
+        """From `start` on the side and `first` in the depth. Past the edges it is 0: junk may be NaN."""
+        for busy, lanes in self._vectors():
+            _, side, k = lanes[0]
+            inside = busy & self._side.holds(start + side) & self._depth.holds(first + k)
+            values = [
+                guarded(
+                    substitute([self._value], {self._side.axis: start + s, self._depth.axis: first + d})[0],
+                    inside,
+                )
+                for _, s, d in lanes
+            ]
+            if self._fetched is None:
+                place = self.staged.buffer, self.staged.offset(stage, side, k)
+                self._writer.copy_later(place, values[0], len(lanes), inside, busy)
+                continue
+            zero = constant(0, self._value.dtype)
+            masked = (
+                v if isinstance(v, Load) and v.guard & inside is v.guard else select(inside, v, zero)
+                for v in values
+            )
+            self._writer.assign(
+                [store(self._fetched, lane[0], v) for lane, v in zip(lanes, masked, strict=True)]
+            )
+
+    def share(self, stage: Index) -> None:
+        if (fetched := self._fetched) is None:
+            return
+        for busy, lanes in self._vectors():
+            offsets = {slot: self.staged.offset(stage, side, k) for slot, side, k in lanes}
+            self._writer.assign(
+                [Store(self.staged.buffer, at, load(fetched, slot), busy) for slot, at in offsets.items()]
+            )
