@@ -35,6 +35,7 @@ class Options:
     weights: str | None = None
     schedules: Mapping[str, Any] | None = None
     tf32: bool = False
+    shares_weights: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

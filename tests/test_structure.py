@@ -10,8 +10,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "apollo_tvm"
 # Each may import those before it.
 LAYERS = (
-    "errors runtime relay_passes mdh codegen schedule tir_passes cost plan options targets frontend build "
-    "compiler passes onnx_backend torch_backend explaining tuning bench cli __init__ __main__"
+    "errors runtime relay_passes mdh codegen schedule tir_passes cost plan options targets frontend "
+    "build export compiler passes onnx_backend torch_backend explaining tuning bench cli __init__ __main__"
 ).split()
 TESTS_OF_THE_TARGET = re.compile(
     r"isinstance\([^)]*\b(Cpu|Gpu|Cuda|CudaTarget|CpuTarget)\b|kind\.name|[=!]= \"(cuda|llvm|cpu)\""

@@ -43,7 +43,7 @@ class Cache:
 
     def model(self, key: str) -> Program | None:
         with suppress(ModelError):
-            return read_program(self._used(f"{key}.model"))
+            return read_program(self._used(f"{key}.model"), mapped=False)
         return None
 
     def kernel(self, key: str) -> bytes | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,12 @@ import tvm
 from tvm.support import cc
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.runtime.library import Library, first_lines
+from apollo_tvm.runtime.library import Library, Loaded, first_lines
+from apollo_tvm.runtime.machine import Machine
+from apollo_tvm.runtime.temporary import temporary_folder
 from apollo_tvm.targets.target import Target
 
+POOL = Path(__file__).with_name("pool.c")
 _FORWARD = """
 #ifdef __cplusplus
 extern "C" {{
@@ -48,12 +50,23 @@ class Unlinked:
     def linked(self) -> Library:
         return link(self.modules, self.target)
 
-    def open(self) -> tuple[tvm.runtime.Module, ...]:
-        return self.modules
+    def open(self) -> Loaded:
+        return Loaded(self.modules)
 
 
 def can_link_objects(target: Target) -> bool:
     return target.has_object_files and _compiler() is not None and target.machine.is_this_system
+
+
+def compiler_for(machine: Machine) -> str:
+    """For another architecture, the cross compiler as Debian and conda-forge name it."""
+    if machine.is_this_system:
+        require_linker()
+        return str(_compiler())
+    name = machine.system.replace(" ", "-") + "-gnu-gcc"
+    if (found := shutil.which(name)) is None:
+        raise ModelError(f"code for {machine.system} is linked by {name}, which is not on the PATH")
+    return found
 
 
 def require_linker() -> None:
@@ -67,17 +80,22 @@ def require_linker() -> None:
 def link(
     modules: Sequence[tvm.runtime.Module], target: Target, kernels: Sequence[KernelObject] = ()
 ) -> Library:
-    require_linker()
+    compiler = compiler_for(target.machine)
     root = tvm.get_global_func("codegen.LLVMModuleCreate")(str(target.host), "model")
     for module in modules:
         root.import_module(module)
     fatbins = target.device_code(root)
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         path = Path(folder, "model.so")
         try:
-            root.export_library(str(path), addons=_write(kernels, Path(folder)))
+            root.export_library(
+                str(path),
+                addons=[*_write(kernels, folder), str(POOL)],
+                cc=compiler,
+                options=["-O2", "-pthread"],
+            )
         except RuntimeError as error:
-            raise ModelError(f"{_compiler()} cannot link the model's code: {first_lines(error)}") from error
+            raise ModelError(f"{compiler} cannot link the model's code: {first_lines(error)}") from error
         return Library(path.read_bytes(), fatbins)
 
 

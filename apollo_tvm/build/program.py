@@ -60,7 +60,7 @@ def build_program(
         )
     rest, kernels = build_objects(fused, target, cache)
     program = _unlinked(rest, signature, requirements, target)
-    return replace(program, code=link(program.code.open(), target, kernels))
+    return replace(program, code=link(program.code.open().modules, target, kernels))
 
 
 def model_to_watch(

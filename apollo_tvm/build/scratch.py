@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 
 import tvm
 
+from apollo_tvm.runtime.temporary import temporary_folder
+
 
 def bytes_written_by(module: tvm.runtime.Module, suffix: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         path = Path(folder, f"module.{suffix}")
         module.write_to_file(str(path))
         return path.read_bytes()

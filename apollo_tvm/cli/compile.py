@@ -8,25 +8,31 @@ from typing import Annotated
 
 import typer
 
-from apollo_tvm.build.link import require_linker
+from apollo_tvm.build.link import compiler_for
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.compiler import entries
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining.text import summary
+from apollo_tvm.export.folder import check_folder
 from apollo_tvm.runtime.atomic import check_destination
-from apollo_tvm.targets import spec_of_flags
+from apollo_tvm.targets import spec_of_flags, target_of
 
 
 def compile(
     model: options.ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.", show_default=False)],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")] = None,
     inputs: Annotated[Path | None, typer.Option(help="An .npz file whose arrays fix the shapes.")] = None,
     shape: options.ShapeOption = None,
     layers: options.LayersOption = 3,
     target: options.TargetOption = options.Device.CPU,
     arch: options.ArchOption = None,
-    cpu: options.CpuOption = None,
+    cpu: Annotated[
+        str | None,
+        typer.Option(
+            metavar="x86-64-v3,x86-64-v4", help="LLVM's names of one CPU or several. Default: this one."
+        ),
+    ] = None,
     atomics: options.AtomicsOption = False,
     threads: options.ThreadsOption = None,
     cache: options.CacheOption = None,
@@ -35,16 +41,31 @@ def compile(
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    export: Annotated[
+        Path | None, typer.Option(help="A folder for a library, weights and a C header.")
+    ] = None,
+    runtime: Annotated[
+        Path | None,
+        typer.Option(help="To export for another architecture: a folder with TVM's libraries for it."),
+    ] = None,
 ) -> None:
-    """Compile a model to one file, for `run` and `apollo_tvm.load`."""
+    """Compile a model to one file, for `run` and `apollo_tvm.load`, or to a folder for C."""
+    if output is None and export is None:
+        raise InputError("give a file to write with --output, or a folder with --export")
     check_destination(output)
-    if output.exists() and any(
-        each and Path(each).exists() and output.samefile(each) for each in (model, inputs)
+    if export:
+        check_folder(export)
+    if (
+        output
+        and output.exists()
+        and any(each and Path(each).exists() and output.samefile(each) for each in (model, inputs))
     ):
         raise InputError(f"cannot write {output}: it is an input of this command")
-    chosen = spec_of_flags(target.value, arch, cpu, atomics)
+    cpus = dict.fromkeys((cpu or "").replace(",", " ").split()) or [None]
+    chosen = [spec_of_flags(target.value, arch, each, atomics) for each in cpus]
     folder = options.choose_cache(cache, no_cache)
-    require_linker()
+    for each in chosen:
+        compiler_for(target_of(each).machine)
     start = time.perf_counter()
     source, _, arrays = source_to_compile(model, inputs, shape)
     with options.console(stderr=True).status("compiling"):
@@ -62,7 +83,12 @@ def compile(
             cost_model=cost_model,
             weights=weights and weights.value,
         )
-        compiled.save(output)
+        if output:
+            compiled.save(output)
+        if export:
+            compiled.export(export, runtime=runtime)
     screen = options.console()
     screen.print(f"{summary(compiled.plan)}; compiled in {time.perf_counter() - start:.1f} s")
-    screen.print(f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB)", soft_wrap=True)
+    for path in filter(None, (output, export)):
+        size = sum(each.stat().st_size for each in (path.iterdir() if path.is_dir() else [path]))
+        screen.print(f"wrote {path} ({size / 1e6:.1f} MB)", soft_wrap=True)

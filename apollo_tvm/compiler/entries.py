@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +22,7 @@ from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.cuda import on_gpu_of
 from apollo_tvm.runtime.model import Model
+from apollo_tvm.runtime.program import Program, best_here
 from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_in_build, target_of
 
@@ -29,7 +30,7 @@ from apollo_tvm.targets import target_in_build, target_of
 def compile(
     source: Source,
     example_inputs: Examples = None,
-    target: str | tvm.target.Target = "cpu",
+    target: str | tvm.target.Target | Sequence[str | tvm.target.Target] = "cpu",
     layers: int = 3,
     *,
     shapes: Shapes = None,
@@ -65,9 +66,24 @@ def compile(
         tf32=tf32,
     )
     options.read_logs()
+    targets = [target] if isinstance(target, str | tvm.target.Target) else list(target)
+    if not targets or (targets[1:] and any(target_of(each).machine.gpu for each in targets)):
+        raise ValueError("a list of targets needs at least one, and several must all be CPUs")
+    options = replace(options, shares_weights=len(targets) > 1)
+    programs = [_program(source, example_inputs, shapes, each, options) for each in targets]
+    return Model(best_here(programs), thread_count(threads))
+
+
+def _program(
+    source: Source,
+    example_inputs: Examples,
+    shapes: Shapes,
+    target: str | tvm.target.Target,
+    options: Options,
+) -> Program:
     with on_gpu_of(example_inputs):
         chosen = target_of(target, options)
-    folder, resident = open_cache(cache), resident_bytes()
+    folder, resident = open_cache(options.cache), resident_bytes()
     chosen.store = folder
     opened = open_source(source, example_inputs, shapes)
     fingerprint = opened.fingerprint() if folder else None
@@ -89,7 +105,7 @@ def compile(
     else:
         del opened
     return_freed_memory(resident)
-    return Model(program, thread_count(threads))
+    return program
 
 
 def pipeline(

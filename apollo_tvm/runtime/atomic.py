@@ -6,7 +6,7 @@ import errno
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,14 +20,28 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         raise OSError(errno.EINVAL, "it is not a regular file")
     partial = path.with_name(f"{uuid.uuid4().hex}.partial")
     try:
-        with partial.open("xb") as file:
+        unnamed = _unnamed_file(path.parent)
+        with unnamed or partial.open("xb") as file:
             yield file
+            file.flush()
             if durable:
-                file.flush()
                 os.fsync(file.fileno())
+            if unnamed:  # any `src_dir_fd` makes Python follow the link
+                os.link(f"/proc/self/fd/{file.fileno()}", partial, src_dir_fd=file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _unnamed_file(folder: Path) -> BinaryIO | None:
+    """It is gone if the process is killed. Not every system or file system has them."""
+    with suppress(OSError, AttributeError):
+        return (
+            open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            if Path("/proc/self/fd").is_dir()
+            else None
+        )
+    return None
 
 
 def check_destination(path: Path | None) -> None:

@@ -99,7 +99,7 @@ class CudaCaller:
 
     def open(self) -> object:
         require_gpu(str(self._program.machine.gpu))
-        return self._program.modules
+        return self._program.loaded
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         """Results stay on the GPU, and may still be in the making, if any input was there."""
@@ -176,9 +176,7 @@ class _Uploads:
             self._buffers[number] = native.empty(
                 [size + size // 2 * (number in self._buffers)], "uint8", self._device
             )
-        view = native.function("runtime.TVMTensorCreateView")(
-            self._buffers[number], ffi.Shape(tensor.shape), tensor.dtype, 0
-        )
+        view = native.view(self._buffers[number], tensor.shape, str(tensor.dtype))
         native.function("runtime.TVMTensorCopyFromTo")(tensor, view)
         return view
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -13,8 +12,18 @@ from typing import Any
 
 from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime.native import Module, ffi
+from apollo_tvm.runtime.pool import join_pool
+from apollo_tvm.runtime.temporary import temporary_folder
+from apollo_tvm.runtime.threads import use_threads
 
 _CALLBACK = "tvm_callback_cuda_compile"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    modules: tuple[Module, ...]
+    use_threads: Callable[[int], None] = use_threads
+    """Sizes the pool that they launch on, for the calling thread."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +35,13 @@ class Library:
     def linked(self) -> Library:
         return self
 
-    def open(self) -> tuple[Module, ...]:
+    def open(self) -> Loaded:
         compiled = compiling_with(lambda s: self.fatbins[source_hash(s)]) if self.fatbins else nullcontext()
-        with tempfile.TemporaryDirectory() as folder, compiled:
+        with temporary_folder(len(self.code)) as folder, compiled:
             path = Path(folder, "model.so")
             path.write_bytes(self.code)
             try:
-                return (ffi.load_module(str(path), keep_module_alive=False),)
+                return Loaded((ffi.load_module(str(path), keep_module_alive=False),), join_pool(path))
             except RuntimeError as error:
                 raise ModelError(f"cannot load the model's machine code: {first_lines(error)}") from error
 

@@ -44,14 +44,17 @@ class Machine:
             )
 
 
-def absent_features(wanted: Iterable[str]) -> set[str]:
-    """Linux leaves some extensions out of its list, so what it does not confirm is put to LLVM."""
+def unlisted_features(wanted: Iterable[str]) -> set[str]:
     listed = re.search(
         r"^(?:flags|Features)\s*:(.*)", _CPUINFO.read_text() if _CPUINFO.exists() else "", re.M
     )
     present = listed[1].replace("_", "").split() if listed else []
-    doubtful = {name for name in wanted if _LINUX_NAMES.get(name, name).replace(".", "") not in present}
-    if not doubtful:
+    return {name for name in wanted if cpuinfo_name(name) not in present}
+
+
+def absent_features(wanted: Iterable[str]) -> set[str]:
+    """Linux leaves some extensions out of its list, so what it does not confirm is put to LLVM."""
+    if not (doubtful := unlisted_features(wanted)):
         return doubtful
     import tvm
 
@@ -68,3 +71,8 @@ def system_of(triple: str) -> str:
 
 def _this_system() -> str:
     return system_of(f"{platform.machine()}-{platform.system()}".lower())
+
+
+def cpuinfo_name(feature: str) -> str:
+    """Without underscores."""
+    return _LINUX_NAMES.get(feature, feature).replace(".", "")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import importlib
+import io
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 from functools import lru_cache, partial
@@ -17,22 +18,30 @@ import numpy as np
 from apollo_tvm.errors import BAD_INDEX, InputError
 from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, to_tvm, value_range
 from apollo_tvm.runtime.cuda import CudaCaller
-from apollo_tvm.runtime.model_file import read_program, write_program
+from apollo_tvm.runtime.forking import calls, gate
+from apollo_tvm.runtime.model_file import read_archive, read_program, write_archive, write_program
 from apollo_tvm.runtime.native import CPU, ffi, numpy_type
 from apollo_tvm.runtime.program import Program
-from apollo_tvm.runtime.threads import thread_count, use_threads
+from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument, free_unused_memory
 
 # Plain arrays of exactly the compiled shapes need no conversion, and are told without a loop in Python.
 _PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("shape", "dtype", "flags.carray")
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """A model that `Model.save` wrote. The file holds machine code: load only what you would run."""
+def load(path: str | os.PathLike[str], *, threads: int | None = None, mapped: bool | None = None) -> Model:
+    """A model that `Model.save` wrote. The file holds machine code: load only what you would run.
+
+    By default large weights are `mapped` if they can be kept safe from someone who overwrites the file.
+    """
     running_threads = thread_count(threads)
-    model = Model(read_program(Path(path)), running_threads)
+    model = Model(read_program(Path(path), mapped), running_threads)
     model._open()  # so that a machine that cannot run it is told now
     return model
+
+
+def _unpickled(archive: bytes, threads: int) -> Model:
+    return Model(read_archive(io.BytesIO(archive), "a pickled model"), threads)
 
 
 class _PoolUser:
@@ -54,7 +63,8 @@ class Model:
         # A program uses few shapes, and each is checked once.
         self._check_sizes = lru_cache(1024)(partial(program.requirements.check, self.input_names))
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
-        self._local = threading.local()
+        self._idle: list[tuple[Any, Any]] = []
+        self._instrument: Instrument | None = None
         self._owner = _PoolUser()  # last, so that it goes after all that holds memory
 
     @property
@@ -86,17 +96,38 @@ class Model:
         except OSError as error:  # it would name the temporary file
             raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
 
+    def export(
+        self, folder: str | os.PathLike[str], *, runtime: str | os.PathLike[str] | None = None
+    ) -> None:
+        """Write a library, weights and a header for C. `runtime` has TVM's libraries for another machine."""
+        importlib.import_module("apollo_tvm.export.folder").export(self._program, Path(folder), runtime)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        write_archive(self._program, archive := io.BytesIO())
+        return _unpickled, (archive.getvalue(), self._threads)
+
+    def __copy__(self) -> Model:
+        twin = Model.__new__(Model)
+        vars(twin).update(vars(self))
+        return twin
+
     def _open(self) -> object:
-        return self._cuda.open() if self._cuda else self._program.modules
+        if self._cuda:
+            return self._cuda.open()
+        self._idle.append(self._start())
+        return self._program.loaded
 
     def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
-        use_threads(self._threads)
-        main, release = getattr(self._local, "functions", None) or self._start()
         usual = _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual
         as_torch = not usual and any(map(is_torch, arrays))
         tensors = arrays if usual else self._on_cpu(self._checked(arrays))
+        with gate:
+            calls.append(None)
+        functions = None
         try:
-            return from_tvm(main(*tensors), as_torch)
+            self._program.loaded.use_threads(self._threads)
+            functions = self._take_machine()
+            return from_tvm(functions[0](*tensors), as_torch)
         except IndexError as error:
             if BAD_INDEX not in str(error):  # from a function of the user's
                 raise
@@ -105,23 +136,30 @@ class Model:
         except InputError as error:  # from a check of sizes that the graph computed
             raise InputError(f"{error}{self._integer_ranges(self._checked(arrays))}") from None
         finally:
-            release()
+            if functions:
+                functions[1]()
+                self._idle.append(functions)
+            calls.pop()
 
-    def _start(self, instrument: Instrument | None = None) -> Any:
-        """A virtual machine is not thread-safe, so each thread has one. They share the weights."""
-        machine = self._program.start(CPU, instrument)
+    def _take_machine(self) -> tuple[Any, Any]:
+        """A virtual machine serves one call at a time, so there are as many as calls have ever overlapped."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._start()
+
+    def _start(self) -> tuple[Any, Any]:
+        machine = self._program.start(CPU, self._instrument)
         main, weights = machine["main"], self._program.weights
-        self._local.functions = partial(main, ffi.Array(weights)) if weights else main, machine[RELEASE]
-        return self._local.functions
+        return partial(main, ffi.Array(weights)) if weights else main, machine[RELEASE]
 
     def _watched(self, instrument: Instrument) -> Model:
-        """A copy for this thread, whose virtual machine reports every call to `instrument`."""
+        """A copy whose virtual machine reports every call to `instrument`."""
         twin = copy.copy(self)
         if self._cuda:
             twin._cuda = CudaCaller(self._program, instrument)
         else:
-            twin._local = threading.local()
-            twin._start(instrument)
+            twin._idle, twin._instrument = [], instrument
         return twin
 
     def _checked(self, arrays: Sequence[Any]) -> list[Any]:

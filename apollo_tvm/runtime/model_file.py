@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import math
+import mmap
+import struct
 import zipfile
+import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, BinaryIO
+
+import numpy as np
 
 from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime import native
 from apollo_tvm.runtime.atomic import replacing
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.machine import Machine
+from apollo_tvm.runtime.mapping import map_file
 from apollo_tvm.runtime.native import TVM_VERSION, memory_of
 from apollo_tvm.runtime.plan import Plan
-from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.program import Program, best_here
 from apollo_tvm.runtime.requirements import Condition, Requirements
 from apollo_tvm.runtime.signature import Input, Signature
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+ALIGNMENT = 64
+WORTH_MAPPING = 4 << 20  # bytes
+_PADDING_FIELD, _ZIP64_BYTES = 0xD935, 20
 MANIFEST = "apollo-tvm.json"
 _FIRST_NAME_OFFSET = 30
 _CHUNK = 1 << 20
@@ -35,31 +48,62 @@ def is_saved_model(path: Path) -> bool:
 
 
 def write_program(program: Program, path: Path, durable: bool = True) -> None:
-    library = program.code.linked()
-    manifest = {
-        "version": FORMAT_VERSION,
-        "tvm": TVM_VERSION,
-        "machine": asdict(program.machine),
-        "signature": asdict(program.signature),
-        "requirements": asdict(program.requirements),
-        "weights": [{"shape": list(w.shape), "dtype": str(w.dtype)} for w in program.weights],
-        "fatbins": list(library.fatbins),
-    }
-    entries = {
-        MANIFEST: json.dumps(manifest).encode(),
-        "plan.json": program.plan.to_json().encode(),
-        "bytecode": program.bytecode,
-        "library.so": library.code,
-        **{f"fatbins/{name}": code for name, code in library.fatbins.items()},
-    }
-    with replacing(path, durable) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, content in entries.items():
+    with replacing(path, durable) as file:
+        write_archive(program, file)
+
+
+def distinct_weights(programs: Sequence[Program]) -> tuple[list[native.Tensor], list[list[int]]]:
+    """Each content once, and for each program the numbers of its own."""
+    if not programs[1:]:
+        return list(programs[0].weights), [list(range(len(programs[0].weights)))]
+    found: dict[bytes, tuple[int, native.Tensor]] = {}
+    numbers = [
+        [found.setdefault(hashlib.sha256(memory_of(w)).digest(), (len(found), w))[0] for w in each.weights]
+        for each in programs
+    ]
+    return [weight for _, weight in found.values()], numbers
+
+
+def write_archive(program: Program, file: BinaryIO) -> None:
+    """In the oldest format that can hold it."""
+    programs = [program, *program.siblings]
+    weights, numbers = distinct_weights(programs)
+    entries: dict[str, bytes] = {}
+    described: list[dict[str, Any]] = []
+    for each, own in zip(programs, numbers, strict=True):
+        library, prefix = each.code.linked(), f"{len(described)}/" if program.siblings else ""
+        listed = zip(each.weights, own, strict=True)
+        described.append(
+            {
+                "machine": asdict(each.machine),
+                "signature": asdict(each.signature),
+                "requirements": asdict(each.requirements),
+                "weights": [{"shape": list(w.shape), "dtype": str(w.dtype), "number": n} for w, n in listed],
+                "fatbins": list(library.fatbins),
+            }
+        )
+        parts = {
+            "plan.json": each.plan.to_json().encode(),
+            "bytecode": each.bytecode,
+            "library.so": library.code,
+        }
+        parts |= {f"fatbins/{name}": code for name, code in library.fatbins.items()}
+        entries |= {prefix + name: content for name, content in parts.items()}
+    manifest = {"version": 2, "programs": described} if program.siblings else {"version": 1, **described[0]}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in (
+            {MANIFEST: json.dumps(manifest | {"tvm": TVM_VERSION}).encode()} | entries
+        ).items():
             archive.writestr(zipfile.ZipInfo(name), content)
-        for number, weight in enumerate(program.weights):
-            archive.writestr(zipfile.ZipInfo(f"weights/{number}"), memory_of(weight))
+        for number, weight in enumerate(weights):
+            entry = zipfile.ZipInfo(f"weights/{number}")
+            gap = -(file.tell() + _FIRST_NAME_OFFSET + len(entry.filename) + 4 + _ZIP64_BYTES) % ALIGNMENT
+            entry.extra = struct.pack("<HH", _PADDING_FIELD, gap) + bytes(gap)
+            with archive.open(entry, "w", force_zip64=True) as stored:
+                stored.write(memory_of(weight))
 
 
-def read_program(path: Path) -> Program:
+def read_program(path: Path, mapped: bool | None = False) -> Program:
     """Runs none of the file's code. Every byte that is used has passed its checksum."""
     try:
         ours, file = is_saved_model(path), path.open("rb")
@@ -68,40 +112,60 @@ def read_program(path: Path) -> Program:
     with file:
         if not ours:
             raise ModelError(f"{path} is not a model that apollo-tvm saved")
-        try:
-            with zipfile.ZipFile(file) as archive:
-                manifest = json.loads(_read(archive, MANIFEST))
-                _check_versions(path, manifest)
-                return _program(archive, manifest)
-        except ModelError:
-            raise
-        except _DAMAGE as error:
-            raise ModelError(f"{path} is damaged or cut short") from error
+        worth_mapping = mapped or (mapped is None and path.stat().st_size >= WORTH_MAPPING)
+        return read_archive(file, str(path), map_file(file, bool(mapped)) if worth_mapping else None)
 
 
-def _check_versions(path: Path, manifest: dict[str, Any]) -> None:
-    if manifest["version"] != FORMAT_VERSION:
+def read_archive(file: BinaryIO, label: str, memory: mmap.mmap | None = None) -> Program:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            manifest = json.loads(_read(archive, MANIFEST))
+            _check_versions(label, manifest)
+            content = cache(partial(_weight_bytes, archive, memory))
+            several = {f"{n}/": each for n, each in enumerate(manifest.get("programs", ()))}
+            programs = [_program(archive, *each, content) for each in (several or {"": manifest}).items()]
+    except ModelError:
+        raise
+    except _DAMAGE as error:
+        raise ModelError(f"{label} is damaged or cut short") from error
+    return best_here(programs)
+
+
+def _check_versions(label: str, manifest: dict[str, Any]) -> None:
+    """A later TVM may open it: the virtual machine checks the bytecode's own version when it starts."""
+    if manifest["version"] not in range(1, FORMAT_VERSION + 1):
         raise ModelError(
-            f"{path} has format version {manifest['version']}, and this apollo-tvm reads version "
+            f"{label} has format version {manifest['version']}, and this apollo-tvm reads up to version "
             f"{FORMAT_VERSION}: upgrade apollo-tvm"
         )
-    if manifest["tvm"].split(".")[:2] != TVM_VERSION.split(".")[:2]:
-        raise ModelError(f"{path} was compiled with TVM {manifest['tvm']}, and this is TVM {TVM_VERSION}")
+    theirs, ours = (list(map(int, each.split(".")[:2])) for each in (manifest["tvm"], TVM_VERSION))
+    if theirs > ours:
+        raise ModelError(f"{label} was compiled with TVM {manifest['tvm']}, and this is TVM {TVM_VERSION}")
 
 
-def _program(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Program:
-    fatbins = {name: _read(archive, f"fatbins/{name}") for name in manifest["fatbins"]}
+def _program(
+    archive: zipfile.ZipFile, prefix: str, manifest: dict[str, Any], content: Callable[[int], native.Tensor]
+) -> Program:
+    def read(name: str) -> bytes:
+        return _read(archive, prefix + name)
+
+    def weight(place: int, shape: list[int], dtype: str, number: int | None = None) -> native.Tensor:
+        raw = content(place if number is None else number)
+        if raw.shape[0] != math.prod(shape) * native.ffi.dtype(dtype).itemsize:
+            raise zipfile.BadZipFile("a weight has another length than its shape")
+        return native.view(raw, shape, dtype)
+
     signature, needs, machine = (manifest[part] for part in ("signature", "requirements", "machine"))
     inputs = (Input(each["name"], each["dtype"], tuple(each["shape"])) for each in signature["inputs"])
     conditions = [Condition(**each) for each in needs["conditions"]]
     return Program(
         Signature(tuple(inputs), tuple(signature["outputs"])),
         Requirements(needs["input_shapes"], conditions, needs.get("indices", ()), needs["sizes"]),
-        Plan.from_json(_read(archive, "plan.json").decode()),
+        Plan.from_json(read("plan.json").decode()),
         Machine(machine["system"], machine["cpu"], tuple(machine["features"]), machine["gpu"]),
-        _read(archive, "bytecode"),
-        Library(_read(archive, "library.so"), fatbins),
-        tuple(_read_weight(archive, f"weights/{n}", **each) for n, each in enumerate(manifest["weights"])),
+        read("bytecode"),
+        Library(read("library.so"), {name: read(f"fatbins/{name}") for name in manifest["fatbins"]}),
+        tuple(weight(place, **each) for place, each in enumerate(manifest["weights"])),
     )
 
 
@@ -118,13 +182,23 @@ def _read(archive: zipfile.ZipFile, name: str) -> bytes:
         return entry.read()
 
 
-def _read_weight(archive: zipfile.ZipFile, name: str, shape: list[int], dtype: str) -> native.Tensor:
-    """Read, not mapped: a mapped file that someone overwrites would crash the process."""
-    weight = native.empty(shape, dtype)
-    memory = memory_of(weight)
+def _weight_bytes(archive: zipfile.ZipFile, memory: mmap.mmap | None, number: int) -> native.Tensor:
+    """Where they lie in `memory`, if they are aligned there. Earlier releases did not align them."""
+    name = f"weights/{number}"
     with _open(archive, name) as entry:
-        for start in range(0, len(memory), _CHUNK):
-            memory[start : start + _CHUNK] = entry.read(_CHUNK)  # a wrong length is a ValueError
-        if entry.read(1):
-            raise zipfile.BadZipFile(f"{name} is too long")
+        facts = archive.getinfo(name)
+        if memory is not None:
+            name_at = facts.header_offset + _FIRST_NAME_OFFSET
+            start = name_at + sum(struct.unpack_from("<HH", memory, name_at - 4))
+            if start % ALIGNMENT == 0:
+                content = np.frombuffer(memory, np.uint8, facts.file_size, start)
+                if zlib.crc32(content.data) != facts.CRC:
+                    raise zipfile.BadZipFile(f"{name} has changed")
+                return native.ffi.from_dlpack(content)
+        if facts.header_offset + facts.file_size > archive.start_dir:
+            raise zipfile.BadZipFile(f"{name} is longer than the file")
+        weight = native.empty([facts.file_size], "uint8")
+        target = memory_of(weight)
+        for start in range(0, len(target), _CHUNK):
+            target[start : start + _CHUNK] = entry.read(_CHUNK)  # a wrong length is a ValueError
     return weight

@@ -78,6 +78,11 @@ def empty(shape: Sequence[int], dtype: str, device: Any = CPU) -> Tensor:
     )
 
 
+def view(tensor: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
+    """Of its first bytes."""
+    return function("runtime.TVMTensorCreateView")(tensor, ffi.Shape(tuple(shape)), ffi.dtype(dtype), 0)
+
+
 def copy_to(tensor: Tensor, device: Any) -> Tensor:
     copy = empty(tensor.shape, str(tensor.dtype), device)
     function("runtime.TVMTensorCopyFromTo")(tensor, copy)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
 
-from apollo_tvm.runtime.library import Library
-from apollo_tvm.runtime.machine import Machine
+from apollo_tvm.runtime.library import Library, Loaded
+from apollo_tvm.runtime.machine import Machine, unlisted_features
 from apollo_tvm.runtime.native import Module, Tensor
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.requirements import Requirements
@@ -18,7 +19,7 @@ from apollo_tvm.runtime.virtual_machine import Instrument, start
 class Code(Protocol):
     def linked(self) -> Library: ...
 
-    def open(self) -> tuple[Module, ...]: ...
+    def open(self) -> Loaded: ...
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,23 @@ class Program:
     code: Code
     weights: tuple[Tensor, ...]
     """If there are any, `main` takes them as its first argument."""
+    siblings: tuple[Program, ...] = ()
+    """The same model for other CPUs, to be saved with it."""
 
     def start(self, device: Any, instrument: Instrument | None = None) -> Module:
         """A new virtual machine, which reports every call to `instrument`."""
-        return start(self.bytecode, self.modules, device, instrument)
+        return start(self.bytecode, self.loaded.modules, device, instrument)
 
     @cached_property
-    def modules(self) -> tuple[Module, ...]:
+    def loaded(self) -> Loaded:
         """Not opened sooner, since a model may be compiled and saved for another machine."""
         self.machine.require_host()
         return self.code.open()
+
+
+def best_here(programs: Sequence[Program]) -> Program:
+    """The one that uses most of this CPU, or else the one that asks least. The others are its siblings."""
+    ranked = sorted(programs, key=lambda each: len(each.machine.features))
+    able = [p for p in ranked if p.machine.is_this_system and not unlisted_features(p.machine.features)]
+    best = able[-1] if able else min(ranked, key=lambda each: not each.machine.is_this_system)
+    return replace(best, siblings=tuple(each for each in ranked if each is not best))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,17 +41,23 @@ class Requirements:
         for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=True):
             for axis, (extent, length) in enumerate(zip(wanted, shape, strict=True)):
                 if (needed := _value(extent, sizes)) not in (None, length):
-                    origin = f" ({self._spelled(extent)}, where {listed})" * (_value(extent, {}) is None)
+                    origin = f" ({self.spelled(extent)}, where {listed})" * (_value(extent, {}) is None)
                     raise InputError(
                         f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
                     )
         for each in self.conditions:
             low, high = _value(each.low, sizes), _value(each.high, sizes)
             if low is not None and high is not None and (low != high if each.exact else low > high):
-                inequality = (" == " if each.exact else " <= ").join(
-                    map(self._spelled, (each.low, each.high))
-                )
-                raise InputError(f"{each.why} {each.words or inequality}, but {listed}")
+                raise InputError(f"{self.in_words(each)}, but {listed}")
+
+    def in_words(self, condition: Condition) -> str:
+        sign = " == " if condition.exact else " <= "
+        inequality = sign.join(map(self.spelled, (condition.low, condition.high)))
+        return f"{condition.why} {condition.words or inequality}"
+
+    @staticmethod
+    def is_known(formula: Formula, sizes: Iterable[int]) -> bool:
+        return _value(formula, dict.fromkeys(sizes, 1)) is not None
 
     def index_bounds(self, shapes: Shapes) -> list[tuple[int, int, int]]:
         """An input's number, and the least and the greatest value that it may hold."""
@@ -72,11 +78,11 @@ class Requirements:
                         sizes.setdefault(number, length)
         return sizes
 
-    def _spelled(self, formula: Formula) -> str:
+    def spelled(self, formula: Formula) -> str:
         def atom(kind: str, *operands: Any) -> str:
             if kind == "size":
                 return self.sizes[operands[0]]
-            texts = list(map(self._spelled, operands))
+            texts = list(map(self.spelled, operands))
             grouped = (f"({text})" if " " in text or "*" in text else text for text in texts)
             return f"min({', '.join(texts)})" if kind == "min" else f"({'//'.join(grouped)})"
 

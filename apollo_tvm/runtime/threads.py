@@ -1,12 +1,14 @@
-"""Size TVM's thread pool, which by itself takes half the cores."""
+"""How many threads to use. And TVM's own pool, for code that was not linked, which by itself takes half."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import itertools
 import os
+import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +18,7 @@ import psutil
 from apollo_tvm.runtime import native
 
 T = TypeVar("T")
+_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _ONE_LISTED_CPU_EACH, _SHARE_LISTED_CPUS = -2, -3
 
 
@@ -36,7 +39,21 @@ def usable_cpus() -> list[int]:
 
 def core_count() -> int:
     """Physical cores that this process may use: hyper-threads share the vector units."""
-    return min(len(usable_cpus()), psutil.cpu_count(logical=False) or 1)
+    return min(len(usable_cpus()), psutil.cpu_count(logical=False) or 1, *_quotas())
+
+
+def _quotas() -> Iterator[int]:
+    """In whole CPUs, of this process's control group and those above it. More threads would be throttled."""
+    groups = re.findall(
+        r"^\d+:(?:|.*\bcpu\b.*?):/(.*)", _OWN_GROUPS.read_text() if _OWN_GROUPS.exists() else "", re.M
+    )
+    for group in (each for name in groups for each in (Path(name), *Path(name).parents)):
+        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            folder = _GROUPS / ("cpu" if files[1:] else "") / group
+            with suppress(OSError, ValueError):  # absent, or "max"
+                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+                if quota > 0:
+                    yield max(quota // period, 1)
 
 
 def thread_count(threads: int | None) -> int:

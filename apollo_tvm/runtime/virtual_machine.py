@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import json
+import platform
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,9 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from apollo_tvm.errors import InputError
+from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.runtime.cuda_replay import OUR_NAME, STOCK_NAME, Replay
-from apollo_tvm.runtime.native import CPU, Module, Tensor, copy_from_numpy, copy_to_numpy, ffi
+from apollo_tvm.runtime.library import first_lines
+from apollo_tvm.runtime.native import CPU, TVM_VERSION, Module, Tensor, copy_from_numpy, copy_to_numpy, ffi
 
 RELEASE = "apollo_release"  # a function of every model's, which makes the machine drop its last result
 Instrument = Callable[..., int]
@@ -31,7 +34,12 @@ def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Inst
     if device != CPU:
         bytecode = bytecode.replace(STOCK_NAME.encode(), OUR_NAME.encode(), 1)
         own[OUR_NAME] = Replay(device)
-    executable = ffi.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(bytecode)
+    try:
+        executable = ffi.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(bytecode)
+    except RuntimeError as error:
+        raise ModelError(
+            f"TVM {TVM_VERSION} cannot read this model's bytecode: {first_lines(error)}"
+        ) from error
     for module in code:
         executable.import_module(module)
     machine = executable["vm_load_executable"]()
@@ -59,6 +67,8 @@ def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Inst
 def free_unused_memory() -> None:
     """TVM's pool, on every device, keeps whatever is returned to it until this is called."""
     ffi.get_global_func("vm.builtin.memory_manager.clear")()
+    if platform.libc_ver()[0] == "glibc":  # and so does glibc's heap
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, axis: int | None = None) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,13 +12,14 @@ import tvm
 from tvm.support import cc
 
 from apollo_tvm.build.link import KernelObject
+from apollo_tvm.runtime.temporary import temporary_folder
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's have them too
 
 
 def load_on_torchs_threads(kernels: Sequence[KernelObject]) -> dict[str, Callable[..., Any]]:
     """TVM's own pool remains where PyTorch has no OpenMP."""
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         objects = {Path(folder, f"{kernel.symbol}.o"): kernel.code for kernel in kernels}
         for file, code in objects.items():
             file.write_bytes(code)

@@ -13,7 +13,6 @@ import tvm
 from tvm import rpc
 
 from apollo_tvm.runtime.library import Library
-from apollo_tvm.runtime.threads import use_threads
 from apollo_tvm.tuning.jobs import Job, Runnable, Tensor
 from relay_passes.expr.scalar import bytes_of, is_float
 
@@ -53,8 +52,7 @@ class Bench:
                 place.tracker.key, session_timeout=int(lease_seconds), max_retry=1
             )
             self._session.get_function("runtime.config_threadpool")(1, place.threads)
-        else:
-            use_threads(place.threads)
+        self._threads = place.threads
         self._device = (self._session or tvm).device(place.device)
         self._tensors: dict[tuple[Tensor, int], Any] = {}
 
@@ -112,7 +110,9 @@ class Bench:
         if self._session is not None:
             self._session.upload(str(candidate.library))
             return self._session.load_module(candidate.library.name)
-        return Library(candidate.library.read_bytes(), candidate.fatbins).open()[0]
+        loaded = Library(candidate.library.read_bytes(), candidate.fatbins).open()
+        loaded.use_threads(self._threads)
+        return loaded.modules[0]
 
     def _tensor(self, tensor: Tensor, copy: int) -> Any:
         key = tensor, copy * tensor.is_weight

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 import onnx
 import pytest
-import tvm
 from tvm import relax, tirx
 from tvm.relax import op as R
 
@@ -15,7 +14,6 @@ import apollo_tvm
 from apollo_tvm.build.memory import resident_bytes
 from apollo_tvm.compiler import passes
 from apollo_tvm.frontend import sources
-from apollo_tvm.runtime.threads import usable_cpus
 from devtools import deployment
 from tests.helpers import assert_close, normal, onnx_model, relax_module
 
@@ -95,21 +93,6 @@ def test_threads_start_and_call_at_once_with_their_own_lengths(model, loaded, tm
         for x, results in zip(inputs, pool.map(work, inputs), strict=True):
             assert_close(results[0], x @ np.linalg.matrix_power(WEIGHT.astype(float), DEPTH))
             assert all(np.array_equal(result, results[0]) for result in results)
-
-
-def test_each_model_runs_on_its_own_number_of_threads(model, tmp_path, monkeypatch):
-    model.save(tmp_path / "file")
-    many = len(usable_cpus()) + 1
-    models = [apollo_tvm.load(tmp_path / "file", threads=threads) for threads in (many, 1)]
-    monkeypatch.setenv("TVM_NUM_THREADS", "2")
-    models.append(apollo_tvm.load(tmp_path / "file"))
-
-    def used(model):
-        model(WEIGHT)
-        return tvm.runtime.num_threads()
-
-    with ThreadPoolExecutor(1) as pool:  # a thread whose pool is new
-        assert list(pool.map(used, models * 2)) == [many, 1, 2] * 2
 
 
 def test_the_planner_takes_the_threads_as_its_cores():

@@ -8,6 +8,7 @@ import json
 import pickle
 import platform
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from tvm.target import Target
 
 import apollo_tvm
 from apollo_tvm.cost.records import Verdict, read_logs
+from apollo_tvm.runtime import model_file, native
 from tests.helpers import assert_close, machine
 
 IDS = np.arange(-9, 9).reshape(2, 9)
@@ -70,3 +72,12 @@ def test_its_plan_loses_no_field(release):
     )
     assert [{name: new[name] for name in old} for old, new in zip(stored, again, strict=True)] == stored
     assert pickle.loads((release / "plan.pickle").read_bytes()) == apollo_tvm.Plan.from_json(text)
+
+
+@on_x86_linux
+def test_its_saved_model_outlives_the_pin_while_tvm_reads_its_bytecode(release, monkeypatch):
+    monkeypatch.setattr(model_file, "TVM_VERSION", "0.31.0")
+    assert_right(apollo_tvm.load(release / "model.apollo"), release)
+    program = model_file.read_program(release / "model.apollo")
+    with pytest.raises(apollo_tvm.ModelError, match="cannot read this model's bytecode"):
+        replace(program, bytecode=program.bytecode.replace(b"0.14", b"0.13", 1)).start(native.CPU)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -26,6 +25,7 @@ from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
 from apollo_tvm.frontend.onnx.refusals import refusal_of
 from apollo_tvm.frontend.onnx.size_arithmetic import is_symbolic
 from apollo_tvm.frontend.ops.broadcasting import aligned
+from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
 from apollo_tvm.frontend.sizes.lengths import emit_named, size_tensor, with_named_lengths
 from apollo_tvm.runtime.signature import Signature
@@ -53,8 +53,7 @@ class _TooLarge(Exception):
 def import_onnx(model: onnx.ModelProto, signature: Signature) -> tvm.IRModule:
     """`ModelError` lists every node that cannot be imported."""
     # TVM's importer prints and warns about things that we report, or have already handled.
-    with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with ignoring(Warning), mock.patch.object(onnx_frontend, "print", lambda *_: None, create=True):
         sizes, derived = {}, DerivedSizes()  # type: ignore[var-annotated]
         while True:  # again, as long as later nodes tell something about the sizes of earlier ones
             importer, settled = _Importer(model, signature, sizes, derived), len(derived.settled)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import tvm
 
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.limits import check_nodes
+from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.runtime.signature import Signature
 
 Shapes = Mapping[str, Sequence[int]] | None
@@ -75,8 +75,7 @@ def _program(source: Any, examples: Any, shapes: Shapes) -> Any:
 @contextlib.contextmanager
 def _quiet_and_plain() -> Iterator[None]:
     """torch warns about its own use of its deprecated functions."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)
+    with ignoring(FutureWarning):
         try:
             yield
         except NotImplementedError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 import tvm
 from tvm.target import codegen
 
-from apollo_tvm.runtime.machine import absent_features
+from apollo_tvm.runtime.machine import absent_features, system_of
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.layout import Parameters
 from apollo_tvm.targets.cpu.dots import DOTS, Dot
@@ -51,6 +51,8 @@ class Cpu:
     """What the caller adds to every launch, if it is slower than TVM's virtual machine."""
     tile_elements: int = 4096
     """Iterations in a tile of a memory-bound kernel."""
+    shares_weights: bool = False
+    """With the code for other CPUs, so that they are packed the same for every width of vector."""
     brief: bool = False
     """Set for a stage so short that unrolling would cost far more in compiling than it can ever save."""
 
@@ -77,18 +79,19 @@ def describe(target: tvm.target.Target) -> Cpu:
         name == codegen.llvm_get_system_cpu() and "mattr" not in target.attrs
     ):  # a virtual machine may hide some
         features -= absent_features({dot.feature for dot in DOTS if dot.feature in features and dot.feature})
+    is_ours = system_of(triple) == system_of(codegen.llvm_get_system_triple())
     halvings = (name in _HALF_RATE) + (name in _DOUBLE_PUMPED) + (not has_fma)
     return Cpu(
         lanes=lanes,
         registers=16 if x86 and not avx512 else 32,
-        l1_bytes=_cache_bytes(0) or 32 * KIB,
-        l2_bytes=_cache_bytes(2) or 512 * KIB,
+        l1_bytes=(is_ours and _cache_bytes(0)) or 32 * KIB,
+        l2_bytes=(is_ours and _cache_bytes(2)) or 512 * KIB,
         cores=core_count(),
         avx512=avx512,
         has_fma=has_fma,
         name=name,
         dots=tuple(dot for dot in DOTS if dot.feature is None or dot.feature in features),
-        l3_bytes=_cache_bytes(3) or Cpu.l3_bytes,
+        l3_bytes=(is_ours and _cache_bytes(3)) or Cpu.l3_bytes,
         rates=Rates(flops=Rates.flops * lanes / 8 / 2**halvings),
     )
 

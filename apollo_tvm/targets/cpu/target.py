@@ -31,6 +31,7 @@ from apollo_tvm.targets.cpu.cost.features import features_of
 from apollo_tvm.targets.cpu.cost.learned import Correction, Learned, shipped_correction
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.cost.streaming import stream_shape
+from apollo_tvm.targets.cpu.empty import SkipEmpty
 from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
 from apollo_tvm.targets.cpu.hardware import Cpu, Rates, describe
 from apollo_tvm.targets.cpu.probes import measure_rates
@@ -44,6 +45,8 @@ from apollo_tvm.targets.target import Passes, Target
 from relay_passes.expr.index import Size
 from relay_passes.expr.ranges import SMALL_WEIGHT
 from relay_passes.prepare.winograd import Winograd
+
+_TRIPLES = ("aarch64-unknown-linux-gnu", "x86_64-unknown-linux-gnu")
 
 
 def _has_few_outputs(reduction: Reduction) -> bool:
@@ -66,16 +69,25 @@ class CpuTarget(Target):
     def of(cls, spec: tvm.target.Target, options: Options) -> CpuTarget:
         cpu = describe(spec)
         correction = None if options.cost_model is None else Correction.read(Path(options.cost_model))
-        return cls(spec, replace(cpu, cores=options.threads or cpu.cores), correction)
+        return cls(
+            spec,
+            replace(cpu, cores=options.threads or cpu.cores, shares_weights=options.shares_weights),
+            correction,
+        )
 
     @staticmethod
     def spec_of(model: str | None = None) -> tvm.target.Target:
         here = tvm.target.Target({"kind": "llvm", "mcpu": codegen.llvm_get_system_cpu()})
         if model is None:
             return here
-        if model not in (known := codegen.llvm_get_cpu_archlist(here)):
-            raise ValueError(f"unknown CPU {model!r}; choose from {', '.join(known)}")
-        return tvm.target.Target({"kind": "llvm", "mcpu": model})
+        if model in (known := codegen.llvm_get_cpu_archlist(here)):
+            return tvm.target.Target({"kind": "llvm", "mcpu": model})
+        for triple in _TRIPLES:
+            if model in codegen.llvm_get_cpu_archlist(tvm.target.Target({"kind": "llvm", "mtriple": triple})):
+                return tvm.target.Target({"kind": "llvm", "mtriple": triple, "mcpu": model})
+        raise ValueError(
+            f"unknown CPU {model!r}; choose from {', '.join(known)}, or one of Arm's, such as neoverse-n1"
+        )
 
     @staticmethod
     def completed(spec: tvm.target.Target) -> tvm.target.Target:
@@ -182,10 +194,10 @@ class CpuTarget(Target):
 
     def kernel_passes(self) -> tuple[Passes, Passes]:
         bound = tirx.transform.BindTarget(self.spec.with_host(self.host))
-        return [LowerCpuTiles(), bound, tirx.transform.SplitHostDevice()], []
+        return [SkipEmpty(), LowerCpuTiles(), bound, tirx.transform.SplitHostDevice()], []
 
     def fallback_passes(self) -> Passes:
-        return [AcceptAnyAlignment()]
+        return [AcceptAnyAlignment(), SkipEmpty(sees_writes=False)]
 
     def without_weights(self, lowered: tvm.IRModule) -> tuple[tvm.IRModule, tuple[tvm.runtime.Tensor, ...]]:
         return lift_weights(lowered)

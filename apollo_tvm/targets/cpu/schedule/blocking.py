@@ -20,6 +20,7 @@ from relay_passes.expr.scalar import TRUE, Load, Scalar, bytes_of
 from relay_passes.expr.term import find, substitute
 
 MOST_ROWS = 12
+SHARED_WIDTH = 16  # of the panels of a weight that several CPUs read
 WIDEST_BLOCK = 512  # columns
 DEEP = 256  # from here on a panel of weights is best used up alone, if the left operand stays cached
 WIDEST_PITCH = 256  # elements between the rows of a right operand that is read in place
@@ -178,6 +179,8 @@ def register_tile(
     shapes = [
         (h, w) for h in range(1, MOST_ROWS + 1) for w in range(1, 9) if h * w + w + spare <= cpu.registers
     ]
+    if cpu.shares_weights:
+        shapes = [shape for shape in shapes if shape[1] * lanes % SHARED_WIDTH == 0]
     even = [shape for shape in shapes if whole_panels and columns % (shape[1] * lanes) == 0]
     if cpu.parameters.vectors and (
         dot.accumulates or cpu.registers > 16

@@ -17,7 +17,7 @@ from apollo_tvm.schedule.tile_loop import enter_tile
 from apollo_tvm.schedule.tiles import restrict, tile_count
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.blocking import Blocking, along_left, blocking_of
+from apollo_tvm.targets.cpu.schedule.blocking import SHARED_WIDTH, Blocking, along_left, blocking_of
 from apollo_tvm.targets.cpu.schedule.contraction import Contractor
 from apollo_tvm.targets.cpu.schedule.decays import with_decays
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
@@ -70,7 +70,13 @@ def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
         if roles := find_contraction(whole.mdh):
             roles, name = roles.of(mdh), f"packed{len(schedules)}"
             blocking = blocking_of(stage, roles, cpu)
-            layout = blocking.width, name, stage.cuts, blocking.weight_type, blocking.dot.group
+            layout = (
+                SHARED_WIDTH if cpu.shares_weights else blocking.width,
+                name,
+                stage.cuts,
+                blocking.weight_type,
+                blocking.dot.group,
+            )
             if is_weight(roles.right) and (packed := pack_weight(along_left(roles), *layout)):
                 stage, roles, packings = replace(stage, mdh=packed[0]), roles.of(packed[0]), packed[1]
             elif is_weight(roles.right):  # of an open size

@@ -1,0 +1,186 @@
+"""A model among threads, forks, quotas and full disks. Whatever counts threads has a process of its own."""
+
+import errno
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from tvm import relax, tirx
+from tvm.relax import op as R
+
+import apollo_tvm
+from apollo_tvm.runtime import threads
+from tests.helpers import assert_close, normal, onnx_text, relax_module
+from tests.interface.test_standalone import in_new_process
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it needs Linux")
+WEIGHT = normal(1024, 1100) / 32
+START = """
+import os, psutil, threading, time
+x, me = np.ones((64, 1024), np.float32), psutil.Process()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    module = relax_module(lambda _, x: R.matmul(x, relax.const(WEIGHT)), (tirx.Var("n", "int64"), 1024))
+    apollo_tvm.compile(module).save((path := tmp_path_factory.mktemp("served")) / "model")
+    return path
+
+
+def assert_right(model):
+    assert_close(model(x := normal(5, 1024)), x.astype(float) @ WEIGHT)
+
+
+def test_one_pool_serves_all_threads_and_models_and_sleeps(folder):
+    code = """
+models = [apollo_tvm.load("model", threads=n, mapped=False) for n in (1, 4, 3)]
+before, added = me.num_threads(), []
+for model in models:
+    model(x)
+    added.append(me.num_threads() - before)
+callers = [threading.Thread(target=model, args=(x,)) for model in models * 8]
+for step in ("start", "join"):
+    for caller in callers:
+        getattr(caller, step)()
+time.sleep(0.5)
+states = [psutil.Process(each.id).status() for each in me.threads() if each.id != me.pid]
+print(added, me.num_threads() - before, set(states))
+"""
+    assert in_new_process(folder, START + code) == "[0, 3, 3] 3 {'sleeping'}\n"
+
+
+def test_children_that_are_forked_amid_calls_answer(folder):
+    code = """
+model, done = apollo_tvm.load("model", threads=2), threading.Event()
+want = model(x)
+def serve():
+    while not done.is_set():
+        model(x)
+threading.Thread(target=serve).start()
+for _ in range(8):
+    if not (child := os.fork()):
+        __import__("signal").alarm(20)
+        os._exit(not np.array_equal(model(x), want))
+    print(os.waitpid(child, 0)[1], end="", flush=True)
+done.set()
+"""
+    assert in_new_process(folder, START + code) == "0" * 8
+
+
+def test_a_model_is_pickled_whole(folder):
+    assert_right(pickle.loads(pickle.dumps(apollo_tvm.load(folder / "model"))))
+
+
+def test_memory_goes_with_the_model(folder):
+    code = """
+model = apollo_tvm.load("model")
+model(x)
+before = me.memory_info().rss
+model(np.zeros((30000, 1024), np.float32))
+del model
+print(me.memory_info().rss - before < 20e6)
+"""
+    assert in_new_process(folder, START + code) == "True\n"
+
+
+def test_weights_are_mapped_and_outlive_the_file_in_parent_and_child(folder, tmp_path):
+    shutil.copy(folder / "model", tmp_path / "model")
+    code = """
+model, (wait, go) = apollo_tvm.load("model"), os.pipe()
+is_mapped, want = lambda: os.getcwd() in open("/proc/self/maps").read(), model(x)
+print(is_mapped(), flush=True)
+if child := os.fork():
+    open("model", "wb").close()
+    os.write(go, b".")
+    os.waitpid(child, 0)
+else:
+    os.read(wait, 1)
+print(is_mapped(), np.array_equal(model(x), want), flush=True)
+"""
+    assert in_new_process(tmp_path, START + code).split() == ["True", "False", "True", "False", "True"]
+
+
+def test_a_changed_weight_is_refused_when_mapped(folder, tmp_path):
+    content = bytearray((folder / "model").read_bytes())
+    content[len(content) // 2] ^= 1
+    (tmp_path / "model").write_bytes(content)
+    with pytest.raises(apollo_tvm.ModelError, match="damaged"):
+        apollo_tvm.load(tmp_path / "model", mapped=True)
+
+
+@pytest.mark.parametrize(
+    ("own", "files", "cores"),
+    [
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2),
+        ("0::/hidden", {"cpu.max": "50000 100000"}, 1),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_a_containers_quota_bounds_the_threads(own, files, cores, tmp_path, monkeypatch):
+    for name, text in (files | {"own": own}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(threads, "_GROUPS", tmp_path)
+    monkeypatch.setattr(threads, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(threads, "usable_cpus", lambda: range(8))
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    assert threads.core_count() == cores
+
+
+def test_compiling_in_threads_leaves_the_process_as_it_was():
+    def build(length):
+        return apollo_tvm.compile(onnx_text(f"(float[{length}] x) => (float[] y)", "y = Softmax(x)"))
+
+    build(1)
+    before = sys.stdout, list(warnings.filters)
+    with ThreadPoolExecutor(3) as pool:
+        assert len(list(pool.map(build, range(2, 8)))) == 6
+    assert (sys.stdout, warnings.filters) == before
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("y = Softmax(x)", (2**40, 0)),
+        ("t = Transpose(x)  y = Exp(t)", (0, 2**40)),
+        ("y = ReduceSum<keepdims = 0>(x)", ()),
+        ("a = Constant<value_ints = [0]>()  y = ReduceMax(x, a)", (1, 0)),
+    ],
+)
+def test_a_vast_empty_input_returns(body, shape, tmp_path):
+    apollo_tvm.compile(onnx_text("(float[n, m] x) => (float[] y)", body)).save(tmp_path / "model")
+    code = "import signal; signal.alarm(20); print(apollo_tvm.load('model')(np.zeros((2**40, 0), 'f')).shape)"
+    assert in_new_process(tmp_path, code) == f"{shape}\n"
+
+
+def test_a_full_temporary_folder_is_named(folder):
+    with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=4096)):
+        graph = onnx_text("(float[3] x) => (float[] y)", "y = Exp(x)")
+        for attempt in (lambda: apollo_tvm.load(folder / "model"), lambda: apollo_tvm.compile(graph)):
+            with pytest.raises(OSError, match="temporary folder .* is full") as raised:
+                attempt()
+            assert raised.value.errno == errno.ENOSPC
+
+
+def test_a_killed_save_leaves_nothing(folder, tmp_path):
+    code = f"""import os, apollo_tvm
+os.fsync = lambda _: os.kill(os.getpid(), 9)
+apollo_tvm.load({str(folder / "model")!r}).save("copy")"""
+    assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == -signal.SIGKILL
+    assert not os.listdir(tmp_path)
+
+
+def test_the_load_test_passes_in_small():
+    script = Path(__file__).parents[2] / "scripts/load_test.py"
+    command = [sys.executable, script, "--requests", "1500", "--quiet-seconds", "0.3", "--engines", "apollo"]
+    assert "1500 requests" in subprocess.check_output(command, text=True)
