@@ -154,6 +154,7 @@ def test_compiling_in_threads_leaves_the_process_as_it_was():
         ("y = Softmax(x)", (2**40, 0)),
         ("t = Transpose(x)  y = Exp(t)", (0, 2**40)),
         ("y = ReduceSum<keepdims = 0>(x)", ()),
+        ("a = Constant<value_int = 1>()  y = CumSum(x, a)", (2**40, 0)),
         ("a = Constant<value_ints = [0]>()  y = ReduceMax(x, a)", (1, 0)),
     ],
 )
