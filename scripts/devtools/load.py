@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import multiprocessing
 import sys
 import tempfile
@@ -120,7 +121,9 @@ def _load(
 
     def work(seed: int) -> None:
         call = preloaded or _opened(engine, folder)
-        call(requests[0][0])
+        for ids, _ in requests:  # the first error, too, takes memory once
+            with contextlib.suppress(Exception):
+                call(ids)
         ready.wait()
         tallies.put(_serve(call, requests, count // workers, rate, seed))
 
