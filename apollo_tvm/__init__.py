@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from apollo_tvm.frontend.custom.md_hom import md_hom
     from apollo_tvm.runtime.model import Model, load
     from apollo_tvm.runtime.plan import Plan
+    from apollo_tvm.runtime.state import State
     from apollo_tvm.tuning.run import tune
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Model",
     "ModelError",
     "Plan",
+    "State",
     "compile",
     "explain",
     "load",
@@ -39,6 +41,7 @@ _HOMES = {
     "Model": "runtime.model",
     "load": "runtime.model",
     "Plan": "runtime.plan",
+    "State": "runtime.state",
 }
 
 

@@ -5,6 +5,8 @@ Relax calls an update in place "pure", and likewise the making of a cache, which
 
 from __future__ import annotations
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 import tvm
@@ -23,6 +25,12 @@ from relay_passes.loops import Loop
 
 IDENTITY = "vm.builtin.copy"  # it returns its argument
 FRESH_KEYS = "apollo_tvm.fresh_keys"  # of random numbers; it stands in a graph only until that is built
+# An update in place is pure, since nothing else reads what it overwrites. These go when it is built.
+AFTER = "apollo_tvm.after"  # its first argument, once the others are computed
+UPDATED = "apollo_tvm.updated"  # its first argument, in which the second has been stored
+DONATED = (
+    "apollo.donated"  # on a function: JSON, pairs of a parameter and the result that may take its memory
+)
 _IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 _FOREIGN = (
     "call_pure_packed",
@@ -39,7 +47,7 @@ def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.Gl
     """Whether it may change or keep an operand. Nothing may then be moved past it."""
     if isinstance(value, relax.If):
         bodies = [value.true_branch, value.false_branch]
-    elif not isinstance(value, relax.Call):
+    elif not isinstance(value, relax.Call) or packed_name(value) in (AFTER, UPDATED):
         return False
     elif loop := Loop.of(value):
         bodies = [module[loop.body].body]
@@ -50,6 +58,19 @@ def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.Gl
         foreign = op_name(value) in _FOREIGN and not isinstance(value.ty, relax.ShapeType)
         return foreign or op_name(value) in _IN_PLACE or bool(relax.analysis.contains_impure_call(value))
     return any(has_effect(module, each.value, callers) for body in bodies for each in all_bindings(body))
+
+
+def donations(function: relax.Function) -> dict[int, relax.Var]:
+    """By a result's number, the parameter that the caller gives up for it."""
+    pairs = json.loads(function.attrs.get(DONATED, "[]"))
+    return {result: function.params[parameter] for parameter, result in pairs}
+
+
+def updated_from(tensor: relax.Expr, values: Mapping[relax.Var, relax.Expr]) -> relax.Expr:
+    """The tensor whose memory it is."""
+    while isinstance(value := values.get(tensor), relax.Var) or packed_name(value) in (AFTER, UPDATED):
+        tensor = value if isinstance(value, relax.Var) else value.args[op_name(value) is not None]  # type: ignore[union-attr]
+    return tensor
 
 
 def exposed_variables(module: tvm.IRModule) -> set[relax.Var]:

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax, topi
 
 from relay_passes.bindings import entry_functions, known_shape, op_name, with_body
+from relay_passes.effects import donations, updated_from
 
 
 def SeparateOutputs() -> tvm.transform.Pass:
@@ -29,12 +30,15 @@ def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Fu
     returned: set[tuple[relax.Expr, int | None]] = set()
     copies: list[relax.Binding] = []
 
-    def own(result: relax.Expr) -> relax.Expr:
+    def own(result: relax.Expr, donated: relax.Var | None = None, outermost: bool = False) -> relax.Expr:
         source = result
         while isinstance(values.get(source), relax.Var | relax.Tuple):
             source = values[source]
         if isinstance(source, relax.Tuple):
-            return relax.Tuple([own(field) for field in source.fields])
+            given_up = donations(function) if outermost else {}
+            return relax.Tuple([own(field, given_up.get(n)) for n, field in enumerate(source.fields)])
+        if donated is not None and updated_from(source, values).same_as(donated):
+            return result
         value, field = values.get(source), None
         if (
             isinstance(value, relax.TupleGetItem)
@@ -49,6 +53,6 @@ def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Fu
         copies.append(relax.VarBinding(relax.Var("copy", result.ty), copy))
         return copies[-1].var
 
-    result = own(function.body.body)
+    result = own(function.body.body, outermost=True)
     body = relax.SeqExpr([*function.body.blocks, relax.BindingBlock(copies)], result)
     return with_body(builder, function, body)

@@ -17,6 +17,7 @@ from apollo_tvm.build.kernels import BuildKernels
 from apollo_tvm.build.link import Unlinked, can_link_objects, link
 from apollo_tvm.build.memory import RoundUpAllocations
 from apollo_tvm.build.scratch import bytes_written_by
+from apollo_tvm.build.updates import LowerUpdates
 from apollo_tvm.frontend.ops.random import LowerFreshKeys
 from apollo_tvm.frontend.sizes.checks import GuardSizeDivisions, LowerSizeChecks
 from apollo_tvm.runtime.model import Model
@@ -36,6 +37,7 @@ def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -
         LowerSizeChecks(),
         LowerFreshKeys(),
         relax.transform.CallTIRRewrite(),
+        LowerUpdates(),
         AllocateEmptyConstants(),
         relax.transform.StaticPlanBlockMemory(),
         *replay,

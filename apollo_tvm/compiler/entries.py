@@ -16,13 +16,14 @@ from apollo_tvm.build.program import build_program, building_passes
 from apollo_tvm.compiler.own_passes import OnKernels
 from apollo_tvm.compiler.own_schedules import read_schedulers
 from apollo_tvm.compiler.passes import fuse, with_sizes_checked
+from apollo_tvm.compiler.variants import Variant, variants_of
 from apollo_tvm.cost.records import LogPaths
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.cuda import on_gpu_of
 from apollo_tvm.runtime.model import Model
-from apollo_tvm.runtime.program import Program, best_here
+from apollo_tvm.runtime.program import Program, best_here, sharing_weights
 from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_in_build, target_of
 
@@ -42,6 +43,7 @@ def compile(
     cost_model: str | os.PathLike[str] | None = None,
     weights: str | None = None,
     tf32: bool = False,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, or a torch module or ExportedProgram.
 
@@ -52,7 +54,8 @@ def compile(
     Without `measure`, nothing is timed while compiling, so the same inputs give the same code.
     `cost_model` is a file that scripts/train_cost_model.py wrote. `weights` narrows float32 weights
     to `float16`, `int8` or `int4`, which changes the results. `tf32` lets a GPU round the factors of
-    float32 products to 10 bits, for its tensor cores.
+    float32 products to 10 bits, for its tensor cores. `state` names, for some inputs, the output that
+    is their value in the next call, as `{"past.*": "present.*"}` does; see `Model.new_state`.
     """
     options = Options(
         layers,
@@ -69,8 +72,10 @@ def compile(
     targets = [target] if isinstance(target, str | tvm.target.Target) else list(target)
     if not targets or (targets[1:] and any(target_of(each).machine.gpu for each in targets)):
         raise ValueError("a list of targets needs at least one, and several must all be CPUs")
-    options = replace(options, shares_weights=len(targets) > 1)
-    programs = [_program(source, example_inputs, shapes, each, options) for each in targets]
+    if state and target_of(targets[0]).machine.gpu:
+        raise ValueError("state is kept only on CPUs")
+    options = replace(options, shares_weights=len(targets) > 1 or bool(state))
+    programs = [_program(source, example_inputs, shapes, each, options, state) for each in targets]
     return Model(best_here(programs), thread_count(threads))
 
 
@@ -80,6 +85,7 @@ def _program(
     shapes: Shapes,
     target: str | tvm.target.Target,
     options: Options,
+    state: Mapping[str, str] | None,
 ) -> Program:
     with on_gpu_of(example_inputs):
         chosen = target_of(target, options)
@@ -87,17 +93,21 @@ def _program(
     chosen.store = folder
     opened = open_source(source, example_inputs, shapes)
     fingerprint = opened.fingerprint() if folder else None
-    key = fingerprint and model_key(fingerprint, chosen, options)
+    key = fingerprint and model_key(fingerprint + repr(state or {}).encode(), chosen, options)
     program = folder.model(key) if folder and key else None
     # Each form of the model holds a copy of its weights, so each is dropped when the next is made.
     if program is None:
-        module, signature = opened.to_relax()
+        pending = variants_of(opened, state) if state else iter([Variant(*opened.to_relax(), [])])
         del opened
-        return_freed_memory(resident)
-        requirements = requirements_of(module)
-        module = fuse(module, chosen, options)
-        program = build_program(module, signature, requirements, chosen, folder)
-        del module
+        programs, known = [], {}  # type: ignore[var-annotated]
+        for each in pending:
+            return_freed_memory(resident)
+            requirements = requirements_of(each.module)
+            each.module = fuse(each.module, chosen, options)
+            built = build_program(each.module, each.signature, requirements, chosen, folder)
+            programs.append(sharing_weights(replace(built, when=each.when), known) if state else built)
+            del each.module, built
+        program = replace(programs[0], variants=tuple(programs[1:]))
         if folder:
             if key:
                 folder.add_model(key, program)

@@ -41,7 +41,7 @@ from relay_passes.bindings import (
     packed_name,
     rewrite_blocks,
 )
-from relay_passes.effects import FRESH_KEYS, IDENTITY
+from relay_passes.effects import AFTER, FRESH_KEYS, IDENTITY, UPDATED
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.extract import fusible
@@ -51,7 +51,7 @@ from relay_passes.operations import Tensors
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
-_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS)
+_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS, AFTER, UPDATED)
 
 
 Launched = Callable[[Computation | None, Sequence[Size]], None]

@@ -14,6 +14,7 @@ from apollo_tvm.compiler.lines import ClaimLines
 from apollo_tvm.compiler.narrowing import NarrowWeights
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
+from apollo_tvm.compiler.updates import UpdateInPlace
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.options import Options
@@ -71,6 +72,7 @@ def partition_passes(target: Target, weights: str | None = None) -> Passes:
         relax.backend.DispatchSampling(),
         ClaimLines(target),
         relax.backend.DispatchSortScan(),
+        UpdateInPlace(target),
         ClaimScatters(target),
         LegalizeOrRefuse(),
         InlineScatterFills(),

@@ -20,6 +20,7 @@ from relay_passes.operations import Operation, Tensors, read_operation, read_sig
 from relay_passes.refusal import Refusal
 
 _PREFIX = "apollo.scatter_"  # with the reduction, it stands for the kernel until FuseKernels writes that
+_IN_PLACE = "_in_place"
 
 
 def ClaimScatters(target: Target) -> tvm.transform.Pass:
@@ -30,11 +31,9 @@ def ClaimScatters(target: Target) -> tvm.transform.Pass:
     """
 
     def claim(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-        if op_name(value) != "scatter_nd" or value.attrs.reduction not in target.scatter_reductions:
+        if op_name(value) != "scatter_nd" or not _is_ours(value, target):
             return None
-        signature, dtype = read_signature([*value.args, variable], Tensors()), dtype_of(variable)
-        if isinstance(signature, Refusal) or dtype == "bool" or not _names_axes(value.args[1]):
-            return None
+        dtype = dtype_of(variable)
         wide = relax.TensorType(variable.ty.shape, value_type(dtype))
         call = relax.call_dps_packed(_PREFIX + value.attrs.reduction, list(value.args), wide)
         if value_type(dtype) == dtype:
@@ -42,6 +41,23 @@ def ClaimScatters(target: Target) -> tvm.transform.Pass:
         return relax.op.astype(editor.emit(call, f"{variable.name}/sum"), dtype)
 
     return tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, claim), 0, "ClaimScatters")
+
+
+def scatter_in_place(scatter: relax.Call, base: relax.Expr, target: Target) -> relax.Expr | None:
+    """A kernel that only writes the updates, for a result that is given the memory of `base`."""
+    dtype, reduction = dtype_of(base), str(scatter.attrs.reduction)
+    if not _is_ours(scatter, target) or (reduction == "add" and value_type(dtype) != dtype):
+        return None
+    return relax.call_dps_packed(_PREFIX + reduction + _IN_PLACE, [base, *scatter.args[1:]], base.ty)
+
+
+def _is_ours(scatter: relax.Call, target: Target) -> bool:
+    return (
+        scatter.attrs.reduction in target.scatter_reductions
+        and not isinstance(read_signature(list(scatter.args), Tensors()), Refusal)
+        and dtype_of(scatter.args[0]) != "bool"
+        and _names_axes(scatter.args[1])
+    )
 
 
 def InlineScatterFills() -> tvm.transform.Pass:
@@ -126,13 +142,15 @@ def _read(binding: relax.Binding, tensors: Tensors) -> Scatter:
     def anonymous(name: str, tensor: relax.Expr) -> Buffer:
         return Buffer(name, dtype_of(tensor), tensors.buffer(tensor).size)
 
+    name = dps_packed_name(binding.value)
+    start = anonymous("data", data) if data.ty.ndim else constant(data.value.numpy(), result.dtype)
     return Scatter(
-        anonymous("data", data) if data.ty.ndim else constant(data.value.numpy(), result.dtype),
+        None if name.endswith(_IN_PLACE) else start,
         anonymous("indices", indices),
         anonymous("updates", updates),
         anonymous("result", binding.var),
         count=product(positions),
         limits=shape[: depth.hint],
         columns=product(shape[depth.hint :]),
-        adds=dps_packed_name(binding.value) == f"{_PREFIX}add",
+        adds=name.startswith(f"{_PREFIX}add"),
     )

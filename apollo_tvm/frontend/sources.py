@@ -15,12 +15,12 @@ from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.limits import check_nodes, check_shape, check_tensors, count_nodes
 from apollo_tvm.frontend.onnx.checks import check_model
 from apollo_tvm.frontend.onnx.file import load_onnx, onnx_content, onnx_signature
-from apollo_tvm.frontend.onnx.importer import import_onnx
+from apollo_tvm.frontend.onnx.importer import Flag, import_onnx
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.relax.source import relax_signature, specialize
 from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.frontend.torch.source import import_torch, is_torch_source, torch_fingerprint
-from apollo_tvm.runtime.signature import Signature
+from apollo_tvm.runtime.signature import Dimension, Signature
 
 if TYPE_CHECKING:
     import torch
@@ -30,13 +30,21 @@ Source: TypeAlias = (
 )
 Examples = Sequence[Any] | Mapping[str, Any] | None
 Shapes = Mapping[str, Sequence[int]] | None
+Lengths = Mapping[Dimension, int]
 
 
 @dataclass(frozen=True)
 class OpenSource:
     fingerprint: Callable[[], bytes | None]
     """Of the content and the shapes, without importing. None if they cannot be told."""
-    to_relax: Callable[[], tuple[tvm.IRModule, Signature]]
+    imported: Callable[[Lengths, Flag], tuple[tvm.IRModule, Signature]]
+    """With some open dimensions fixed. Its sizes are not yet checked."""
+    flag: str | None = None
+    """An input that is only one truth value, by which the graph branches."""
+
+    def to_relax(self) -> tuple[tvm.IRModule, Signature]:
+        module, signature = self.imported({}, None)
+        return checked(module), signature
 
 
 def open_source(source: Source, examples: Examples, shapes: Shapes) -> OpenSource:
@@ -63,18 +71,21 @@ def _open_relax(source: tvm.IRModule, examples: Examples, shapes: Shapes) -> Ope
     signature = relax_signature(source).fixed(examples, shapes)
     check_nodes(count_nodes(source))
     module = specialize(source, signature)
-    return OpenSource(
-        lambda: _relax_fingerprint(module),
-        lambda: (_checked(resolve_open_sizes(module)), relax_signature(module)),
-    )
+
+    def imported(lengths: Lengths, _: Flag) -> tuple[tvm.IRModule, Signature]:
+        narrow = specialize(module, relax_signature(module).narrowed(lengths))
+        return resolve_open_sizes(narrow), relax_signature(narrow)
+
+    return OpenSource(lambda: _relax_fingerprint(module), imported)
 
 
 def _open_torch(source: Any, examples: Examples, shapes: Shapes) -> OpenSource:
-    def to_relax() -> tuple[tvm.IRModule, Signature]:
+    def imported(lengths: Lengths, _: Flag) -> tuple[tvm.IRModule, Signature]:
         module, signature = import_torch(source, examples, shapes)
-        return _checked(module), signature
+        narrow = signature.narrowed(lengths)
+        return specialize(module, narrow) if lengths else module, narrow
 
-    return OpenSource(lambda: torch_fingerprint(source, examples, shapes), to_relax)
+    return OpenSource(lambda: torch_fingerprint(source, examples, shapes), imported)
 
 
 def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> OpenSource:
@@ -83,13 +94,17 @@ def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> Op
     for each in signature.inputs:
         check_shape(each.name, each.shape or ())
 
-    return OpenSource(
-        lambda: _onnx_fingerprint(model, signature),
-        lambda: (_checked(import_onnx(model, signature)), signature),
+    def imported(lengths: Lengths, flag: Flag) -> tuple[tvm.IRModule, Signature]:
+        return import_onnx(model, narrow := signature.narrowed(lengths), flag), narrow
+
+    conditions = {node.input[0] for node in model.graph.node if node.op_type == "If" and node.input}
+    flags = (
+        each.name for each in signature.inputs if each.name in conditions and set(each.shape or ()) <= {1}
     )
+    return OpenSource(lambda: _onnx_fingerprint(model, signature), imported, next(flags, None))
 
 
-def _checked(module: tvm.IRModule) -> tvm.IRModule:
+def checked(module: tvm.IRModule) -> tvm.IRModule:
     check_tensors(module)
     return check_sizes(module, checked_by_caller="main")
 

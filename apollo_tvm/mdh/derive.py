@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from apollo_tvm.mdh.canonical import canonical
-from apollo_tvm.mdh.form import Mdh, store
+from apollo_tvm.mdh.form import Mdh, Store, store
 from relay_passes.classify import factors
+from relay_passes.expr.parse import PUT
 from relay_passes.expr.scalar import HALF_TYPES, Apply, Buffer, Load, cast, guarded, is_exact_in
 from relay_passes.expr.term import Term, expand, find
 from relay_passes.operations import Operation
@@ -41,7 +42,16 @@ def derive(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> Mdh:
 
     offsets = {buffer: placement.stores[buffer].offset for buffer in outputs}
     stores = [store(buffer, offset, primitives[buffer].at(offset)) for buffer, offset in offsets.items()]
-    return canonical(Mdh((placement.position,), placement.reduced, tuple(expand(stores, producer))))
+    composed = map(_in_place, expand(stores, producer))
+    return canonical(Mdh((placement.position,), placement.reduced, tuple(composed)))
+
+
+def _in_place(each: Store) -> Store:
+    """An update's result stands for the part that it writes, and is given the memory of the whole tensor."""
+    if not isinstance(each.value, Apply) or each.value.op != PUT:
+        return each
+    old, new = each.value.operands
+    return store(each.buffer, old.offset if isinstance(old, Load) else each.offset, new)  # or both are empty
 
 
 def _seen_rounded(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> set[Buffer]:

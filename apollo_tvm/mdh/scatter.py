@@ -23,7 +23,8 @@ from relay_passes.expr.scalar import (
 class Scatter:
     """`result = start`, and then `result[indices[n], :] += updates[n, :]` for each `n` in order."""
 
-    start: Buffer | Scalar
+    start: Buffer | Scalar | None
+    """None if the result holds it already."""
     indices: Buffer
     updates: Buffer
     result: Buffer
@@ -49,7 +50,16 @@ class Scatter:
         return not_negative(self.rows - 1)
 
     def initial(self, offset: Index) -> Scalar:
+        assert self.start is not None
         return load(self.start, offset) if isinstance(self.start, Buffer) else self.start
+
+    def is_inside(self, update: Index) -> Scalar:
+        inside = TRUE
+        for axis, limit in enumerate(self.limits):
+            at = cast(load(self.indices, update * len(self.limits) + axis), "int64")
+            low = limit * 0 if self.indices.dtype.startswith("u") else -limit
+            inside &= (at >= index_value(low)) & (at < index_value(limit))
+        return inside
 
     def row(self, update: Index, guard: Scalar = TRUE) -> Index:
         """Where an update goes. A negative index counts from the end."""

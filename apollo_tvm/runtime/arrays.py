@@ -71,6 +71,10 @@ def to_tvm(array: Any) -> Any:
     return ffi.from_dlpack(array if array.flags.writeable else np.asarray(_Writable(array)))
 
 
+def items_of(array: Any) -> list[Any]:
+    return list(map(_ITEM, itertools.repeat(array), range(len(array))))  # twice as fast as iterating
+
+
 def from_tvm(value: Any, as_torch: bool) -> Any:
     """The result keeps TVM's memory alive, and returns it to TVM's pool when it is dropped."""
     if not as_torch and isinstance(value, ffi.Tensor):
@@ -79,7 +83,7 @@ def from_tvm(value: Any, as_torch: bool) -> Any:
         except (BufferError, RuntimeError):  # on a GPU, or of a type that only ml_dtypes has
             return native.copy_to_numpy(value)
     if isinstance(value, ffi.Array):
-        items = list(map(_ITEM, itertools.repeat(value), range(len(value))))  # twice as fast as iterating
+        items = items_of(value)
         if not as_torch:
             with suppress(AttributeError, BufferError, RuntimeError):  # one of them needs more care
                 return tuple(map(np.from_dlpack, items))

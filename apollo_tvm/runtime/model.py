@@ -8,7 +8,7 @@ import io
 import operator
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,11 @@ from apollo_tvm.runtime.cuda import CudaCaller
 from apollo_tvm.runtime.forking import calls, gate
 from apollo_tvm.runtime.model_file import read_archive, read_program, write_archive, write_program
 from apollo_tvm.runtime.native import CPU, ffi, numpy_type
+from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.state import State
 from apollo_tvm.runtime.threads import thread_count
-from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument, free_unused_memory
+from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument, free_unused_memory, refuse_for_memory
 
 # Plain arrays of exactly the compiled shapes need no conversion, and are told without a loop in Python.
 _PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("shape", "dtype", "flags.carray")
@@ -65,6 +67,7 @@ class Model:
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
         self._idle: list[tuple[Any, Any]] = []
         self._instrument: Instrument | None = None
+        self._variants = [Model(each, threads) for each in program.variants]
         self._owner = _PoolUser()  # last, so that it goes after all that holds memory
 
     @property
@@ -75,8 +78,21 @@ class Model:
     def output_names(self) -> tuple[str, ...]:
         return self._signature.outputs
 
+    @property
+    def plans(self) -> dict[str, Plan]:
+        """Each plan by what a call must be to take it. The first that fits is taken; `plan` is the last."""
+
+        def words(number: int, axis: int | None, value: int) -> str:
+            name = self.input_names[number]
+            return f"{name} is {bool(value)}" if axis is None else f"{name}.shape[{axis}] is {value}"
+
+        narrow = {" and ".join(words(*w) for w in each.when): each.plan for each in self._program.variants}
+        return narrow | {"any call": self.plan}
+
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """NumPy in, NumPy out; torch in, torch out. Several results come as a tuple."""
+        if self._signature.state:
+            raise InputError("this model keeps state: call what its new_state() returns")
         arrays = self._signature.ordered(inputs, named)
         try:
             return (
@@ -85,9 +101,18 @@ class Model:
                 else self._cuda(self._with_good_indices(arrays))
             )
         except RuntimeError as error:
-            if "bad_alloc" not in str(error) and "out of memory" not in str(error):
-                raise
-            raise MemoryError("there is not enough memory for the model's results at these sizes") from None
+            refuse_for_memory(error)
+            raise
+
+    def new_state(self, capacity: int = 4096, initial: Mapping[str, Any] | None = None) -> State:
+        """One conversation with a model that was compiled with `state`. Call it as you would the model.
+
+        What grows in place may reach `capacity` positions. It starts empty, and all else as zeros,
+        unless `initial` has it under its input's name.
+        """
+        if not self._signature.state:
+            raise InputError("this model keeps no state: compile it with `state`")
+        return State(self, capacity, initial or {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `apollo_tvm.load`. A file that is already there is replaced only by a whole."""
@@ -120,14 +145,17 @@ class Model:
     def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
         usual = _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual
         as_torch = not usual and any(map(is_torch, arrays))
-        tensors = arrays if usual else self._on_cpu(self._checked(arrays))
+        return from_tvm(self._run(arrays if usual else self._on_cpu(self._checked(arrays)), arrays), as_torch)
+
+    def _run(self, tensors: Sequence[Any], arrays: Sequence[Any]) -> Any:
+        """`tensors` are checked. `arrays` are the inputs as they were given, for messages."""
         with gate:
             calls.append(None)
         functions = None
         try:
             self._program.loaded.use_threads(self._threads)
             functions = self._take_machine()
-            return from_tvm(functions[0](*tensors), as_torch)
+            return functions[0](*tensors)
         except IndexError as error:
             if BAD_INDEX not in str(error):  # from a function of the user's
                 raise
@@ -162,13 +190,13 @@ class Model:
             twin._idle, twin._instrument = [], instrument
         return twin
 
-    def _checked(self, arrays: Sequence[Any]) -> list[Any]:
+    def _checked(self, arrays: Sequence[Any], with_sizes: bool = True) -> list[Any]:
         sizes: dict[str, tuple[int, str]] = {}
         arrays = list(map(as_array, arrays, self._signature.inputs))
         for expected, array in zip(self._signature.inputs, arrays, strict=True):
             expected.check_dtype(dtype_name(array))
             expected.check_shape(array.shape, sizes)
-        if sizes:
+        if sizes and with_sizes:
             self._check_sizes(tuple(tuple(array.shape) for array in arrays))
         return arrays
 

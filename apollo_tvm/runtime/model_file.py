@@ -27,7 +27,7 @@ from apollo_tvm.runtime.native import TVM_VERSION, memory_of
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import Program, best_here
 from apollo_tvm.runtime.requirements import Condition, Requirements
-from apollo_tvm.runtime.signature import Input, Signature
+from apollo_tvm.runtime.signature import Input, Kept, Signature
 
 FORMAT_VERSION = 2
 ALIGNMENT = 64
@@ -66,30 +66,33 @@ def distinct_weights(programs: Sequence[Program]) -> tuple[list[native.Tensor], 
 
 def write_archive(program: Program, file: BinaryIO) -> None:
     """In the oldest format that can hold it."""
-    programs = [program, *program.siblings]
-    weights, numbers = distinct_weights(programs)
+    roots = [program, *program.siblings]
+    weights, numbers = distinct_weights([each for root in roots for each in (root, *root.variants)])
     entries: dict[str, bytes] = {}
-    described: list[dict[str, Any]] = []
-    for each, own in zip(programs, numbers, strict=True):
-        library, prefix = each.code.linked(), f"{len(described)}/" if program.siblings else ""
-        listed = zip(each.weights, own, strict=True)
-        described.append(
-            {
-                "machine": asdict(each.machine),
-                "signature": asdict(each.signature),
-                "requirements": asdict(each.requirements),
-                "weights": [{"shape": list(w.shape), "dtype": str(w.dtype), "number": n} for w, n in listed],
-                "fatbins": list(library.fatbins),
-            }
-        )
+
+    def described(each: Program, prefix: str) -> dict[str, Any]:
+        library, listed = each.code.linked(), zip(each.weights, numbers.pop(0), strict=True)
         parts = {
             "plan.json": each.plan.to_json().encode(),
             "bytecode": each.bytecode,
             "library.so": library.code,
         }
         parts |= {f"fatbins/{name}": code for name, code in library.fatbins.items()}
-        entries |= {prefix + name: content for name, content in parts.items()}
-    manifest = {"version": 2, "programs": described} if program.siblings else {"version": 1, **described[0]}
+        entries.update((prefix + name, content) for name, content in parts.items())
+        return {
+            "machine": asdict(each.machine),
+            "signature": asdict(each.signature),
+            "requirements": asdict(each.requirements),
+            "weights": [{"shape": list(w.shape), "dtype": str(w.dtype), "number": n} for w, n in listed],
+            "fatbins": list(library.fatbins),
+            "when": each.when,
+            "variants": [described(variant, f"{prefix}{n}/") for n, variant in enumerate(each.variants)],
+        }
+
+    if program.siblings or program.signature.state:
+        manifest = {"version": 2, "programs": [described(each, f"{n}/") for n, each in enumerate(roots)]}
+    else:
+        manifest = {"version": 1, **described(program, "")}
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in (
             {MANIFEST: json.dumps(manifest | {"tvm": TVM_VERSION}).encode()} | entries
@@ -157,15 +160,19 @@ def _program(
 
     signature, needs, machine = (manifest[part] for part in ("signature", "requirements", "machine"))
     inputs = (Input(each["name"], each["dtype"], tuple(each["shape"])) for each in signature["inputs"])
+    state = (Kept(**each) for each in signature.get("state", ()))
+    variants = enumerate(manifest.get("variants", ()))
     conditions = [Condition(**each) for each in needs["conditions"]]
     return Program(
-        Signature(tuple(inputs), tuple(signature["outputs"])),
+        Signature(tuple(inputs), tuple(signature["outputs"]), tuple(state)),
         Requirements(needs["input_shapes"], conditions, needs.get("indices", ()), needs["sizes"]),
         Plan.from_json(read("plan.json").decode()),
         Machine(machine["system"], machine["cpu"], tuple(machine["features"]), machine["gpu"]),
         read("bytecode"),
         Library(read("library.so"), {name: read(f"fatbins/{name}") for name in manifest["fatbins"]}),
         tuple(weight(place, **each) for place, each in enumerate(manifest["weights"])),
+        variants=tuple(_program(archive, f"{prefix}{n}/", each, content) for n, each in variants),
+        when=manifest.get("when", ()),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ from typing import Any, Protocol
 
 from apollo_tvm.runtime.library import Library, Loaded
 from apollo_tvm.runtime.machine import Machine, unlisted_features
-from apollo_tvm.runtime.native import Module, Tensor
+from apollo_tvm.runtime.native import Module, Tensor, memory_of
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature
@@ -35,6 +36,10 @@ class Program:
     """If there are any, `main` takes them as its first argument."""
     siblings: tuple[Program, ...] = ()
     """The same model for other CPUs, to be saved with it."""
+    variants: tuple[Program, ...] = ()
+    """The same model for narrower inputs. A call takes the first that it fits, or else this program."""
+    when: Sequence[Sequence[Any]] = ()
+    """What a variant needs: an input's number, an axis or None for its one element, and a value."""
 
     def start(self, device: Any, instrument: Instrument | None = None) -> Module:
         """A new virtual machine, which reports every call to `instrument`."""
@@ -45,6 +50,12 @@ class Program:
         """Not opened sooner, since a model may be compiled and saved for another machine."""
         self.machine.require_host()
         return self.code.open()
+
+
+def sharing_weights(program: Program, known: dict[object, Tensor]) -> Program:
+    """With each weight that equals one of the `known` replaced by that. The others become known."""
+    keys = ((tuple(w.shape), str(w.dtype), hashlib.sha256(memory_of(w)).digest()) for w in program.weights)
+    return replace(program, weights=tuple(map(known.setdefault, keys, program.weights)))
 
 
 def best_here(programs: Sequence[Program]) -> Program:

@@ -36,19 +36,23 @@ class Requirements:
     """Their names, which may repeat."""
 
     def check(self, names: Sequence[str], shapes: Shapes) -> None:
+        """Of the first inputs, if there are fewer shapes."""
         sizes = self._sizes(shapes)
-        listed = ", ".join(f"{self.sizes[number]} is {length}" for number, length in sizes.items())
-        for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=True):
+
+        def listed() -> str:
+            return ", ".join(f"{self.sizes[number]} is {length}" for number, length in sizes.items())
+
+        for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=False):
             for axis, (extent, length) in enumerate(zip(wanted, shape, strict=True)):
                 if (needed := _value(extent, sizes)) not in (None, length):
-                    origin = f" ({self.spelled(extent)}, where {listed})" * (_value(extent, {}) is None)
+                    origin = f" ({self.spelled(extent)}, where {listed()})" * (_value(extent, {}) is None)
                     raise InputError(
                         f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
                     )
         for each in self.conditions:
             low, high = _value(each.low, sizes), _value(each.high, sizes)
             if low is not None and high is not None and (low != high if each.exact else low > high):
-                raise InputError(f"{self.in_words(each)}, but {listed}")
+                raise InputError(f"{self.in_words(each)}, but {listed()}")
 
     def in_words(self, condition: Condition) -> str:
         sign = " == " if condition.exact else " <= "
@@ -71,7 +75,7 @@ class Requirements:
     def _sizes(self, shapes: Shapes) -> dict[int, int]:
         """Each is taken from the first input that has it as a length."""
         sizes: dict[int, int] = {}
-        for wanted, shape in zip(self.input_shapes, shapes, strict=True):
+        for wanted, shape in zip(self.input_shapes, shapes, strict=False):
             for extent, length in zip(wanted, shape, strict=True):
                 match extent:
                     case [[1, ["size", number]]]:

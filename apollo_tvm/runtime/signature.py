@@ -49,9 +49,26 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """A tensor of the state. `main` takes these after the inputs, and returns them after the outputs."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int | None]
+    """None where it is open."""
+    follows: Sequence[Sequence[int]] = ()
+    """An open axis, and the input and its axis that are as long. The others start empty."""
+    axis: int | None = None
+    """Where it grows in place. There it is as long as the state's capacity."""
+    counter: int | None = None
+    """The number of the state's tensor of the shape (length, 0) that says how much of that is in use."""
+
+
+@dataclass(frozen=True)
 class Signature:
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]
+    state: tuple[Kept, ...] = ()
 
     def ordered(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """One value for each input, in the model's order."""
@@ -83,6 +100,11 @@ class Signature:
             for e, s in zip(self.inputs, filled, strict=True)
         )
         return replace(self, inputs=tuple(inputs))
+
+    def narrowed(self, lengths: Mapping[Dimension, int]) -> Signature:
+        """With some open dimensions fixed."""
+        inputs = (replace(e, shape=tuple(lengths.get(d, d) for d in e.shape or ())) for e in self.inputs)
+        return replace(self, inputs=tuple(inputs)) if lengths else self
 
     def _by_name(self, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         names = [each.name for each in self.inputs]

@@ -64,6 +64,12 @@ def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Inst
     return machine
 
 
+def refuse_for_memory(error: RuntimeError) -> None:
+    """If that is what a call failed for."""
+    if "bad_alloc" in str(error) or "out of memory" in str(error):
+        raise MemoryError("there is not enough memory for the model's results at these sizes") from None
+
+
 def free_unused_memory() -> None:
     """TVM's pool, on every device, keeps whatever is returned to it until this is called."""
     ffi.get_global_func("vm.builtin.memory_manager.clear")()

@@ -22,6 +22,8 @@ _OPERATORS = {
 VALUE_TYPES = frozenset(
     "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64".split()
 )
+PUT = "put"  # `put(base[i], value)` as a primitive's value: that is stored in `base[i]`, and not in a result
+BELOW = "below"  # `below(i, limit)` is `i`, checked
 
 
 class Unreadable(Exception):
@@ -119,6 +121,11 @@ class Parser:
             condition = self.scalar(arguments[0], guard)
             if_true = self.scalar(arguments[1], guard & condition)
             return scalar.select(condition, if_true, self.scalar(arguments[2], guard & ~condition))
+        if name == "call_pure_extern" and arguments[0].value == PUT:
+            return scalar.apply(PUT, *(self.scalar(argument, guard) for argument in arguments[1:]))
+        if name == "call_pure_extern" and arguments[0].value == BELOW:
+            position = scalar.coordinate(self.scalar(arguments[1], guard), self.index(arguments[2]), guard)
+            return scalar.index_value(position)
         if name not in scalar.MATH_FUNCTIONS | scalar.EXACT_FUNCTIONS | {"likely", "rsqrt", "round"}:
             raise Unreadable(f"it calls {name}")
         operands = [self.scalar(argument, guard) for argument in arguments]

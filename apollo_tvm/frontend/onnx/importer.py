@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -35,6 +35,8 @@ from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.limits import MAX_NODES
 
 T = TypeVar("T")
+Flag = tuple[str, bool] | None
+"""An input that is taken to have this value."""
 DEEPEST_NESTING = 64
 _MICROSOFT = "com.microsoft"
 _TVM_OPERATORS = frozenset(onnx_frontend._get_convert_map())
@@ -50,7 +52,7 @@ class _TooLarge(Exception):
     """It ends the import of the whole outermost node."""
 
 
-def import_onnx(model: onnx.ModelProto, signature: Signature) -> tvm.IRModule:
+def import_onnx(model: onnx.ModelProto, signature: Signature, flag: Flag = None) -> tvm.IRModule:
     """`ModelError` lists every node that cannot be imported."""
     # TVM's importer prints and warns about things that we report, or have already handled.
     with ignoring(Warning), mock.patch.object(onnx_frontend, "print", lambda *_: None, create=True):
@@ -58,7 +60,7 @@ def import_onnx(model: onnx.ModelProto, signature: Signature) -> tvm.IRModule:
         while True:  # again, as long as later nodes tell something about the sizes of earlier ones
             importer, settled = _Importer(model, signature, sizes, derived), len(derived.settled)
             try:
-                module = importer.module()
+                module = importer.module(flag)
                 if not importer.meetings and len(derived.settled) == settled:
                     return derived.defined_in(module)
             except ModelError:
@@ -85,9 +87,10 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
         self._hint = ""
+        self._made: dict[Hashable, Any] = {}
         self.meetings: list[Meeting] = []
 
-    def module(self) -> tvm.IRModule:
+    def module(self, flag: Flag) -> tvm.IRModule:
         graph, sizes = self._model.graph, self._open_sizes
         for each in self._signature.inputs:
             shape = [
@@ -97,6 +100,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             held = each.dtype in VALUE_TYPES
             self._nodes[each.name] = self._new_var(each.name, shape, each.dtype) if held else each.dtype
         parameters = [value for value in self._nodes.values() if isinstance(value, relax.Var)]
+        if flag:
+            self._nodes[flag[0]] = as_constant(np.full([1] * self._nodes[flag[0]].ty.ndim, flag[1]))
         owners = (graph, *self._model.functions)
         branches = any(node.op_type == "If" for owner in owners for node in functions.all_nodes(owner.node))
         with self.bb.function("main", parameters, {"num_input": len(parameters)}):
@@ -134,6 +139,18 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         if not self._branches:
             self.derived.settle(first, second)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if self._branches:
+            return make()
+        if key not in self._made:
+            self._made[key] = make()
+        return self._made[key]  # type: ignore[no-any-return]
+
+    def fix(self, length: Index, number: int) -> None:
+        names = {d for each in self._signature.inputs for d in each.shape or ()}
+        if not self._branches and str(length) in names:
+            self.meetings.append((number, str(length)))
 
     def first_that_works(self, first: Callable[[], T], second: Callable[[], T]) -> T:
         before = dict(self._refusals)
@@ -379,11 +396,11 @@ def _describe(node: onnx.NodeProto) -> str:
 
 
 def _has_converter(node: onnx.NodeProto) -> bool:
-    """TVM's Attention is Microsoft's, which has only the name in common with ONNX's."""
+    """Microsoft's Attention and RotaryEmbedding have only their names in common with ONNX's."""
     if node.domain == _MICROSOFT:
         return node.op_type in _TVM_OPERATORS or node.op_type in MICROSOFT
     known = node.op_type in _TVM_OPERATORS or node.op_type in CONVERTERS or node.op_type == "If"
-    return known and not functions.domain_of(node) and node.op_type != "Attention"
+    return known and not functions.domain_of(node) and node.op_type not in ("Attention", "RotaryEmbedding")
 
 
 def _initial_value(tensor: onnx.TensorProto) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -38,6 +38,12 @@ class Importer(Protocol):
 
     def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
         """Another ONNX operator, of the node's own opset."""
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What many nodes need alike, and no later pass would merge: a check at run time."""
+
+    def fix(self, length: Index, number: int) -> None:
+        """The node needs this. If the length is an input's open dimension, the import starts again."""
 
     def first_that_works(self, first: Callable[[], T], second: Callable[[], T]) -> T:
         """If both are refused, the first one's reason stands."""

@@ -5,6 +5,7 @@ from apollo_tvm.frontend.onnx.ops.blockwise import BLOCKWISE
 from apollo_tvm.frontend.onnx.ops.contrib import CONTRIB
 from apollo_tvm.frontend.onnx.ops.control import CONTROL
 from apollo_tvm.frontend.onnx.ops.creation import CREATION
+from apollo_tvm.frontend.onnx.ops.decoding import DECODING
 from apollo_tvm.frontend.onnx.ops.elementwise import ELEMENTWISE
 from apollo_tvm.frontend.onnx.ops.indexing import INDEXING
 from apollo_tvm.frontend.onnx.ops.norms import NORMS
@@ -19,7 +20,7 @@ from apollo_tvm.frontend.onnx.ops.shaping import SHAPING
 from apollo_tvm.frontend.onnx.ops.signals import SIGNALS
 from apollo_tvm.frontend.onnx.ops.vision import VISION
 
-MICROSOFT = {**ATTENTION, **BLOCKWISE, **CONTRIB, **QUANTIZED_CONTRIB}
+MICROSOFT = {**ATTENTION, **BLOCKWISE, **CONTRIB, **DECODING, **QUANTIZED_CONTRIB}
 FAMILIES = (
     MICROSOFT,
     CONTROL,

@@ -17,9 +17,9 @@ from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
 
 
-def _by_head(node: Node, x: Expr) -> Expr:
+def by_head(node: Node, x: Expr, heads: int) -> Expr:
     """From (batch, position, feature) to (batch, head, position, feature)."""
-    (batch, length, width), heads = shape_of(x := node.builder.normalize(x)), node.attrs["num_heads"]
+    batch, length, width = shape_of(x := node.builder.normalize(x))
     if heads < 1 or width.value is None or width.value % heads:
         raise ValueError(f"its width {width} cannot be shared among {heads} heads")
     split = views.reshape(node.builder, x, [batch, length, heads, width // heads])
@@ -72,7 +72,7 @@ def _self_attention(
         raise NotImplementedError("its weights' width must be fixed")
     widths = list(node.attrs.get("qkv_hidden_sizes") or [total // 3] * 3)
     require_equal(node.builder, sum(widths), total, node.title)
-    q, k, v = (_by_head(node, part) for part in _parts(projected, widths))
+    q, k, v = (by_head(node, part, node.attrs["num_heads"]) for part in _parts(projected, widths))
     return _attend(node, q, k, v, mask, bias)
 
 
@@ -101,7 +101,10 @@ def _multi_head_attention(node: Node) -> Expr:
         widths = [shape_of(x)[-1].hint * (1 if x.ty.ndim == 3 else shape_of(x)[1].hint) for x in operands]
         biases = _parts(node.shaped(3, [sum(widths)]), widths)
         operands = [R.add(x, bias) if x.ty.ndim == 3 else x for x, bias in zip(operands, biases, strict=True)]
-    q, k, v = (x if x.ty.ndim == 4 else _by_head(node, x) for x in map(builder.normalize, operands))
+    q, k, v = (
+        x if x.ty.ndim == 4 else by_head(node, x, node.attrs["num_heads"])
+        for x in map(builder.normalize, operands)
+    )
     if node.optional(6) is not None:
         k, v = (
             builder.emit(R.concat(joinable(builder, [node.inputs[n], x], 2, node.title), 2))

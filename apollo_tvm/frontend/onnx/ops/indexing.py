@@ -13,6 +13,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.run_time_slice import slice_at_run_time
+from apollo_tvm.frontend.ops.updates import written_at
 from apollo_tvm.frontend.sizes.lengths import (
     require,
     shape_expr,
@@ -162,6 +163,18 @@ def _scatter_elements(node: Node) -> Expr:
     return R.scatter_nd(x, rows, node.shaped(2, covered), _reduction(node))
 
 
+def _tensor_scatter(node: Node) -> Expr:
+    base, builder = node.inputs[0], node.builder
+    shape, axis = shape_of(base), range(base.ty.ndim)[node.attrs.get("axis", -2)]
+    if axis == 0 or node.attrs.get("mode", b"linear") != b"linear":
+        raise NotImplementedError("only the linear mode is supported, on another axis than the batch")
+    count = shape_of(node.inputs[1])[axis]
+    require(builder, count, shape[axis], node.title)
+    start = relax.const(0, "int64") if node.optional(2) is None else node.shaped(2, shape[:1])
+    node.require_positions(start, shape[axis] - count + 1, False, "its write_indices")
+    return written_at(builder, base, node.shaped(1, [*shape[:axis], count, *shape[axis + 1 :]]), axis, start)
+
+
 INDEXING: dict[str, Converter] = {
     "Slice": _slice,
     "Gather": _gather,
@@ -171,4 +184,5 @@ INDEXING: dict[str, Converter] = {
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
+    "TensorScatter": _tensor_scatter,
 }

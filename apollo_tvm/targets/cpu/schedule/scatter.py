@@ -64,7 +64,8 @@ class CpuScatter:
                                                    for those:  result[row, strip] += updates[n, strip]
         """
         s = self.scatter
-        self._initialise(writer)
+        if s.start is not None:
+            self._initialise(writer)
         if s.count is ZERO:
             return
         with writer.loop(self.owners * self.strips, "tile", kind=tirx.ForKind.PARALLEL) as tile:
@@ -106,7 +107,8 @@ class CpuScatter:
         writer.assign([store(found, ZERO, constant(0, "int64"))])
         with writer.loop(least(s.count - start, CHUNK)) as n:
             row, slot = s.row(start + n), stored_index(found, ZERO, as_index(CHUNK))
-            owned = apply("eq", index_value(row // run % self.owners), index_value(owner)) & s.has_rows
+            owned = apply("eq", index_value(row // run % self.owners), index_value(owner))
+            owned &= s.is_inside(start + n) if s.start is None else s.has_rows  # row 0 is the caller's
             writer.assign(
                 [
                     store(updates, slot, index_value(start + n)),

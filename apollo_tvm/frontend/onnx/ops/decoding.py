@@ -1,0 +1,206 @@
+"""The operators of text decoders: rotary embeddings, and attention that keeps its keys and values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from tvm import relax, te, tirx
+from tvm.relax import Expr
+from tvm.relax import op as R
+
+from apollo_tvm.frontend.onnx.node import Converter, Node, results
+from apollo_tvm.frontend.onnx.ops.attention import by_head
+from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.broadcasting import equalized, stretched
+from apollo_tvm.frontend.ops.updates import position, written_at
+from apollo_tvm.frontend.sizes.lengths import require, shape_of
+from relay_passes.bindings import op_name
+from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
+from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.scalar import value_type
+
+_ANY_VALUE = frozenset(
+    "tvm_custom num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved "
+    "smooth_softmax q_norm_epsilon k_norm_epsilon qk_norm_epsilon".split()
+)
+_PLAIN = {"causal": 1, "k_quant_type": b"NONE", "v_quant_type": b"NONE"}  # any other attribute must be 0
+
+
+def _rotated(node: Node, x: Expr, places: Expr, cos: Expr, sin: Expr, interleaved: bool) -> Expr:
+    """The first features of (batch, head, position, feature) are turned in pairs."""
+    (_, pairs), depth, wide = shape_of(cos), shape_of(x)[3], value_type(dtype_of(x))
+    if (half := pairs.value) is None or depth.value is None or 2 * half > depth.value:
+        raise ValueError(f"its tables turn {pairs} pairs, but a head has {depth} features")
+    tables = (cos, equalized(node.builder, sin, shape_of(cos), node.title))
+    angles = [node.builder.emit(views.gather(node.builder, t, [places], 0, wraps=False)) for t in tables]
+
+    def rotate(data: te.Tensor, c: te.Tensor, s: te.Tensor) -> te.Tensor:
+        def element(b: Any, h: Any, t: Any, d: Any) -> Any:
+            pair, side = (d // 2, d % 2) if interleaved else (d % half, d // half)
+            partner = 2 * pair + 1 - side if interleaved else pair + (1 - side) * half
+            own, other = (data[b, h, t, at].astype(wide) for at in (d, partner))
+            sine = s[b, t, pair].astype(wide)
+            turned = own * c[b, t, pair].astype(wide) + other * tirx.Select(side == 0, -sine, sine)
+            return turned.astype(data.dtype)
+
+        return te.compute([*data.shape[:3], 2 * half], element, "rotate")
+
+    turned = node.builder.emit_te(rotate, x, *angles)
+    if 2 * half == depth.value:
+        return turned
+    return node.builder.emit(R.concat([turned, views.take_range(x, 3, 2 * pairs, depth)], 3))
+
+
+def _from(node: Node, start: Expr, batch: Index, count: Index) -> Expr:
+    """As (batch, position), each sample's `count` positions from its start."""
+    steps = R.add(R.expand_dims(start, -1), views.arange(node.builder, 0, 1, count))
+    return node.builder.emit(stretched(node.builder, node.builder.emit(steps), [batch, count]))
+
+
+def _rotary_embedding(node: Node) -> Expr:
+    (x, places, cos, sin), attrs, builder = node.inputs, node.attrs, node.builder
+    if attrs.get("is_packed_batching") or attrs.get("scale", 1) != 1:
+        raise NotImplementedError("packed batches and a scale are not supported")
+    shape, turned = shape_of(x), attrs.get("rotary_embedding_dim", 0)
+    if x.ty.ndim == 3:
+        x = by_head(node, x, attrs.get("num_heads") or shape[2].hint // max(2 * shape_of(cos)[1].hint, 1))
+    batch, _, count, _ = shape_of(x)
+    if turned:
+        require(builder, turned // 2, shape_of(cos)[1], node.title)
+        cos, sin = (builder.emit(views.take_range(t, 1, ZERO, as_index(turned // 2))) for t in (cos, sin))
+    places = builder.emit(R.astype(places, "int64"))
+    if places.ty.ndim < 2:
+        places = _from(node, equalized(builder, places, [ONE] * places.ty.ndim, node.title), batch, count)
+    places = equalized(builder, places, [batch, count], node.title)
+    x = _rotated(node, x, places, cos, sin, bool(attrs.get("interleaved")))
+    return x if len(shape) == 4 else views.reshape(builder, R.permute_dims(x, [0, 2, 1, 3]), shape)
+
+
+def _total_length(node: Node) -> Index:
+    """Files cast the length of their mask to int32."""
+    given = node.inputs[6]
+    if product(shape_of(given)) is not ONE:
+        raise ValueError("its total_sequence_length is not one number")
+    if lengths := node.lengths(6):
+        return lengths[0]
+    source = node.builder.lookup_binding(given) if isinstance(given, relax.Var) else None
+    if op_name(source) == "astype" and source.args[0] in node.sizes:  # type: ignore[union-attr]
+        return as_index(node.sizes[source.args[0]].item())  # type: ignore[union-attr]
+    return node.computed_lengths(lambda _, total: (total, []), "a total length that is not negative", given)[
+        0
+    ]
+
+
+def _starts(node: Node, batch: Index, count: Index, past: Index, total: Index) -> tuple[Expr, Expr]:
+    """Where each sample's new positions start, and the last that is no padding."""
+    emit, builder = node.builder.emit, node.builder
+    if node.inputs[5].ty.ndim == 2:
+        last = views.reshape(builder, node.shaped(5, [batch, 1]), [batch])
+    else:
+        last = node.shaped(5, [batch])
+    last, new = emit(R.astype(last, "int64")), position(builder, count)
+    is_prompt = R.equal(new, position(builder, total))
+    start = R.subtract(R.add(last, relax.const(1, "int64")), new)
+    start = emit(R.where(is_prompt, relax.const(0, "int64"), start))
+    require(builder, count, total, node.title)
+    needs = "seqlens_k to put its new positions after the past, and within total_sequence_length"
+    room = position(builder, least(past, total - count))
+    fits = R.logical_and(R.greater_equal(start, relax.const(0, "int64")), R.less_equal(start, room))
+    fits = R.logical_and(fits, R.greater_equal(last, relax.const(0, "int64")))
+    node.computed_lengths(lambda _, fine: ([], [fine[0] > 0]), needs, R.min(R.astype(fits, "int32")))
+    return start, last
+
+
+def _refuse_extensions(node: Node) -> None:
+    unknown = [k for k, v in node.attrs.items() if k not in _ANY_VALUE and v != _PLAIN.get(k, 0)]
+    if unknown:
+        raise NotImplementedError(f"its {unknown[0]} is not supported")
+    if node.output_count > 3 or any(each is not None for each in node.inputs[12:]):
+        raise NotImplementedError(
+            "a quantized cache, norms of heads, and the output of scores are not supported"
+        )
+
+
+def _operands(node: Node) -> list[Expr]:
+    heads, groups = node.attrs["num_heads"], node.attrs["kv_num_heads"]
+    if groups < 1 or heads % groups:
+        raise ValueError(f"its {heads} heads cannot share {groups} keys")
+    if node.optional(1) is None:
+        packed, ends = (
+            by_head(node, node.inputs[0], heads + 2 * groups),
+            np.cumsum([0, heads, groups, groups]),
+        )
+        spans = ((as_index(ends[n]), as_index(ends[n + 1])) for n in range(3))
+        return [node.builder.emit(views.take_range(packed, 1, *span)) for span in spans]
+    batch, _, count, depth = shape_of(q := by_head(node, node.inputs[0], heads))
+    return [q, *(by_head(node, node.shaped(n, [batch, count, groups * depth]), groups) for n in (1, 2))]
+
+
+def _group_query_attention(node: Node) -> Expr:
+    _refuse_extensions(node)
+    (q, k, v), builder, importer = _operands(node), node.builder, node.importer
+    batch, groups, count, depth = shape_of(k)
+    total, past = importer.once(("total", node.inputs[6]), lambda: _total_length(node)), ZERO
+    if node.optional(3) is not None:
+        _, _, past, width = shape_of(node.inputs[3])
+        importer.fix(width, depth.hint)
+    key = (node.inputs[5], batch, count, past, total)
+    start, last = importer.once(key, lambda: _starts(node, *key[1:]))
+    places = _from(node, start, batch, count)
+    if node.attrs.get("do_rotary"):
+        at = places if node.optional(9) is None else node.shaped(9, [batch, count])
+        tables, interleaved = (node.inputs[7], node.inputs[8]), bool(node.attrs.get("rotary_interleaved"))
+        q, k = (_rotated(node, x, at, *tables, interleaved) for x in (q, k))
+    length, shape = node.derived.named(greatest(total, past)), [batch, groups, past, depth]
+    present = []
+    for number, new in ((3, k), (4, v)):
+        empty = node.optional(3) is None
+        old = builder.emit(views.take_range(new, 2, ZERO, ZERO)) if empty else node.shaped(number, shape)
+        present.append(written_at(builder, old, new, 2, start, length=length))
+    k, v = (views.window(builder, x, [0] * 4, [1] * 4, [batch, groups, total, depth]) for x in present)
+    mixed = _attend(node, q, builder.emit(k), builder.emit(v), R.minimum(places, R.expand_dims(last, 1)))
+    return results(*[mixed, *present][: node.output_count])
+
+
+def _attend(node: Node, q: Expr, k: Expr, v: Expr, latest: Expr) -> Expr:
+    """The heads that share keys are the rows of one product. `latest` is the last key that a query sees."""
+    (batch, heads, count, depth), (_, groups, total, _) = shape_of(q), shape_of(k)
+    attrs, builder, dtype = node.attrs, node.builder, dtype_of(q)
+    wide, grouped = value_type(dtype), [batch, groups, heads // groups, count]
+    q = views.reshape(builder, R.astype(q, wide), [*grouped, depth])
+    k, v = (R.expand_dims(R.astype(x, wide), 2) for x in (k, v))
+    scale = relax.const(attrs.get("scale") or depth.hint**-0.5, wide)
+    scores = R.multiply(R.matmul(q, R.permute_dims(k, [0, 1, 2, 4, 3])), scale)
+    if (cap := attrs.get("softcap", 0)) > 0:
+        scores = R.multiply(R.tanh(R.divide(scores, relax.const(cap, wide))), relax.const(cap, wide))
+    if (bias := node.optional(10)) is not None:
+        bias = stretched(builder, bias, [batch, heads, count, total])
+        scores = R.add(scores, views.reshape(builder, R.astype(bias, wide), [*grouped, total]))
+    keys, latest = builder.emit(views.arange(builder, 0, 1, total)), R.expand_dims(latest, [1, 2, 4])
+    visible = R.less_equal(keys, latest)
+    if (window := attrs.get("local_window_size", -1)) > 0:
+        visible = R.logical_and(visible, R.greater(keys, R.subtract(latest, relax.const(window, "int64"))))
+    scores = builder.emit(R.where(visible, scores, relax.const(-np.inf, wide)))
+    mixed = R.matmul(_softmax(node, scores), v)
+    mixed = R.permute_dims(views.reshape(builder, mixed, [batch, heads, count, depth]), [0, 2, 1, 3])
+    return R.astype(views.reshape(builder, mixed, [batch, count, heads * depth]), dtype)
+
+
+def _softmax(node: Node, scores: Expr) -> Expr:
+    """A sink is one more score for each head, of a key without a value."""
+    if node.optional(11) is None and node.attrs.get("smooth_softmax", 0) != 1:
+        return R.nn.softmax(scores)
+    (_, groups, sharing, _, _), sink = shape_of(scores), relax.const(0, dtype_of(scores))
+    if node.optional(11) is not None:
+        given = R.astype(node.shaped(11, [groups * sharing]), dtype_of(scores))
+        sink = views.reshape(node.builder, given, [groups, sharing, 1, 1])
+    peak = node.builder.emit(R.maximum(R.max(scores, [-1], keepdims=True), sink))
+    weights = node.builder.emit(R.exp(R.subtract(scores, peak)))
+    return R.divide(weights, R.add(R.sum(weights, [-1], keepdims=True), R.exp(R.subtract(sink, peak))))
+
+
+DECODING: dict[str, Converter] = {
+    "GroupQueryAttention": _group_query_attention,
+    "RotaryEmbedding": _rotary_embedding,
+}
