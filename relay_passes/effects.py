@@ -123,7 +123,8 @@ def _calls_out(module: tvm.IRModule, function: Any, seen: set[tvm.ir.GlobalVar])
 
 
 def _checks_sizes(call: relax.Call) -> bool:
-    return isinstance(call.ty, relax.TupleType) and not call.ty.fields and not relax.analysis.free_vars(call)
+    of_sizes = all(map(tvm.ir.is_prim_expr, relax.analysis.free_vars(call)))
+    return isinstance(call.ty, relax.TupleType) and not call.ty.fields and of_sizes
 
 
 def KeepEffects() -> tvm.transform.Pass:

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from relay_passes.expr import scalar
 from relay_passes.expr.index import Index, Size, as_index, flatten
 from relay_passes.expr.scalar import TRUE, Buffer, Scalar
+from relay_passes.expr.term import find
 
 _OPERATORS = {
     tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div", tirx.Mod: "mod",
@@ -98,7 +100,9 @@ class Parser:
             case tirx.Cast():
                 return scalar.cast(read(expr.value), dtype_of(expr))
             case tirx.Select():
-                return scalar.select(*map(read, (expr.condition, expr.true_value, expr.false_value)))
+                condition = read(expr.condition)
+                sides = (expr.true_value, condition), (expr.false_value, ~condition)
+                return scalar.select(condition, *(self._side(side, taken, guard) for side, taken in sides))
             case tirx.Let():
                 self._bound[expr.var] = read(expr.value)
                 return read(expr.body)
@@ -107,6 +111,21 @@ class Parser:
             case tvm.ir.Call() if isinstance(expr.op, tvm.ir.Op):
                 return self._call(expr.op.name.rpartition(".")[2], expr.args, guard)
         raise Unreadable(f"it uses {type(expr).__name__}")
+
+    def _side(self, expr: Any, taken: Scalar, guard: Scalar) -> Scalar:
+        """TVM simplifies a side's indices as if it were taken, so elsewhere they may leave the tensor."""
+        value = self.scalar(expr, guard)
+        if find([taken], scalar.Load) or not find([value], scalar.Load):
+            return value
+        reads: list[Any] = []
+        tvm_ffi.structural_walk(expr, (tvm.ir.TensorLoad, reads.append))
+        places = (
+            (scalar.index_of(self.scalar(position, guard)), self.index(length))
+            for read in reads
+            for position, length in zip(read.indices, read.source.shape, strict=True)
+        )
+        inside = all(position is None or position.within(length) for position, length in places)
+        return value if inside else self.scalar(expr, guard & taken)
 
     def _load(self, expr: Any, guard: Scalar) -> Scalar:
         shape = [self.index(extent) for extent in expr.source.shape]

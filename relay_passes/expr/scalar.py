@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from relay_passes.expr.index import Atom, Index, Interval, as_index, greatest, least
-from relay_passes.expr.term import Term, rewrite, walk
+from relay_passes.expr.term import T, Term, rewrite, walk
 
 HALF_TYPES = ("float16", "bfloat16")
 MATH_FUNCTIONS = frozenset(
@@ -298,7 +298,7 @@ def coordinate(value: Scalar, limit: Index, guard: Scalar) -> Index:
     return Lookup(cast(value, "int64"), limit, guard).index
 
 
-def guarded(value: Scalar, guard: Scalar, along: Term | None = None) -> Scalar:
+def guarded(value: T, guard: Scalar, along: Term | None = None) -> T:
     """`value`, made safe where `guard` is false; with `along`, only what varies with that axis."""
     if guard is TRUE:
         return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax, te
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -40,8 +40,8 @@ def _rotated(node: Node, x: Expr, places: Expr, cos: Expr, sin: Expr, interleave
             pair, side = (d // 2, d % 2) if interleaved else (d % half, d // half)
             partner = 2 * pair + 1 - side if interleaved else pair + (1 - side) * half
             own, other = (data[b, h, t, at].astype(wide) for at in (d, partner))
-            sine = s[b, t, pair].astype(wide)
-            turned = own * c[b, t, pair].astype(wide) + other * tirx.Select(side == 0, -sine, sine)
+            sine = s[b, t, pair].astype(wide) * (2 * side - 1).astype(wide)
+            turned = own * c[b, t, pair].astype(wide) + other * sine
             return turned.astype(data.dtype)
 
         return te.compute([*data.shape[:3], 2 * half], element, "rotate")

@@ -63,10 +63,8 @@ class Vector:
         placed = substitute(stores, {**point, axis: self.position})
         if self.mask is TRUE:
             return placed
-        return [
-            type(s)(s.buffer, s.offset, guarded(s.value, self.mask, self.lane), self.mask & s.guard)
-            for s in placed
-        ]
+        safe = functools.partial(guarded, guard=self.mask, along=self.lane)
+        return [type(s)(s.buffer, safe(s.offset), safe(s.value), self.mask & s.guard) for s in placed]
 
 
 def vector_at(start: Index, remaining: Index, width: int) -> Vector:
