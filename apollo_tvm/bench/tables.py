@@ -64,6 +64,21 @@ def suite_table(rows: Mapping[str, Row]) -> Table:
     return table
 
 
+def generation_table(rows: Mapping[str, Row]) -> Table:
+    """Each other engine with its time over ours."""
+    others = list(dict.fromkeys(name for row in rows.values() for name in row if name != OURS))
+    table = _table("ms", OURS, *(heading for name in others for heading in (name, "/ ours")))
+    for label, row in rows.items():
+        cells = (
+            (_milliseconds(row[name]), _ratio(row[name].seconds, row[OURS].seconds))
+            if name in row
+            else ("", "")
+            for name in others
+        )
+        table.add_row(Text(label), _milliseconds(row[OURS]), *(cell for pair in cells for cell in pair))
+    return table
+
+
 def distance_table(rows: Mapping[str, Row]) -> Table:
     engines = list(dict.fromkeys(name for row in rows.values() for name in row))
     table = _table("error, relative to float32", *engines)

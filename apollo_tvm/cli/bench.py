@@ -15,10 +15,12 @@ from rich.text import Text
 
 from apollo_tvm.bench.deployed import DEPLOYED, Deployed
 from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, peer_switches, reference_outputs
+from apollo_tvm.bench.generate.files import DECODERS, Decoder
+from apollo_tvm.bench.generate.measure import measure
 from apollo_tvm.bench.hub import HUB_MODELS, HubModel
 from apollo_tvm.bench.measure import Measurement, Workers
 from apollo_tvm.bench.sequences import SEQUENCES, Case
-from apollo_tvm.bench.tables import beside_stock, distance_table, model_table, suite_table
+from apollo_tvm.bench.tables import beside_stock, distance_table, generation_table, model_table, suite_table
 from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
@@ -26,7 +28,7 @@ from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import KINDS, spec_of_flags, target_of
 
-ALL_PUBLISHED, ALL_DEPLOYED, ALL_SEQUENCES = "models", "quantized", "sequences"
+ALL_PUBLISHED, ALL_DEPLOYED, ALL_SEQUENCES, ALL_DECODERS = "models", "quantized", "sequences", "generate"
 
 
 def bench(
@@ -36,6 +38,7 @@ def bench(
             help=f"{options.MODEL_HELP} Or a published model: {', '.join(HUB_MODELS)}, or {ALL_PUBLISHED} "
             f"for all of them. Or a deployed file: {', '.join(DEPLOYED)}, or {ALL_DEPLOYED} for all. "
             f"Or {', '.join(SEQUENCES)}, or {ALL_SEQUENCES} for those. "
+            f"Or a decoder: {', '.join(DECODERS)}, or {ALL_DECODERS} for all. "
             "Default: the twelve sub-graphs."
         ),
     ] = None,
@@ -74,10 +77,16 @@ def bench(
     built_for = target_of(spec_of_flags(target.value, None, cpu))
     built_for.require_here()
     rows: dict[str, dict[str, Measurement]] = {}
+    generated: dict[str, dict[str, Measurement]] = {}
     with Workers(peer_switches(built_for.hardware.lanes) if cpu else None) as workers:
         for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
             if model in DEPLOYED and not Path(model).is_file():
                 rows |= _measure_deployed(workers, DEPLOYED[model], names, rounds, seconds, cpu)
+                continue
+            if model in DECODERS and not Path(model).is_file():
+                if inputs or shape or against or ablation or cpu:
+                    raise InputError(f"{model} takes only the options --rounds and --json")
+                generated |= _measure_decoder(DECODERS[model], rounds)
                 continue
             if model in SEQUENCES and not Path(model).is_file():
                 options.console(stderr=True).print(model)
@@ -88,16 +97,18 @@ def bench(
             rows[model] = measure_model(
                 workers, model, inputs, shape, chosen, rounds, seconds, keep_open, cpu
             )
-    table = suite_table(rows) if len(rows) > 1 else model_table(*rows.values())
+    tables = [suite_table(rows) if len(rows) > 1 else model_table(*rows.values())] if rows else []
     screen = options.console()
-    screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
-    screen.print(table)
+    for table in tables + [generation_table(generated)] * bool(generated):
+        screen.width = max(screen.width, 13 * len(table.columns) + 20)  # never cut a figure short
+        screen.print(table)
     if len(rows) > 1 and (
         deployed := {label: row for label, row in rows.items() if label.split()[0] in DEPLOYED}
     ):
         screen.print(distance_table(deployed))
     if any(STOCK in row for row in rows.values()):
         screen.print(beside_stock(list(rows.values())), soft_wrap=True)
+    rows |= generated
     for model, row in rows.items():
         for name, result in row.items():
             if result.failure:
@@ -113,6 +124,7 @@ def bench(
 
 def _expanded(model: str) -> list[str]:
     suites = {ALL_PUBLISHED: list(HUB_MODELS), ALL_DEPLOYED: list(DEPLOYED), ALL_SEQUENCES: list(SEQUENCES)}
+    suites[ALL_DECODERS] = list(DECODERS)
     return [model] if Path(model).is_file() else suites.get(model, [model])
 
 
@@ -129,6 +141,17 @@ def _measure_deployed(
         job = Job(deployed.file(), inputs, keep_open=True, cpu=cpu, is_approximate=True)
         expected = reference_outputs(Job(deployed.original(), inputs))
         rows[label] = workers.measure(job, able, expected, rounds, seconds, lambda _: None)
+    return rows
+
+
+def _measure_decoder(decoder: Decoder, rounds: int) -> dict[str, dict[str, Measurement]]:
+    if not ENGINES["onnxruntime"].installed:
+        raise InputError(f"{decoder.name} is checked with the package onnxruntime, which is not installed")
+    options.console(stderr=True).print(decoder.name)
+    rows = {}
+    for context in measure(decoder, rounds):
+        rows[f"{decoder.name}, prompt of {context.length}"] = context.prompt
+        rows[f"{decoder.name}, step after {context.length}"] = context.step
     return rows
 
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 
 from apollo_tvm.mdh.form import Mdh
 from relay_passes.classify import factors
-from relay_passes.expr.index import Axis
-from relay_passes.expr.scalar import Scalar, Weight, is_float
+from relay_passes.expr.index import ONE, ZERO, Axis, product
+from relay_passes.expr.scalar import Load, Scalar, Weight, is_float
+from relay_passes.expr.term import find
+
+FEW_ROWS, LONG_DOT = 8, 32
 
 
 @dataclass(frozen=True)
@@ -44,10 +47,19 @@ def find_contraction(mdh: Mdh) -> Contraction | None:
         return None
     columns = tuple(axis for axis in mdh.kept if axis not in left.varies_with)
     rows = tuple(axis for axis in mdh.kept if axis not in right.varies_with and axis not in columns)
-    if not rows and not is_weight(right):
-        return None  # nothing is reused, so it is a plain reduction
+    if not is_weight(right) and (not rows or _are_few_dot_products(mdh, rows, right)):
+        return None  # too little is reused to pay for panels, so it is a plain reduction
     batch = tuple(axis for axis in mdh.kept if axis not in rows + columns)
     return Contraction(mdh, batch, rows, columns, left, right)
+
+
+def _are_few_dot_products(mdh: Mdh, rows: tuple[Axis, ...], right: Scalar) -> bool:
+    """As when the heads of one new token meet the keys: the large operand would have to be transposed."""
+    count, depth = product(axis.extent for axis in rows).value, mdh.reduced[-1]
+    if count is None or count > FEW_ROWS or not is_float(right.dtype) or not isinstance(right, Load):
+        return False
+    lying = (read.offset.stride(depth) for read in find(mdh.folds, Load))
+    return depth.extent.hint >= LONG_DOT and all(stride in (ONE, ZERO) for stride in lying)
 
 
 def is_weight(factor: Scalar) -> bool:

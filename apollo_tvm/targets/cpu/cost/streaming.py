@@ -24,7 +24,7 @@ def stream_shape(stream: Streamed) -> StreamShape | None:
     else:
         sides = rows.value, KEYS_FOR_FEW_ROWS
     skips = can_skip(stream, sides) and any(stream.row in mask.varies_with for mask in masks_of(stream))
-    length = max(keys.hint, LONG) if skips and keys.value is None and rows is keys else keys.hint
+    length = max(keys.hint, LONG) if skips and keys.value is None and rows.value is None else keys.hint
     held = length * ((stream.depth.extent + stream.column.extent).hint + sides[0]) * 4
     whole = 1 + SPILLING * (held > CACHED_BYTES)
     share = min(0.5 + KEYS / length + LOOKING, 1) if skips and length > 2 * KEYS else 1

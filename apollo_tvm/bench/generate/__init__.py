@@ -1,0 +1,1 @@
+"""`apollo-tvm bench generate`: published decoders, one token at a time."""
