@@ -53,7 +53,11 @@ class Partition:
         self._users: dict[Buffer, int] = defaultdict(int)
         self._decoded: set[Buffer] = set()
         """What is cheaply computed from weights alone, as a narrow one is widened and scaled."""
+        self._widened: set[Buffer] = set()
+        """What one step makes of bytes, or of such. Its readers had better take the bytes."""
         for rank, operation in enumerate(operations):
+            if self._widens_bytes(operation):
+                self._widened.add(operation.result)
             fixed = [isinstance(b, Weight) or b in self._decoded for b in operation.inputs]
             if (
                 fixed
@@ -66,6 +70,13 @@ class Partition:
             for buffer in operation.inputs:
                 self._readers[buffer][self._owner[operation.result]] = None
                 self._users[buffer] += 1
+
+    def _widens_bytes(self, operation: Operation) -> bool:
+        large = [buffer for buffer in operation.inputs if buffer.size is operation.result.size]
+        if len(large) != 1 or operation.primitive.work != 1 or not is_float(operation.result.dtype):
+            return False
+        scales = large[0] in self._widened and len(operation.inputs) == 2 and factors(operation.primitive.value)
+        return not operation.primitive.folds and (large[0].dtype in ("int8", "uint8") or bool(scales))
 
     def _kind_of(self, operation: Operation) -> Kind:
         """One row times a narrow weight reuses nothing, but is packed and multiplied like any matmul."""
@@ -116,7 +127,8 @@ class Partition:
             return
         readers = _by_rank(self._readers[operation.result])
         shared = len(readers) > 1 or operation.result in self._live
-        free = is_copy(operation.primitive) or (shared and operation.result in self._decoded)
+        narrow = operation.result in self._decoded or operation.result in self._widened
+        free = is_copy(operation.primitive) or (shared and narrow)
         if free or (shared and self._is_cheaper_to_repeat(operation)):
             for reader in readers:
                 self._repeat_in(reader, group)
