@@ -75,7 +75,9 @@ class Partition:
         large = [buffer for buffer in operation.inputs if buffer.size is operation.result.size]
         if len(large) != 1 or operation.primitive.work != 1 or not is_float(operation.result.dtype):
             return False
-        scales = large[0] in self._widened and len(operation.inputs) == 2 and factors(operation.primitive.value)
+        scales = (
+            large[0] in self._widened and len(operation.inputs) == 2 and factors(operation.primitive.value)
+        )
         return not operation.primitive.folds and (large[0].dtype in ("int8", "uint8") or bool(scales))
 
     def _kind_of(self, operation: Operation) -> Kind:

@@ -24,6 +24,7 @@ def cache_under(folder):
     """The variable reaches subprocesses too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path(folder, "torch")))
         patch.setattr("apollo_tvm.build.cache.default_folder", lambda: Path(folder, "apollo-tvm"))
         yield Path(folder, "apollo-tvm")
 

@@ -16,7 +16,6 @@ from relay_passes.bindings import (
     Editor,
     called_function,
     entry_functions,
-    is_constant,
     op_name,
     rewrite_bindings,
 )
@@ -42,7 +41,8 @@ def UpdateInPlace(target: Target) -> tvm.transform.Pass:
             base, *operands = _operands(value)
             is_scatter = op_name(value) == "scatter_nd"
             # A start is checked where it is computed, which must be over before anything is written.
-            first = [*earlier[variable], *(x for x in operands[1:2] if not is_scatter and not is_constant(x))]
+            waits = not is_scatter and _depends_on_data(operands[1], editor)
+            first = [*earlier[variable], *operands[1:2] * waits]
             if first:
                 base = editor.emit(_same(AFTER, base, *first), f"{variable.name}/before")
             part = scatter_in_place(value, base, target) if is_scatter else _put(editor, value, base)
@@ -51,6 +51,11 @@ def UpdateInPlace(target: Target) -> tvm.transform.Pass:
         return rewrite_bindings(module, rewrite) if earlier and not target.machine.gpu else module
 
     return tvm.transform.module_pass(run, 0, "UpdateInPlace")
+
+
+def _depends_on_data(tensor: relax.Expr, editor: Editor) -> bool:
+    value = editor.values.get(tensor, tensor)
+    return not all(map(tvm.ir.is_prim_expr, relax.analysis.free_vars(value)))
 
 
 def _same(name: str, base: relax.Expr, *others: relax.Expr) -> relax.Expr:

@@ -34,14 +34,19 @@ typedef struct Machine {
   Any machine, main, release;
 } Machine;
 
+/* A variant that is open. */
+typedef struct {
+  const Variant* variant;
+  Any code, weights;
+  Machine* idle;
+} Runner;
+
 struct apollo_model {
   void* described;
   const Description* description;
-  const Variant* variant;
   char* memory;
-  Any code, weights;
-  int threads;
-  Machine* idle;
+  int threads, runner_count;
+  Runner* runners;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -196,12 +201,12 @@ static void list_features(char* listed, size_t size) {
 #endif
 }
 
-static int choose_variant(apollo_model* model) {
+static int choose_variant(const Description* described, const Variant** chosen) {
   char listed[16384], word[64];
   list_features(listed, sizeof listed);
-  for (int n = 0; n < model->description->variant_count; ++n) {
-    model->variant = model->description->variants + n;
-    const char* feature = model->variant->features;
+  for (int n = 0; n < described->variant_count; ++n) {
+    *chosen = described->variants + n;
+    const char* feature = (*chosen)->features;
     for (int length; *feature; feature += length) {
       length = strcspn(feature, " ") + 1;
       snprintf(word, sizeof word, " %.*s", length, feature);
@@ -209,7 +214,7 @@ static int choose_variant(apollo_model* model) {
     }
     if (!*feature) return 0;
   }
-  return fail("this model was compiled for %s, and this CPU lacks%s", model->variant->cpu, word);
+  return fail("this model was compiled for %s, and this CPU lacks%s", (*chosen)->cpu, word);
 }
 
 static int default_threads(void) {
@@ -232,14 +237,23 @@ static int map_weights(apollo_model* model, const char* path) {
   char* memory = whole ? mmap(0, size, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
   if (file >= 0) close(file);
   if (memory == MAP_FAILED) return fail("%s is missing, cut short or of another model", path);
-  model->memory = memory;
+  return model->memory = memory, 0;
+}
+
+static int open_runner(Runner* runner, const char* folder, char* memory) {
+  char path[PATH_MAX + 32];
   int count = 0, status = 0;
-  Any weights[model->variant->weight_count + 1];
-  for (const Weight* w = model->variant->weights; count < model->variant->weight_count && !status; ++w)
+  Any weights[runner->variant->weight_count + 1];
+  for (const Weight* w = runner->variant->weights; count < runner->variant->weight_count && !status; ++w)
     count += !(status = wrap(memory + w->offset, 0, w->dtype, w->rank, w->shape, weights + count));
-  if (!status && count) status = call_global("ffi.Array", &model->weights, weights, count);
+  if (!status && count) status = call_global("ffi.Array", &runner->weights, weights, count);
   while (count) drop(weights[--count]);
-  return status;
+  TRY(status);
+  snprintf(path, sizeof path, "%s/%s", folder, runner->variant->library);
+  TRY(call_global("ffi.ModuleLoadFromFile", &runner->code, ARGUMENTS(text(path))));
+  void *code = dlopen(path, RTLD_NOW), **hook = dlsym(code, "__TVMBackendParallelLaunch");
+  if (hook) *hook = apollo_pool1_launch;
+  return dlclose(code), 0;
 }
 
 static int open_parts(apollo_model* model, const char* folder) {
@@ -249,14 +263,17 @@ static int open_parts(apollo_model* model, const char* folder) {
   model->description = dlsym(model->described, "apollo_description");
   if (!model->description || model->description->version != APOLLO_EXPORT_VERSION)
     return fail("%s is not of the format that this library reads", path);
-  TRY(choose_variant(model));
+  const Variant* variant;
+  TRY(choose_variant(model->description, &variant));
   snprintf(path, sizeof path, "%s/weights.bin", folder);
   TRY(map_weights(model, path));
-  snprintf(path, sizeof path, "%s/%s", folder, model->variant->library);
-  TRY(call_global("ffi.ModuleLoadFromFile", &model->code, ARGUMENTS(text(path))));
-  void *code = dlopen(path, RTLD_NOW), **hook = dlsym(code, "__TVMBackendParallelLaunch");
-  if (hook) *hook = apollo_pool1_launch;
-  return dlclose(code), 0;
+  if (!(model->runners = calloc(model->description->variant_count, sizeof(Runner)))) return fail("there is not enough memory");
+  do {
+    Runner* runner = model->runners + model->runner_count++;
+    runner->variant = variant;
+    TRY(open_runner(runner, folder, model->memory));
+  } while (variant++->fits);
+  return 0;
 }
 
 int apollo_open(const char* folder, int threads, apollo_model** opened) {
@@ -274,8 +291,11 @@ static void stop(Machine* machine) { drop(machine->main), drop(machine->release)
 
 void apollo_close(apollo_model* model) {
   if (!model) return;
-  for (Machine* machine; (machine = model->idle); stop(machine)) model->idle = machine->next;
-  drop(model->code), drop(model->weights);
+  for (Runner* runner = model->runners; runner < model->runners + model->runner_count; ++runner) {
+    for (Machine* machine; (machine = runner->idle); stop(machine)) runner->idle = machine->next;
+    drop(runner->code), drop(runner->weights);
+  }
+  free(model->runners);
   if (model->memory) munmap(model->memory, model->description->weights_bytes);
   if (model->described) dlclose(model->described);
   free(model);
@@ -292,11 +312,11 @@ const apollo_port* apollo_output(const apollo_model* model, int n) {
 
 /* Running. */
 
-static int start(apollo_model* model, Machine* machine) {
-  TVMFFIByteArray bytes = {model->memory + model->variant->bytecode_offset, model->variant->bytecode_bytes};
+static int start(apollo_model* model, Runner* runner, Machine* machine) {
+  TVMFFIByteArray bytes = {model->memory + runner->variant->bytecode_offset, runner->variant->bytecode_bytes};
   Any executable, bytecode = {.type_index = kTVMFFIByteArrayPtr, .v_ptr = &bytes};
   TRY(call_global("ffi.Module.load_from_bytes.relax.VMExecutable", &executable, &bytecode, 1));
-  int status = call_global("ffi.ModuleImportModule", 0, ARGUMENTS(executable, model->code)) ||
+  int status = call_global("ffi.ModuleImportModule", 0, ARGUMENTS(executable, runner->code)) ||
                call_method(executable, "vm_load_executable", &machine->machine, 0, 0);
   drop(executable);
   TRY(status);
@@ -305,12 +325,12 @@ static int start(apollo_model* model, Machine* machine) {
   return method(machine->machine, "apollo_release", &machine->release);
 }
 
-static Machine* take_machine(apollo_model* model) {
+static Machine* take_machine(apollo_model* model, Runner* runner) {
   take_lock();
-  Machine* machine = model->idle;
-  if (machine) model->idle = machine->next;
+  Machine* machine = runner->idle;
+  if (machine) runner->idle = machine->next;
   else if (!(machine = calloc(1, sizeof *machine))) fail("there is not enough memory");
-  else if (start(model, machine)) stop(machine), machine = 0;
+  else if (start(model, runner, machine)) stop(machine), machine = 0;
   return leave_lock(), machine;
 }
 
@@ -354,41 +374,59 @@ static int collect(Any value, apollo_tensor** next, apollo_tensor* end) {
   return 0;
 }
 
-static int run_checked(apollo_model* model, const apollo_tensor* inputs, Machine* machine, Any* results) {
-  static int64_t nothing[8]; /* a gather's idle lanes read element 0 */
-  Any arguments[model->description->input_count + 1];
-  int first = model->variant->weight_count > 0, count = first, status = 0;
-  arguments[0] = model->weights;
-  for (const apollo_tensor* x = inputs; count - first < model->description->input_count && !status; ++x)
-    count += !(status = wrap(x->data ? x->data : nothing, 0, x->dtype, x->rank, x->shape, arguments + count));
-  apollo_pool1_use(model->threads);
-  if (!status) status = call(machine->main, results, arguments, count);
-  call(machine->release, 0, 0, 0);
-  while (count > first) drop(arguments[--count]);
-  return status;
-}
-
-int apollo_run(apollo_model* model, const apollo_tensor* inputs, int input_count, apollo_tensor* outputs,
-               int output_count) {
-  if (!model || (input_count && !inputs) || !outputs) return fail("apollo_run needs a model, inputs and a place for outputs");
+static int check_call(const apollo_model* model, const apollo_tensor* inputs, int input_count, apollo_tensor* outputs,
+                      int output_count) {
+  if (!model || (input_count && !inputs) || (output_count && !outputs))
+    return fail("a call needs a model, inputs and a place for outputs");
   const Description* described = model->description;
   if (input_count != described->input_count || output_count != described->output_count)
     return fail("the model has %d inputs and %d outputs, not %d and %d", described->input_count, described->output_count,
                 input_count, output_count);
   memset(outputs, 0, output_count * sizeof *outputs);
   for (int n = 0; n < input_count; ++n) TRY(check_input(described->inputs + n, inputs + n));
-  const char* broken = described->check(inputs);
+  return 0;
+}
+
+static int call_main(apollo_model* model, Runner* runner, const apollo_tensor* inputs, Machine* machine, Any* results) {
+  static int64_t nothing[8]; /* a gather's idle lanes read element 0 */
+  const Description* described = model->description;
+  Any arguments[described->input_count + described->kept_count + 1];
+  int first = runner->variant->weight_count > 0, count = first, status = 0;
+  arguments[0] = runner->weights;
+  for (const apollo_tensor* x = inputs; count - first < described->input_count && !status; ++x)
+    count += !(status = wrap(x->data ? x->data : nothing, 0, x->dtype, x->rank, x->shape, arguments + count));
+  for (int n = 0; n < described->kept_count; ++n) arguments[count + n] = object(inputs[described->input_count + n].owner);
+  apollo_pool1_use(model->threads);
+  if (!status) status = call(machine->main, results, arguments, count + described->kept_count);
+  call(machine->release, 0, 0, 0);
+  while (count > first) drop(arguments[--count]);
+  return status;
+}
+
+/* The state's tensors follow the inputs, and the outputs. */
+static int run(apollo_model* model, const apollo_tensor* inputs, apollo_tensor* outputs) {
+  Runner* runner = model->runners;
+  while (runner->variant->fits && !runner->variant->fits(inputs)) ++runner;
+  const char* broken = runner->variant->check(inputs);
   if (broken) return fail("%s", broken);
-  Machine* machine = take_machine(model);
+  Machine* machine = take_machine(model, runner);
   if (!machine) return -1;
   Any results;
-  apollo_tensor* next = outputs;
-  int status = run_checked(model, inputs, machine, &results) || collect(results, &next, outputs + output_count);
-  take_lock(), machine->next = model->idle, model->idle = machine, leave_lock();
+  apollo_tensor *next = outputs, *end = outputs + model->description->output_count + model->description->kept_count;
+  int status = call_main(model, runner, inputs, machine, &results) || collect(results, &next, end);
+  take_lock(), machine->next = runner->idle, runner->idle = machine, leave_lock();
   while (status && next > outputs) apollo_release(--next);
   return -status;
+}
+
+int apollo_run(apollo_model* model, const apollo_tensor* inputs, int input_count, apollo_tensor* outputs,
+               int output_count) {
+  TRY(check_call(model, inputs, input_count, outputs, output_count));
+  return model->description->kept_count ? fail("this model keeps state: call apollo_step") : run(model, inputs, outputs);
 }
 
 void apollo_release(apollo_tensor* output) {
   if (output && output->owner) TVMFFIObjectDecRef(output->owner), *output = (apollo_tensor){0};
 }
+
+#include "state.h"

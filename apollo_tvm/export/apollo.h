@@ -12,6 +12,7 @@ extern "C" {
 #endif
 
 typedef struct apollo_model apollo_model;
+typedef struct apollo_state apollo_state;
 
 /* Dense and row-major. */
 typedef struct {
@@ -42,6 +43,16 @@ const apollo_port* apollo_output(const apollo_model* model, int n);
 int apollo_run(apollo_model* model, const apollo_tensor* inputs, int input_count, apollo_tensor* outputs,
                int output_count);
 void apollo_release(apollo_tensor* output);
+
+/* One conversation with a model that was compiled with state. What grows may reach `capacity` positions.
+ * Free it before the model is closed. */
+int apollo_new_state(apollo_model* model, int64_t capacity, apollo_state** state);
+void apollo_free_state(apollo_state* state);
+
+/* As apollo_run. Calls of one state take turns, and one that is refused leaves the state as it was. */
+int apollo_step(apollo_state* state, const apollo_tensor* inputs, int input_count, apollo_tensor* outputs,
+                int output_count);
+int64_t apollo_state_length(apollo_state* state);
 
 /* Of the calling thread's last failure. */
 const char* apollo_error(void);

@@ -12,20 +12,30 @@ typedef struct {
   const int64_t* shape;
 } Weight;
 
-/* The code for one kind of CPU. */
+/* The code for one kind of CPU, and for the calls that it `fits`. */
 typedef struct {
   const char *cpu, *library;
   const char* features; /* as /proc/cpuinfo has them, each followed by a space */
   size_t bytecode_offset, bytecode_bytes;
   int weight_count;
   const Weight* weights;
+  int (*fits)(const apollo_tensor* inputs); /* NULL in each CPU's last, which takes any call */
+  /* Why the lengths of inputs of the right ranks, and of the state after them, do not suit it, or NULL. */
+  const char* (*check)(const apollo_tensor* inputs);
 } Variant;
 
+/* A tensor of the state. */
 typedef struct {
-  int version, input_count, output_count, variant_count;
+  const char* dtype;
+  int rank, counter; /* the tensor that counts its positions in use, or -1 */
+} Kept;
+
+typedef struct {
+  int version, input_count, output_count, variant_count, kept_count;
   size_t weights_bytes;
   const apollo_port *inputs, *outputs;
   const Variant* variants; /* the most demanding first */
-  /* Why the lengths of inputs of the right ranks do not suit the model, or NULL. */
-  const char* (*check)(const apollo_tensor* inputs);
+  const Kept* kept;
+  /* The lengths of all the tensors of a new state, one after the other. */
+  void (*first_shapes)(const apollo_tensor* inputs, int64_t capacity, int64_t* lengths);
 } Description;

@@ -43,7 +43,8 @@ def check_folder(folder: Path) -> None:
 
 def export(program: Program, folder: Path, runtime: str | os.PathLike[str] | None) -> None:
     check_folder(folder)
-    programs = sorted([program, *program.siblings], key=lambda each: -len(each.machine.features))
+    by_cpu = sorted([program, *program.siblings], key=lambda each: -len(each.machine.features))
+    programs = [each for widest in by_cpu for each in (*widest.variants, widest)]
     if program.machine.gpu or len({each.machine.system for each in programs}) > 1:
         raise ModelError("only a model for the CPUs of one architecture can be exported")
     if needs := [name for marker, name in _NEEDING_PYTHON.items() if marker in program.bytecode]:

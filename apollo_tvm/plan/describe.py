@@ -114,7 +114,7 @@ def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, label
     """`labels` name the kernel's inputs, and then its result."""
     scatter, (*inputs, result) = schedule.scatter, labels
     *data, indices, updates = inputs
-    start = scatter.start.value if isinstance(scatter.start, Constant) else data[0]
+    start = scatter.start.value if isinstance(scatter.start, Constant) else data[0] if data else result
     tile = f"1/{schedule.owners} of {scatter.rows} rows × 1/{schedule.strips} of {scatter.columns} columns"
     stage = StageReport(
         form="scatter-add" if scatter.adds else "scatter",
@@ -122,7 +122,8 @@ def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, label
         mdh=f"{result} = {start}; {result}[{indices}[i1], i2] {'+' * scatter.adds}= {updates}[i1, i2]",
         tile="any updates, added atomically" if schedule.atomic else tile,
     )
-    moved = sum(buffer.byte_count for buffer in (*scatter.inputs, scatter.result))
+    written = (scatter.updates if scatter.start is None else scatter.result).byte_count
+    moved = written + sum(buffer.byte_count for buffer in scatter.inputs)
     return Kernel(
         name=name,
         launch=launch,
@@ -131,7 +132,7 @@ def describe_scatter(name: str, launch: Launch, schedule: ScatterSchedule, label
         boundaries=(Boundary(updates, _SCATTER.code, _SCATTER.detail),),
         outputs=(result,),
         bytes_moved=moved,
-        bytes_written=scatter.result.byte_count,
+        bytes_written=written,
         estimated_seconds=moved / schedule.bytes_per_second,
     )
 

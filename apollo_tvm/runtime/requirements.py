@@ -44,13 +44,13 @@ class Requirements:
 
         for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=False):
             for axis, (extent, length) in enumerate(zip(wanted, shape, strict=True)):
-                if (needed := _value(extent, sizes)) not in (None, length):
-                    origin = f" ({self.spelled(extent)}, where {listed()})" * (_value(extent, {}) is None)
+                if (needed := value_of(extent, sizes)) not in (None, length):
+                    origin = f" ({self.spelled(extent)}, where {listed()})" * (value_of(extent, {}) is None)
                     raise InputError(
                         f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
                     )
         for each in self.conditions:
-            low, high = _value(each.low, sizes), _value(each.high, sizes)
+            low, high = value_of(each.low, sizes), value_of(each.high, sizes)
             if low is not None and high is not None and (low != high if each.exact else low > high):
                 raise InputError(f"{self.in_words(each)}, but {listed()}")
 
@@ -61,13 +61,13 @@ class Requirements:
 
     @staticmethod
     def is_known(formula: Formula, sizes: Iterable[int]) -> bool:
-        return _value(formula, dict.fromkeys(sizes, 1)) is not None
+        return value_of(formula, dict.fromkeys(sizes, 1)) is not None
 
     def index_bounds(self, shapes: Shapes) -> list[tuple[int, int, int]]:
         """An input's number, and the least and the greatest value that it may hold."""
         sizes, bounds = self._sizes(shapes), []
         for number, *formulas in self.indices:
-            low, high, gathered = (_value(formula, sizes) for formula in formulas)
+            low, high, gathered = (value_of(formula, sizes) for formula in formulas)
             if low is not None and high is not None and gathered:
                 bounds.append((number, low, high - 1))
         return bounds
@@ -98,7 +98,7 @@ class Requirements:
         return text or "0"
 
 
-def _value(formula: Formula, sizes: Mapping[int, int]) -> int | None:
+def value_of(formula: Formula, sizes: Mapping[int, int]) -> int | None:
     """None if it holds a size that is no input's length."""
 
     def total(terms: Formula) -> int:

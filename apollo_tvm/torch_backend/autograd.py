@@ -1,76 +1,76 @@
-"""Have AOTAutograd derive the forward and backward graphs, and compile each at its first call."""
+"""Have AOTAutograd derive the forward and backward graphs, or find them in its cache."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config as functorch_config
+from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor import config as inductor_config
 
-from apollo_tvm.build.memory import resident_bytes, return_freed_memory
+from apollo_tvm.build.keys import COMPILER
 from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.decompositions import decompositions, rewrite_before_autograd
+from apollo_tvm.torch_backend.decompositions.before_autograd import RULES
+from apollo_tvm.torch_backend.lazy_graph import USERS_RESULTS, LazyGraph, Request, request
 from apollo_tvm.torch_backend.library import SEPARATE_GRADIENTS
 from apollo_tvm.torch_backend.random import SEEDED
-from apollo_tvm.torch_backend.report import report
-from apollo_tvm.torch_backend.retreat import all_in_torch, compile_what_we_can
-from apollo_tvm.torch_backend.steps import Program, UnfitSizes
-from relay_passes.refusal import Refusal
-
-_USERS_RESULTS = "apollo.users_results"  # of a forward graph; those after them are saved for the backward one
-_compiling = threading.RLock()
 
 
 def compile_with_autograd(module: Any, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
     rewrite_before_autograd(module)
-    return aot_autograd(
-        fw_compiler=partial(_compile_later, options),
+    compiler: Callable[..., Any] = partial(LazyGraph, options)
+    derive = partial(
+        aot_autograd,
         partition_fn=_partition,
         decompositions={**decompositions(), **SEEDED, **SEPARATE_GRADIENTS},
         keep_inference_input_mutations=True,
-    )(module, examples)
+    )
+    if options.cache is False or not _says_what_it_computes(module):
+        return derive(fw_compiler=compiler)(module, examples)
+    with _keeping_traces(options):
+        forward, backward = (SerializableAOTDispatchCompiler(LazyGraph, compiler) for _ in range(2))
+        return derive(fw_compiler=forward, bw_compiler=backward)(module, examples)
+
+
+def _says_what_it_computes(module: Any) -> bool:
+    """AOTAutograd's key holds neither a constant's values, nor the gradient of a user's own operator."""
+
+    def is_plain(node: Any) -> bool:
+        if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+            return str(node.target).startswith(("aten.", "prims."))
+        return node.op not in ("get_attr", "call_module")
+
+    return all(map(is_plain, module.graph.nodes))
+
+
+@contextmanager
+def _keeping_traces(options: Options) -> Iterator[None]:
+    """The backward graph is handed over at once, so that the entry is written under these settings."""
+    ours = {f"{rule.__module__}.{rule.__name__}": COMPILER for rule in RULES.values()}
+    token = request.set(Request(options))
+    try:
+        with (
+            functorch_config.patch(
+                bundled_autograd_cache=True, force_non_lazy_backward_lowering=True, donated_buffer=False
+            ),
+            inductor_config.patch(unsafe_marked_cacheable_functions=ours),
+            torch.compiler.config.patch(cache_key_tag=f"{torch.compiler.config.cache_key_tag} {COMPILER}"),
+        ):
+            yield
+    finally:
+        request.reset(token)
 
 
 def _partition(joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any) -> tuple[Any, Any]:
     forward, backward = min_cut_rematerialization_partition(
         joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
     )
-    forward.meta[_USERS_RESULTS] = num_fwd_outputs
+    forward.meta[USERS_RESULTS] = num_fwd_outputs
     return forward, backward
-
-
-def _compile_later(options: Options, module: Any, _examples: Sequence[Any]) -> Callable[[list[Any]], Any]:
-    """Only real tensors tell the layouts in which the forward graph has saved its activations."""
-    visible = module.meta.get(_USERS_RESULTS)
-    programs: dict[str | None, Program] = {}
-    """Ours, and PyTorch's for each condition of ours that some call has broken."""
-
-    def program(arguments: Sequence[Any], broken: str | None) -> Program:
-        with _compiling:
-            if broken not in programs:
-                resident = resident_bytes()
-                programs[broken] = (
-                    all_in_torch(
-                        module, arguments, options, visible, Refusal("opaque", f"at some sizes, {broken}")
-                    )
-                    if broken
-                    else compile_what_we_can(module, arguments, options, visible)
-                )
-                return_freed_memory(resident)
-                report(programs[broken].plan, options)
-        return programs[broken]
-
-    def run(arguments: list[Any]) -> Any:
-        with torch._C._DisableAutocast():  # its casts are in the graph already
-            try:
-                return (programs.get(None) or program(arguments, None))(arguments)
-            except UnfitSizes as unfit:
-                broken = str(unfit)
-            return program(arguments, broken)(arguments)
-
-    run._boxed_call = True  # type: ignore[attr-defined]  # so each activation is freed after its last use
-    return run

@@ -18,11 +18,11 @@ from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.importer import import_segments, try_import
-from apollo_tvm.torch_backend.kernel_steps import Given, SlottedLaunch, dense_step, launch_step, read_launches
+from apollo_tvm.torch_backend.kernel_steps import Given, MakeDense, SlottedLaunch, read_launches
 from apollo_tvm.torch_backend.layouts import Layouts
 from apollo_tvm.torch_backend.roles import Role, Roles
-from apollo_tvm.torch_backend.segments import Segment, cut
-from apollo_tvm.torch_backend.sizes import GraphSizes
+from apollo_tvm.torch_backend.segments import Segment, cut, donations
+from apollo_tvm.torch_backend.sizes import GraphSizes, example, shape_of_node
 from apollo_tvm.torch_backend.steps import Program, Step
 from apollo_tvm.torch_backend.torch_steps import TorchSteps
 from relay_passes.bindings import entry_functions
@@ -52,7 +52,7 @@ def compile_graph(
             roles.leave_to_torch(node, why)
     parts = cut(graph, roles)
     segments = {f"segment{n}": part for n, part in enumerate(parts) if isinstance(part, Segment)}
-    imported = import_segments(segments, sizes, layouts.__getitem__)
+    imported = import_segments(segments, sizes, layouts.__getitem__, donations(graph, parts, roles))
     conditions = [
         c for _, each in entry_functions(imported) for c in uncertain_conditions(imported, each.body)
     ]
@@ -70,11 +70,9 @@ def compile_graph(
     kernels = device.load(fused, target, cache) if segments else {}
     if cache:
         cache.evict()
-    steps = [
-        launch_step(item, kernels, sizes, device) if isinstance(item, SlottedLaunch) else item
-        for item in items
-    ]
-    return Program(steps, slots.initial, slots.of[graph.output_node()], sizes, device, conditions)
+    steps = [item.as_step() if isinstance(item, SlottedLaunch) else item for item in items]
+    result, slacks = slots.of[graph.output_node()], sizes.slacks(conditions)
+    return Program(steps, slots.initial, result, sizes.sources, device, kernels, slacks)
 
 
 class _Slots:
@@ -84,10 +82,10 @@ class _Slots:
         self.initial = [operator.attrgetter(n.target)(module) if n.op == "get_attr" else None for n in nodes]
         self.dense: dict[Any, int] = {}
         """For a tensor from PyTorch, the slot that kernels read it from."""
-        self.device = device
+        self._place = device.place
 
     def new(self, constant: Any = None) -> int:
-        self.initial.append(None if constant is None else constant.to(self.device.place))
+        self.initial.append(None if constant is None else constant.to(self._place))
         return len(self.initial) - 1
 
 
@@ -108,13 +106,16 @@ def _launches(
         segment = segments[name.name_hint]
         inputs = [slots.dense.get(node, slots.of[node]) for node in segment.inputs]
         outputs = [(slots.of[node], layouts[node]) for node in segment.outputs]
-        found[segment] = read_launches(function, inputs, outputs, kernels, slots.new)
-    waiting = {slot: Given(node, slots.of[node], slot, layouts[node]) for node, slot in slots.dense.items()}
+        found[segment] = read_launches(function, inputs, outputs, kernels, slots.new, sizes.formula)
+    waiting = {
+        slot: Given(n.name, shape_of_node(n), example(n).dtype, slots.of[n], slot, layouts[n])
+        for n, slot in slots.dense.items()
+    }
     for segment in segments.values():
         items: list[SlottedLaunch | Step] = []
         for launch in found[segment]:
-            if first_read := [waiting.pop(slot) for slot in launch.inputs if slot in waiting]:
-                items.append(dense_step(first_read, sizes, slots.device))
+            if first_read := [waiting.pop(slot) for slot in launch.reads if slot in waiting]:
+                items.append(MakeDense(first_read).as_step())
             items.append(launch)
         yield segment, items
 
@@ -124,7 +125,7 @@ def _update_in_place(
 ) -> tvm.IRModule:
     """Where the graph ends with `input.copy_(result)`, have the kernel write the result over the input."""
     launches = [item for item in items if isinstance(item, SlottedLaunch)]
-    last_reader = {slot: launch for launch in launches for slot in launch.inputs}
+    last_reader = {slot: launch for launch in launches for slot in launch.reads}
     read_by_torch = Counter(slot for item in items if isinstance(item, Step) for slot in item.reads)
     changed = set()
     for node in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):

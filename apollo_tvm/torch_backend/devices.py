@@ -28,8 +28,7 @@ from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cuda.target import CudaTarget
 from apollo_tvm.targets.target import Target
-from apollo_tvm.torch_backend.openmp import load_on_torchs_threads
-from apollo_tvm.torch_backend.sizes import example
+from apollo_tvm.torch_backend.openmp import Linked
 
 HUGE_PAGE = 2 << 20
 CALL_SECONDS = 4e-6  # of a step in Python, with its allocations
@@ -51,7 +50,7 @@ class Device:
 
     def load(self, fused: tvm.IRModule, target: Target, cache: Cache | None) -> Kernels:
         if can_link_objects(target):
-            return load_on_torchs_threads(build_objects(fused, target, cache)[1])
+            return Linked.of(build_objects(fused, target, cache)[1])
         target.store = cache
         kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
         with ThreadPoolExecutor(core_count()) as pool:
@@ -111,6 +110,6 @@ class CudaDevice(Device):
 
 def device_of(nodes: Sequence[Any]) -> Device:
     """A graph's first GPU, if it uses one."""
-    values = tree_leaves(list(map(example, nodes)))
+    values = tree_leaves([node.meta.get("val") for node in nodes])
     gpu = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), None)
     return CudaDevice(gpu) if gpu and torch.version.cuda else Device(torch.device("cpu"))

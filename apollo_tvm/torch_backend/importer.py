@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,16 @@ from tvm.relax import op as R
 import relay_passes
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, shape_expr
-from apollo_tvm.frontend.torch.graph import GraphConverter, dtype_name
+from apollo_tvm.frontend.torch.call import Converter
+from apollo_tvm.frontend.torch.graph import GraphConverter, dtype_name, operator_name
+from apollo_tvm.frontend.torch.shaping import IN_PLACE
 from apollo_tvm.plan.sizes import TYPICAL_SIZES
 from apollo_tvm.torch_backend.layouts import Order, channels_last, inverse
 from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.segments import Segment
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
 from relay_passes.bindings import op_name
+from relay_passes.effects import DONATED
 from relay_passes.expr.parse import Unreadable
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
 from relay_passes.refusal import Refusal
@@ -30,11 +33,15 @@ _SCANS = ("cumsum",)  # TVM's own code would run them, and PyTorch's is faster
 
 
 def import_segments(
-    segments: Mapping[str, Segment], sizes: GraphSizes, layout: Callable[[Any], Order]
+    segments: Mapping[str, Segment],
+    sizes: GraphSizes,
+    layout: Callable[[Any], Order],
+    donated: Mapping[Any, Any],
 ) -> tvm.IRModule:
+    """`donated` has, for some results, the input that may be updated in their place."""
     builder = relax.BlockBuilder()
     for name, segment in segments.items():
-        _add_function(builder, name, segment, sizes, layout)
+        _add_function(builder, name, segment, sizes, layout, donated)
     typical = {variable.name: size for variable, size in zip(sizes.variables, sizes.typical, strict=True)}
     return builder.get().with_attr(TYPICAL_SIZES, json.dumps(typical))
 
@@ -43,7 +50,7 @@ def import_alone(sizes: GraphSizes, node: Any) -> tvm.IRModule:
     tensors = [source for source in node.all_input_nodes if isinstance(example(source), torch.Tensor)]
     parts = [pick for pick in picks(node) if example(pick) is not None]
     alone = Segment(tensors, [node, *parts], [node] if isinstance(example(node), torch.Tensor) else parts)
-    return import_segments({"main": alone}, sizes, lambda each: tuple(range(example(each).ndim)))
+    return import_segments({"main": alone}, sizes, lambda each: tuple(range(example(each).ndim)), {})
 
 
 def try_import(sizes: GraphSizes, node: Any) -> Refusal | None:
@@ -64,16 +71,23 @@ def _add_function(
     segment: Segment,
     sizes: GraphSizes,
     layout: Callable[[Any], Order],
+    donated: Mapping[Any, Any],
 ) -> None:
     def parameter(node: Any) -> relax.Var:
         shape = [sizes.symbols.index(example(node).shape[axis]) for axis in layout(node)]
         return relax.Var(node.name, relax.TensorType(shape_expr(shape), dtype_name(example(node).dtype)))
 
     parameters = list(map(parameter, segment.inputs))
-    converter = _Converter(builder, sizes, {node.name: layout(node) for node in segment.outputs})
+    places = {node: n for n, node in enumerate(segment.inputs, 1)}
+    given_up = [[places[donated[node]], n] for n, node in enumerate(segment.outputs) if node in donated]
+    updates = {
+        each.name for node in segment.outputs if node in donated for each in _updates(node, donated[node])
+    }
+    converter = _Converter(builder, sizes, {node.name: layout(node) for node in segment.outputs}, updates)
     graph, numbers = _graph_of(segment, sizes)
     try:
-        with builder.function(name, [relax.Var("sizes", relax.ShapeType(sizes.variables)), *parameters]):
+        lengths = relax.Var("sizes", relax.ShapeType(sizes.variables))
+        with builder.function(name, [lengths, *parameters], {DONATED: json.dumps(given_up)}):
             with builder.dataflow():
                 pairs = zip(segment.inputs, parameters, strict=True)
                 values = {node.name: _logical(builder, stored, layout(node)) for node, stored in pairs}
@@ -84,6 +98,14 @@ def _add_function(
     except BaseException:
         builder._end_block()  # or TVM logs a warning about it
         raise
+
+
+def _updates(result: Any, given: Any) -> list[Any]:
+    """The slices that are assigned on the way from an input to its new value."""
+    chain = [result]
+    while operator_name(chain[-1].target) in ("slice_scatter", "select_scatter", "index_put"):
+        chain.append(chain[-1].args[0])
+    return [node for node in chain if operator_name(node.target) in IN_PLACE] if chain[-1] is given else []
 
 
 def _graph_of(segment: Segment, sizes: GraphSizes) -> tuple[Any, dict[str, Any]]:
@@ -117,11 +139,20 @@ class _Converter(GraphConverter):
     """Later readers of a result read what is stored, so that it is not also kept in another layout."""
 
     def __init__(
-        self, builder: relax.BlockBuilder, sizes: GraphSizes, orders: Mapping[str, Sequence[int]]
+        self,
+        builder: relax.BlockBuilder,
+        sizes: GraphSizes,
+        orders: Mapping[str, Sequence[int]],
+        updates: Collection[str],
     ) -> None:
         super().__init__(builder, sizes.symbols)
-        self._orders = orders
+        self._orders, self._updates = orders, updates
         self.stored: dict[str, relax.Expr] = {}
+
+    def _converter(self, node: Any) -> Converter:
+        return (
+            IN_PLACE[operator_name(node.target)] if node.name in self._updates else super()._converter(node)
+        )
 
     def _value(self, node: Any, *rest: Any) -> Any:
         value, order = super()._value(node, *rest), tuple(self._orders.get(node.name, ()))

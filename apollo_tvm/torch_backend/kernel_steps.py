@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,11 +12,11 @@ from tvm import relax
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.lengths import shape_of
 from apollo_tvm.runtime.plan import Kernel
-from apollo_tvm.torch_backend.devices import Device
+from apollo_tvm.runtime.requirements import Formula
 from apollo_tvm.torch_backend.layouts import Order, dense_strides, inverse
-from apollo_tvm.torch_backend.sizes import GraphSizes, Values, example
-from apollo_tvm.torch_backend.steps import Action, Step
-from relay_passes.bindings import is_constant
+from apollo_tvm.torch_backend.steps import Action, Setting, Step
+from relay_passes.bindings import is_constant, packed_name
+from relay_passes.effects import AFTER, UPDATED
 from relay_passes.expr.index import Index, product
 from relay_passes.expr.parse import parse_shape, parse_size
 
@@ -25,7 +25,7 @@ from relay_passes.expr.parse import parse_shape, parse_size
 class Result:
     slot: int
     dtype: torch.dtype
-    shape: Sequence[Index]
+    shape: Sequence[Formula]
     order: Order
 
 
@@ -34,15 +34,45 @@ class SlottedLaunch:
     """A launch of the plan, with the slots of its tensors."""
 
     kernel: Kernel
-    sizes: Sequence[Index]
+    sizes: Sequence[Formula]
     inputs: Sequence[int]
-    elements: Sequence[Index]
+    elements: Sequence[Formula]
     """Of each input."""
     results: Sequence[Result]
     may_overwrite: Sequence[tuple[int, int]]
     """The slots of an input, and of a result that may take its memory."""
     overwrites: dict[int, int] = field(default_factory=dict)
     """For a result, the input whose memory it takes."""
+
+    @property
+    def reads(self) -> list[int]:
+        return [*self.inputs, *self.overwrites.values()]
+
+    def as_step(self) -> Step:
+        return Step(self.reads, [each.slot for each in self.results], self, self.kernel)
+
+    def at(self, setting: Setting) -> Action:
+        function, numbers = setting.kernels[self.kernel.name], setting.lengths(self.sizes)
+        tensors, overwrites = [*self.inputs, *(r.slot for r in self.results)], list(self.overwrites.items())
+        empty = [at for at, count in enumerate(setting.lengths(self.elements)) if not count]
+        fresh = []
+        for each in (each for each in self.results if each.slot not in self.overwrites):
+            shape = setting.lengths(each.shape)
+            fresh.append(
+                (each.slot, setting.device.allocator(shape, dense_strides(shape, each.order), each.dtype))
+            )
+
+        def action(slots: list[Any]) -> None:
+            for slot, allocate in fresh:
+                slots[slot] = allocate()
+            for slot, source in overwrites:
+                slots[slot] = slots[source]
+            operands = [slots[slot] for slot in tensors]
+            for at in empty:  # it has no address, and a gather's idle lanes read element 0
+                operands[at] = operands[at].new_zeros(1)
+            function(*numbers, *operands)
+
+        return action
 
 
 def read_launches(
@@ -51,6 +81,7 @@ def read_launches(
     outputs: Sequence[tuple[int, Order]],
     kernels: Iterator[Kernel],
     new_slot: Callable[[Any], int],
+    formula: Callable[[Index], Formula],
 ) -> list[SlottedLaunch]:
     """`kernels` has the plan's next entries. `new_slot` takes what the slot starts with."""
     values = relax.analysis.get_var2val(function)
@@ -60,6 +91,8 @@ def read_launches(
         while isinstance(values.get(expr), relax.Var):
             expr = values[expr]
         value = values.get(expr, expr)
+        if packed_name(value) in (AFTER, UPDATED):
+            return origin(value.args[1 if packed_name(value) == AFTER else 2])
         if not isinstance(value, relax.TupleGetItem):
             return value if isinstance(value, relax.Tuple) else (expr, 0)
         whole = origin(value.tuple_value)
@@ -78,11 +111,17 @@ def read_launches(
     def result(key: Any, ty: Any, dtype: str) -> Result:
         stored = parse_shape(ty.shape.values)
         slots[key], order = returned.get(key) or (new_slot(None), tuple(range(len(stored))))
-        return Result(slots[key], getattr(torch, dtype), [stored[at] for at in inverse(order)], order)
+        return Result(
+            slots[key], getattr(torch, dtype), [formula(stored[at]) for at in inverse(order)], order
+        )
 
     launches = []
+    writers: dict[int, SlottedLaunch] = {}
     for binding in (binding for block in function.body.blocks for binding in block.bindings):
-        if isinstance(call := binding.value, relax.Call):
+        if packed_name(call := binding.value) == UPDATED:
+            base, part = map(operand, call.args[1:])
+            writers[part].overwrites[part] = base
+        elif isinstance(call, relax.Call) and packed_name(call) != AFTER:
             kernel = next(kernels)
             if (launch := kernel.launch) is None:
                 raise ModelError(f"cannot make a kernel of {kernel.operators[0].name}: {kernel.fallback}")
@@ -92,74 +131,49 @@ def read_launches(
             types = call.ty.fields if len(launch.writes) > 1 else [call.ty]
             results = [result((binding.var, n), types[n], dtype) for n, dtype in enumerate(launch.writes)]
             pairs = [(operands[read], results[write].slot) for read, write in launch.may_overwrite]
-            launches.append(SlottedLaunch(kernel, sizes, operands, elements, results, pairs))
+            numbers, counts = (list(map(formula, each)) for each in (sizes, elements))
+            launches.append(SlottedLaunch(kernel, numbers, operands, counts, results, pairs))
+            writers |= dict.fromkeys((each.slot for each in results), launches[-1])
     return launches
-
-
-def launch_step(launch: SlottedLaunch, kernels: Mapping[str, Any], sizes: GraphSizes, device: Device) -> Step:
-    function = kernels[launch.kernel.name]
-    inputs, results = launch.inputs, [each.slot for each in launch.results]
-    tensors, overwrites = [*inputs, *results], list(launch.overwrites.items())
-
-    def at_sizes(values: Values) -> Action:
-        numbers = [sizes.length(size, values) for size in launch.sizes]
-        empty = [at for at, count in enumerate(launch.elements) if not sizes.length(count, values)]
-        fresh = []
-        for each in launch.results:
-            shape = [sizes.length(length, values) for length in each.shape]
-            if each.slot not in launch.overwrites:
-                fresh.append(
-                    (each.slot, device.allocator(shape, dense_strides(shape, each.order), each.dtype))
-                )
-
-        def action(slots: list[Any]) -> None:
-            for slot, allocate in fresh:
-                slots[slot] = allocate()
-            for slot, source in overwrites:
-                slots[slot] = slots[source]
-            operands = [slots[slot] for slot in tensors]
-            for at in empty:  # it has no address, and a gather's idle lanes read element 0
-                operands[at] = operands[at].new_zeros(1)
-            function(*numbers, *operands)
-
-        return action
-
-    return Step(inputs, results, at_sizes, launch.kernel)
 
 
 @dataclass(frozen=True)
 class Given:
     """A tensor from PyTorch: where it is, and where and how kernels read it."""
 
-    node: Any
+    name: str
+    shape: Sequence[Any]
+    dtype: torch.dtype
     source: int
     slot: int
     order: Order
 
 
-def dense_step(given: Sequence[Given], sizes: GraphSizes, device: Device) -> Step:
+@dataclass(frozen=True)
+class MakeDense:
     """A kernel sees only an address, so a tensor from PyTorch is copied unless it is just as was planned."""
-    sources, targets = [each.source for each in given], [each.slot for each in given]
-    dtypes, alignment = [example(each.node).dtype for each in given], device.alignment
 
-    def at_sizes(values: Values) -> Action:
-        shapes = [tuple(sizes.number(n, values) for n in example(each.node).shape) for each in given]
-        strides = [tuple(dense_strides(shape, each.order)) for shape, each in zip(shapes, given, strict=True)]
-        plans = list(zip(given, shapes, strides, dtypes, strict=True))
+    given: Sequence[Given]
+
+    def as_step(self) -> Step:
+        return Step([each.source for each in self.given], [each.slot for each in self.given], self)
+
+    def at(self, setting: Setting) -> Action:
+        alignment, place = setting.device.alignment, setting.device.place
+        shapes = [(each, setting.numbers(each.shape)) for each in self.given]
+        plans = [(each, shape, dense_strides(shape, each.order), each.dtype) for each, shape in shapes]
 
         def action(slots: list[Any]) -> None:
             for each, shape, planned, dtype in plans:
                 x = slots[each.source]
                 if x.shape != shape:
                     raise RuntimeError(
-                        f"{each.node.name} has the shape {tuple(x.shape)}, but was traced with {shape}"
+                        f"{each.name} has the shape {tuple(x.shape)}, but was traced with {shape}"
                     )
                 dense = x.stride() == planned or x.permute(each.order).is_contiguous()
                 address = x.data_ptr()  # null for autograd's zeros, which have no memory
                 if not (dense and address and address % alignment == 0 and x.dtype is dtype) or x.is_neg():
-                    x = torch.empty_strided(shape, planned, dtype=dtype, device=device.place).copy_(x)
+                    x = torch.empty_strided(shape, planned, dtype=dtype, device=place).copy_(x)
                 slots[each.slot] = x
 
         return action
-
-    return Step(sources, targets, at_sizes)

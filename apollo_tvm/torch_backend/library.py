@@ -52,6 +52,10 @@ def _separate_gradients(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
 SEPARATE_GRADIENTS = {aten.convolution_backward.default: _separate_gradients}
 
 
+def precisions() -> list[str]:
+    return [each.fp32_precision for each in _PRECISIONS]
+
+
 def library_chooser(options: Options) -> LibraryChooser:
     """Measurements are kept in the cache, so that a second run takes the same kernels."""
     cache, gains = open_cache(options.cache), {}
@@ -74,7 +78,7 @@ def library_chooser(options: Options) -> LibraryChooser:
         if _multiplications(node.target, arguments) < WORTH_MEASURING or not options.measure:
             return None
         facts = [(x.dtype, x.shape, x.stride()) if isinstance(x, torch.Tensor) else x for x in arguments]
-        machine = torch.__version__, torch.get_num_threads(), [each.fp32_precision for each in _PRECISIONS]
+        machine = torch.__version__, torch.get_num_threads(), precisions()
         key = digest(
             [COMPILER, str(device.target(options).spec), repr((node.target, facts, node.kwargs, machine))]
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,29 @@ from apollo_tvm.runtime.temporary import temporary_folder
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's have them too
 
 
-def load_on_torchs_threads(kernels: Sequence[KernelObject]) -> dict[str, Callable[..., Any]]:
-    """TVM's own pool remains where PyTorch has no OpenMP."""
-    with temporary_folder() as folder:
-        objects = {Path(folder, f"{kernel.symbol}.o"): kernel.code for kernel in kernels}
-        for file, code in objects.items():
-            file.write_bytes(code)
-        path = str(Path(folder, "kernels.so"))
-        cc.create_shared(path, [*map(str, objects), str(Path(__file__).with_name("openmp.c"))], ["-O2"])
-        module, torchs = tvm.runtime.load_module(path), ctypes.CDLL(torch._C.__file__)
-        if all(hasattr(torchs, name) for name in _OPENMP):
-            ctypes.CDLL(path).apollo_use_openmp(*(getattr(torchs, name) for name in _OPENMP))
-    return {kernel.name: module[kernel.symbol] for kernel in kernels}
+class Linked(dict[str, Callable[..., Any]]):
+    """Kernels by name. TVM's own pool remains where PyTorch has no OpenMP."""
+
+    def __init__(self, library: bytes, symbols: Mapping[str, str]) -> None:
+        self._parts = library, symbols
+        with temporary_folder() as folder:
+            (path := Path(folder, "kernels.so")).write_bytes(library)
+            module, torchs = tvm.runtime.load_module(str(path)), ctypes.CDLL(torch._C.__file__)
+            if all(hasattr(torchs, name) for name in _OPENMP):
+                ctypes.CDLL(str(path)).apollo_use_openmp(*(getattr(torchs, name) for name in _OPENMP))
+        super().__init__((name, module[symbol]) for name, symbol in symbols.items())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Linked, self._parts
+
+    @staticmethod
+    def of(kernels: Sequence[KernelObject]) -> Linked:
+        with temporary_folder() as folder:
+            objects = {Path(folder, f"{kernel.symbol}.o"): kernel.code for kernel in kernels}
+            for file, code in objects.items():
+                file.write_bytes(code)
+            path = Path(folder, "kernels.so")
+            cc.create_shared(
+                str(path), [*map(str, objects), str(Path(__file__).with_name("openmp.c"))], ["-O2"]
+            )
+            return Linked(path.read_bytes(), {kernel.name: kernel.symbol for kernel in kernels})

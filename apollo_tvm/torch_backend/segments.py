@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from apollo_tvm.torch_backend.roles import Role, Roles, picks
 
@@ -32,6 +35,34 @@ def cut(graph: Any, roles: Roles) -> list[Segment | Any]:
             needed.update(inputs)
             parts.append(Segment(inputs, nodes, outputs))
     return parts[::-1]
+
+
+def donations(graph: Any, parts: Sequence[Segment | Any], roles: Roles) -> dict[Any, Any]:
+    """For the result that the graph finally copies over an input, that input, if it may be written at once.
+
+    Nothing later may read the input, and nothing that leaves the graph may be a view of the result.
+    """
+    readers: dict[Any, list[Any]] = defaultdict(list)
+    for part in (*parts, graph.output_node()):
+        for source in part.inputs if isinstance(part, Segment) else map(roles.base, part.all_input_nodes):
+            readers[source].append(part)
+
+    def may_alias(reader: Segment | Any) -> bool:
+        schema = getattr(getattr(reader, "target", None), "_schema", None)
+        return not isinstance(reader, Segment) and (not schema or any(r.alias_info for r in schema.returns))
+
+    found = {}
+    for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target, source = copy.args[:2]
+        others = [reader for reader in readers[target] if reader is not copy]
+        is_last = others and isinstance(others[-1], Segment) and source in others[-1].outputs
+        if (
+            target.op == "placeholder"
+            and is_last
+            and not any(may_alias(r) for r in readers[source] if r is not copy)
+        ):
+            found[source] = target
+    return found
 
 
 def _runs(graph: Any, roles: Roles) -> Iterator[list[Any] | Any]:

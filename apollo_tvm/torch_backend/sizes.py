@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 from tvm import tirx
 
+from apollo_tvm.frontend.sizes.conditions import Requirement
+from apollo_tvm.frontend.sizes.requirements import formula_of
 from apollo_tvm.frontend.torch.symbols import Symbols, expression
-from relay_passes.expr.index import Index, Size, as_index
-from relay_passes.expr.term import substitute
+from apollo_tvm.runtime.requirements import Formula
+from apollo_tvm.torch_backend.steps import Sources, Symbolic, Values
+from relay_passes.expr.index import Index, Size
+from relay_passes.expr.term import find
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-Values = tuple[int, ...]
-"""One for each symbol."""
 
 
 def example(node: Any) -> Any:
@@ -36,12 +38,8 @@ class GraphSizes:
         self.variables = [tirx.Var(str(symbol), "int64") for symbol in self._sources]
         self._sizes = [Size(variable) for variable in self.variables]
         self.symbols = Symbols({s: size.index for s, size in zip(self._sources, self._sizes, strict=True)})
-        self.typical = self.values(arguments)
-
-    def values(self, arguments: Sequence[Any]) -> Values:
-        return tuple(
-            arguments[n] if axis is None else arguments[n].shape[axis] for n, axis in self._sources.values()
-        )
+        self.sources = Sources(tuple(self._sources), tuple(self._sources.values()))
+        self.typical = self.sources.values(arguments)
 
     def knows(self, value: Any) -> bool:
         """Whether a number, or every length of some tensors, follows from the symbols."""
@@ -51,15 +49,21 @@ class GraphSizes:
         )
 
     def number(self, size: Any, values: Values) -> Any:
-        if not isinstance(size, SYMBOLIC):
-            return size
-        return size.node.pytype(expression(size).subs(dict(zip(self._sources, values, strict=True))))
+        return self.sources.number(detached(size), values)
 
-    def lengths(self, values: Values) -> dict[Size, Index]:
-        return dict(zip(self._sizes, map(as_index, values), strict=True))
+    def formula(self, length: Index) -> Formula:
+        return formula_of(length, self._sizes)
 
-    def length(self, index: Index, values: Values) -> int:
-        if index.value is None:
-            index = substitute([index], self.lengths(values))[0]
-        assert index.value is not None
-        return index.value
+    def slacks(self, conditions: Iterable[Requirement]) -> list[tuple[Formula, str]]:
+        """Numbers that must not be negative, each with the condition that says so."""
+        pairs = ((slack, str(each)) for each in conditions for slack in each.slacks)
+        return [(self.formula(n), why) for n, why in pairs if set(self._sizes).issuperset(find([n], Size))]
+
+
+def detached(size: Any) -> Any:
+    """A number that outlives the trace."""
+    return Symbolic(expression(size), size.node.pytype) if isinstance(size, SYMBOLIC) else size
+
+
+def shape_of_node(node: Any) -> tuple[Any, ...]:
+    return tuple(map(detached, example(node).shape))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,18 +9,17 @@ from typing import Any
 
 import torch
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
 
 from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.torch_backend.fetches import Called, Fill, Fixed, InSlot, Listed, Source, ViewOfResult
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, channels_last, dense_strides
 from apollo_tvm.torch_backend.random import SEED
 from apollo_tvm.torch_backend.report import describe_in_torch
 from apollo_tvm.torch_backend.roles import Role, Roles
-from apollo_tvm.torch_backend.sizes import GraphSizes, Values, example
-from apollo_tvm.torch_backend.steps import Action, Step
+from apollo_tvm.torch_backend.sizes import GraphSizes, detached, example, shape_of_node
+from apollo_tvm.torch_backend.steps import Step
 
 aten = torch.ops.aten
-Fetch = Callable[[list[Any]], Any]
 _ANY_STRIDES = (*PRODUCTS, "copy_")
 _BOOKKEEPING = (SEED, aten.copy_.default, aten._assert_scalar.default)
 
@@ -40,109 +38,55 @@ class TorchSteps:
         function = torch.randint if node.target is SEED else function  # the same, without boxing
         function = with_channels_last(node.target) if name in CONVOLUTIONS else function
 
-        def at_sizes(values: Values) -> Action:
-            call = self._call(
-                function, node, {s: self._fetch(s, values, exact) for s in node.all_input_nodes}
-            )
-
-            def action(slots: list[Any]) -> None:
-                slots[slot] = call(slots)
-
-            return action
-
+        call = self._call(function, node, exact)
         of_numbers = getattr(node.target, "__module__", None) == "_operator"
         why = None if of_numbers or node.target in _BOOKKEEPING else self.roles.refusals.get(node)
-        return Step(self._reads(node), [slot], at_sizes, describe_in_torch(node, why) if why else None)
+        return Step(
+            self._reads(node), [slot], Fill(slot, call), describe_in_torch(node, why) if why else None
+        )
 
     def of_results(self, output: Any, visible: int | None) -> Step:
         results, slot = output.args[0], self.slots[output]
         shown = len(results) if visible is None else visible
 
-        def at_sizes(values: Values) -> Action:
-            fetches = [self._result(result, values, n < shown) for n, result in enumerate(results)]
+        listed = Listed([self._result(result, n < shown) for n, result in enumerate(results)])
+        return Step(self._reads(output), [slot], Fill(slot, listed))
 
-            def action(slots: list[Any]) -> None:
-                slots[slot] = [fetch(slots) for fetch in fetches]
-
-            return action
-
-        return Step(self._reads(output), [slot], at_sizes)
-
-    def _result(self, node: Any, values: Values, exact: bool) -> Fetch:
-        """A chain of views of a kernel's result is tried on a tensor without data, and taken in one step."""
-        fetch = self._fetch(node, values, exact)
+    def _result(self, node: Any, exact: bool) -> Source:
+        source = self._source(node, exact)
         if not isinstance(node, torch.fx.Node) or self.roles[node] is not Role.VIEW:
-            return fetch
+            return source
         base, value = self.roles.base(node), example(self.roles.base(node))
         if self.roles[base] is not Role.OURS or not isinstance(value, torch.Tensor):
-            return fetch
-        shape, slot = [self.sizes.number(n, values) for n in value.shape], self.slots[base]
-        whole = torch.empty_strided(
-            shape, dense_strides(shape, self.layouts[base]), dtype=value.dtype, device="meta"
-        )
-        view: Any = fetch([*[None] * slot, whole])
-        if (
-            not isinstance(view, torch.Tensor)
-            or view._base is not whole
-            or view.dtype is not whole.dtype
-            or view.storage_offset()
-        ):
-            return fetch
-        size, strides = tuple(view.shape), view.stride()
-        return lambda slots: slots[slot].as_strided(size, strides)
+            return source
+        return ViewOfResult(source, self.slots[base], shape_of_node(base), self.layouts[base], value.dtype)
 
     def _reads(self, node: Any) -> list[int]:
         bases = map(self.roles.base, node.all_input_nodes)
         return [self.slots[base] for base in bases if self.roles[base] is not Role.SIZE]
 
-    def _call(self, function: Callable[..., Any], node: Any, fetches: Mapping[Any, Fetch]) -> Fetch:
-        leading = list(itertools.takewhile(lambda each: isinstance(each, torch.fx.Node), node.args))
-        rest = node.args[len(leading) :]
-        plain = not any(isinstance(leaf, torch.fx.Node) for leaf in tree_leaves(rest)) and not node.kwargs
-        if plain and len(leading) in (1, 2):  # `map_arg` takes longer than a view or a skipped copy
-            first, last = fetches[leading[0]], fetches[leading[-1]]
-            if len(leading) == 1:
-                return lambda slots: function(first(slots), *rest)
-            return lambda slots: function(first(slots), last(slots), *rest)
+    def _call(self, function: Callable[..., Any], node: Any, exact: bool) -> Source:
+        sources = {each: self._source(each, exact) for each in node.all_input_nodes}
+        return Called(function, *map_arg((node.args, node.kwargs), sources.__getitem__))
 
-        def call(slots: list[Any]) -> Any:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda source: fetches[source](slots))
-            return function(*args, **kwargs)
-
-        return call
-
-    def _fetch(self, node: Any, values: Values, exact: bool) -> Fetch:
+    def _source(self, node: Any, exact: bool) -> Source:
         """`exact` asks for the strides that the node was traced with."""
         if not isinstance(node, torch.fx.Node):
-            return lambda _: node
+            return Fixed(node)
         if self.roles[node] is Role.SIZE:
-            number = self.sizes.number(example(node), values)
-            return lambda _: number
+            return Fixed(detached(example(node)))
         if self.roles[node] is Role.VIEW:
             reshapes = operator_name(node.target) in ("view", "_unsafe_view")  # the base may lie otherwise
-            fetches = {source: self._fetch(source, values, exact) for source in node.all_input_nodes}
-            return self._call(torch.reshape if reshapes else node.target, node, fetches)
-        fetch, value = operator.itemgetter(self.slots[node]), example(node)
-        if not (exact and isinstance(value, torch.Tensor) and self._may_lie_otherwise(node)):
-            return fetch
-        shape, strides = (
-            [self.sizes.number(n, values) for n in each] for each in (value.shape, value.stride())
-        )
-        return lambda slots: _with_strides(fetch(slots), tuple(shape), tuple(strides))
+            return self._call(torch.reshape if reshapes else node.target, node, exact)
+        if not (exact and isinstance(value := example(node), torch.Tensor) and self._may_lie_otherwise(node)):
+            return InSlot(self.slots[node])
+        return InSlot(self.slots[node], shape_of_node(node), tuple(map(detached, value.stride())))
 
     def _may_lie_otherwise(self, node: Any) -> bool:
         value = example(node)
         if value.layout is not torch.strided or not self.sizes.knows((value, value.stride())):
             return False
         return node.op == "call_function" or self.layouts[node] != self.layouts.traced(node)
-
-
-def _with_strides(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
-    if x.stride() == strides or 0 in strides:
-        return x
-    if all(n == 1 or have == want for n, have, want in zip(shape, x.stride(), strides, strict=True)):
-        return x.as_strided(shape, strides)
-    return x.new_empty_strided(shape, strides).copy_(x)
 
 
 def _copy_unless_there(target: torch.Tensor, source: Any, *options: Any) -> torch.Tensor:
@@ -159,20 +103,23 @@ def _copy_unless_there(target: torch.Tensor, source: Any, *options: Any) -> torc
 
 def with_channels_last(convolution: Callable[..., Any]) -> Callable[..., Any]:
     """The library keeps its image's layout, and reorders least in this one."""
+    return _convolve if convolution is aten.convolution.default else _convolve_backward
 
-    def relaid(x: Any) -> Any:
-        if not isinstance(x, torch.Tensor) or x.ndim not in (4, 5) or x.stride(1) == 1:
-            return x
-        return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last(x.ndim))).copy_(x)
 
-    def backward(gradient: Any, x: Any, weight: Any, *options: Any) -> Any:
-        of_image, of_filter, of_bias = convolution(relaid(gradient), relaid(x), weight, *options)
-        if of_filter is not None and weight.is_contiguous():
-            of_filter = of_filter.contiguous()
-        return of_image, of_filter, of_bias
+def _relaid(x: Any) -> Any:
+    if not isinstance(x, torch.Tensor) or x.ndim not in (4, 5) or x.stride(1) == 1:
+        return x
+    return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last(x.ndim))).copy_(x)
 
-    return (
-        (lambda x, *rest: convolution(relaid(x), *rest))
-        if convolution is aten.convolution.default
-        else backward
+
+def _convolve(x: Any, *rest: Any) -> Any:
+    return aten.convolution.default(_relaid(x), *rest)
+
+
+def _convolve_backward(gradient: Any, x: Any, weight: Any, *options: Any) -> Any:
+    of_image, of_filter, of_bias = aten.convolution_backward.default(
+        _relaid(gradient), _relaid(x), weight, *options
     )
+    if of_filter is not None and weight.is_contiguous():
+        of_filter = of_filter.contiguous()
+    return of_image, of_filter, of_bias

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tvm
@@ -14,6 +16,18 @@ from relay_passes.expr.parse import parse_shape
 from relay_passes.expr.term import find
 
 
+def formula_of(length: Index, given: Sequence[Size]) -> Formula:
+    def atom(factor: Any) -> list[Any]:
+        if isinstance(factor, Size):
+            return ["size", given.index(factor)]
+        return [
+            "min" if isinstance(factor, Least) else "//",
+            *(formula_of(x, given) for x in factor.children),
+        ]
+
+    return [[coefficient, *map(atom, atoms)] for atoms, coefficient in length.terms]
+
+
 def requirements_of(module: tvm.IRModule) -> Requirements:
     shapes = [parse_shape(parameter.ty.shape.values) for parameter in module["main"].params]
     given = find([extent for shape in shapes for extent in shape], Size)
@@ -21,14 +35,7 @@ def requirements_of(module: tvm.IRModule) -> Requirements:
     def is_given(*lengths: Index) -> bool:
         return set(given).issuperset(find(lengths, Size))
 
-    def formula(length: Index) -> Formula:
-        return [[coefficient, *map(atom, atoms)] for atoms, coefficient in length.terms]
-
-    def atom(factor: Any) -> list[Any]:
-        if isinstance(factor, Size):
-            return ["size", given.index(factor)]
-        return ["min" if isinstance(factor, Least) else "//", *map(formula, factor.children)]
-
+    formula = partial(formula_of, given=given)
     conditions = [
         Condition(formula(each.low), formula(each.high), each.exact, each.why, each.words)
         for each in (uncertain_conditions(module, module["main"].body) if given else [])

@@ -16,7 +16,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, require, shape_expr, shape_of
-from apollo_tvm.frontend.torch.call import Call
+from apollo_tvm.frontend.torch.call import Call, Converter
 from apollo_tvm.frontend.torch.contractions import CONTRACTIONS
 from apollo_tvm.frontend.torch.convolution import CONVOLUTIONS
 from apollo_tvm.frontend.torch.pointwise import POINTWISE
@@ -147,6 +147,9 @@ class GraphConverter:
             sum(math.prod(n.hint for n in self._shape(each)) for each in results) <= given + FOLDED_GROWTH
         )
 
+    def _converter(self, node: Any) -> Converter:
+        return CONVERTERS[operator_name(node.target)]
+
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         schema, example = node.target._schema.arguments, node.meta["val"]
         arguments = [*args, *(kwargs.get(each.name, each.default_value) for each in schema[len(args) :])]
@@ -164,7 +167,7 @@ class GraphConverter:
             operands = list(map(_as_operand, arguments))
             if torch.Tag.pointwise in node.target.tags or operator_name(node.target) in _BROADCASTING:
                 operands = [call.fitted(x) if isinstance(x, relax.Expr) else x for x in operands]
-            made = CONVERTERS[operator_name(node.target)](call, *operands)
+            made = self._converter(node)(call, *operands)
             results = made if isinstance(made, list) else [made]
         finished = [
             self._finish(call, result, shape, dtype_name(each.dtype), node.name)

@@ -10,6 +10,7 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.updates import written_at
 from apollo_tvm.frontend.sizes.lengths import Length, require, shape_expr, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter, axis_of
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, product
@@ -85,14 +86,36 @@ def _add_at(c: Call, x: Expr, given: dict[int, Expr], value: Expr) -> Expr:
     return _permuted(c, result, [order.index(axis) for axis in range(len(shape))])
 
 
+def _put_at(c: Call, x: Expr, given: dict[int, Expr], value: Expr) -> Expr:
+    """`x[:, i, j] = value`, in which the last of repeated indices stays. `x` itself is never rearranged."""
+    shape, first, end = shape_of(x), min(given), max(given) + 1
+    if end - first != len(given) or dtype_of(x) == "bool":
+        raise NotImplementedError("an assignment by index needs neighbouring axes, of numbers")
+    checked = [_checked(c, index, shape[axis], True) for axis, index in given.items()]
+    picked = shape_of(c.emit(functools.reduce(R.add, checked)))
+    rows, kept = [*shape[:first], *picked], shape[end:]
+    if ZERO in (*rows, *kept):
+        return x
+    value = c.cast(value, c.dtype)
+    value = _shaped(c, value, shape_of(value)[-len(rows) - len(kept) :] if rows or kept else [])
+    value = c.emit(R.broadcast_to(value, shape_expr([*rows, *kept])))
+    if len(given) == 1 and product(picked) is ONE:
+        require(c.builder, 1, shape[first], "an assignment by index")
+        new = _shaped(c, value, [*shape[:first], 1, *kept])
+        return written_at(c.builder, x, new, first, _shaped(c, checked[0], []))
+    places = [*(_positions(c, rows, axis) for axis in range(first)), *checked]
+    tuples = R.concat([R.expand_dims(R.broadcast_to(at, shape_expr(rows)), -1) for at in places], -1)
+    return R.scatter_nd(x, c.emit(tuples), value)
+
+
 def _index_put(c: Call, x: Expr, indices: Sequence[Expr | None], value: Expr, accumulate: bool) -> Expr:
-    """Adds through integers, or puts one number through a mask."""
+    """Adds or puts through integers, or puts one number through a mask."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if accumulate and not any(dtype_of(index) in ("bool", "uint8") for index in given.values()):
-        return _add_at(c, x, given, value)
+    if not any(dtype_of(index) in ("bool", "uint8") for index in given.values()):
+        return (_add_at if accumulate else _put_at)(c, x, given, value)
     axis, mask = next(iter(given.items()))
     if len(given) > 1 or dtype_of(mask) != "bool" or value.ty.ndim:
-        raise NotImplementedError("only a single number can be assigned, and only through one mask")
+        raise NotImplementedError("through a mask, only a single number can be assigned")
     trailing = x.ty.ndim - axis - mask.ty.ndim
     value = R.add(x, c.cast(value, c.dtype)) if accumulate else c.cast(value, c.dtype)
     return R.where(R.reshape(mask, shape_expr(shape_of(mask) + [1] * trailing)), value, x)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from tvm import te, tirx
@@ -12,6 +13,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import equalized, joinable
+from apollo_tvm.frontend.ops.updates import position, written_at
 from apollo_tvm.frontend.sizes.lengths import Length, require, shape_expr, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter, axis_of
 from apollo_tvm.frontend.torch.scatters import SCATTERS, never_from_the_end
@@ -87,14 +89,17 @@ def _cat(c: Call, tensors: Sequence[Expr], dim: int) -> Expr:
     return R.concat(joinable(c.builder, parts, dim, "cat"), dim) if len(parts) > 1 else parts[0]
 
 
-def _slice_scatter(c: Call, x: Expr, part: Expr, dim: int, start: Any, end: Any, step: int) -> Expr:
+def _slice_scatter(
+    c: Call, x: Expr, part: Expr, dim: int, start: Any, end: Any, step: int, in_place: bool = False
+) -> Expr:
+    """The form that can be written `in_place` fuses less well with its readers where it is not."""
     axis = axis_of(x, dim)
     length, count = shape_of(x)[axis], shape_of(part)[axis]
     if count is ZERO:
         return x
     first, step = least(_slice_start(start, length), length), _fixed(step, "step")
     require(c.builder, (first + (count - 1) * step + 1) * least(count, 1), length, "a slice")
-    if step == 1 and None not in (first.value, count.value, length.value):
+    if step == 1 and None not in (first.value, count.value, length.value) and not in_place:
         before, after = (
             views.take_range(x, axis, *span) for span in ((ZERO, first), (first + count, length))
         )
@@ -111,7 +116,14 @@ def _slice_scatter(c: Call, x: Expr, part: Expr, dim: int, start: Any, end: Any,
     part = equalized(
         c.builder, c.cast(part, c.dtype), [*shape_of(x)[:axis], count, *shape_of(x)[axis + 1 :]], "a slice"
     )
+    if in_place:
+        return written_at(c.builder, x, part, axis, position(c.builder, first), step)
     return c.builder.call_te(slice_scatter, x, part, shape_expr([first]))
+
+
+def _select_scatter(c: Call, x: Expr, part: Expr, dim: int, index: Any, in_place: bool = False) -> Expr:
+    axis = axis_of(x, dim)
+    return _slice_scatter(c, x, c.emit(R.expand_dims(part, axis)), axis, index, None, 1, in_place)
 
 
 def _flip(c: Call, x: Expr, dims: Sequence[int]) -> Expr:
@@ -190,6 +202,7 @@ SHAPING: dict[str, Converter] = {
     "split_with_sizes": _split,
     "cat": _cat,
     "slice_scatter": _slice_scatter,
+    "select_scatter": _select_scatter,
     "unfold": _unfold,
     "embedding": lambda c, table, ids, *_: views.gather(c.builder, table, [ids], 0, wraps=False),
     "index_select": _index_select,
@@ -197,4 +210,8 @@ SHAPING: dict[str, Converter] = {
     "gather": _gather,
     "pad": _pad,
     "constant_pad_nd": lambda c, x, widths, value: _pad(c, x, widths, "constant", value),
+}
+IN_PLACE: dict[str, Converter] = {
+    "slice_scatter": partial(_slice_scatter, in_place=True),
+    "select_scatter": partial(_select_scatter, in_place=True),
 }

@@ -14,7 +14,7 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
 def rewrite_before_autograd(module: torch.fx.GraphModule) -> None:
     """Changes the graph in place."""
-    for function, rule in ((interpolate, _interpolate), (adaptive_avg_pool2d, _adaptive_average)):
+    for function, rule in RULES.items():
         for node in module.graph.find_nodes(op="call_function", target=function):
             node.target = rule
     module.recompile()
@@ -57,3 +57,6 @@ def _whole_ratio(old: Any, new: Any) -> int | None:
     if isinstance(old, int) and isinstance(new, int):
         return new // old if new % old == 0 else None
     return 2 if statically_known_true(new == 2 * old) else None
+
+
+RULES = {interpolate: _interpolate, adaptive_avg_pool2d: _adaptive_average}

@@ -14,7 +14,7 @@ from apollo_tvm.frontend.onnx.ops.attention import by_head
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import equalized, stretched
 from apollo_tvm.frontend.ops.updates import position, written_at
-from apollo_tvm.frontend.sizes.lengths import require, shape_of
+from apollo_tvm.frontend.sizes.lengths import require, shape_expr, shape_of
 from relay_passes.bindings import op_name
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
 from relay_passes.expr.parse import dtype_of
@@ -55,7 +55,7 @@ def _rotated(node: Node, x: Expr, places: Expr, cos: Expr, sin: Expr, interleave
 def _from(node: Node, start: Expr, batch: Index, count: Index) -> Expr:
     """As (batch, position), each sample's `count` positions from its start."""
     steps = R.add(R.expand_dims(start, -1), views.arange(node.builder, 0, 1, count))
-    return node.builder.emit(stretched(node.builder, node.builder.emit(steps), [batch, count]))
+    return node.builder.emit(R.broadcast_to(steps, shape_expr([batch, count])))
 
 
 def _rotary_embedding(node: Node) -> Expr:
@@ -175,7 +175,8 @@ def _attend(node: Node, q: Expr, k: Expr, v: Expr, latest: Expr) -> Expr:
     if (cap := attrs.get("softcap", 0)) > 0:
         scores = R.multiply(R.tanh(R.divide(scores, relax.const(cap, wide))), relax.const(cap, wide))
     if (bias := node.optional(10)) is not None:
-        bias = stretched(builder, bias, [batch, heads, count, total])
+        whole = [batch, heads, count, total]
+        bias = R.broadcast_to(stretched(builder, bias, whole), shape_expr(whole))
         scores = R.add(scores, views.reshape(builder, R.astype(bias, wide), [*grouped, total]))
     keys, latest = builder.emit(views.arange(builder, 0, 1, total)), R.expand_dims(latest, [1, 2, 4])
     visible = R.less_equal(keys, latest)

@@ -1,0 +1,101 @@
+"""A forward or backward graph, which is compiled at its first call unless the cache has it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, FXGraphCacheMiss
+from torch._inductor.output_code import OutputCode
+
+from apollo_tvm.build.memory import resident_bytes, return_freed_memory
+from apollo_tvm.options import Options
+from apollo_tvm.torch_backend.devices import Device, device_of
+from apollo_tvm.torch_backend.graph_cache import GraphCache, Kept, graph_digest
+from apollo_tvm.torch_backend.openmp import Linked
+from apollo_tvm.torch_backend.report import report
+from apollo_tvm.torch_backend.retreat import FAILED, all_in_torch, compile_what_we_can
+from apollo_tvm.torch_backend.steps import Program, UnfitSizes
+from relay_passes.refusal import Refusal
+
+USERS_RESULTS = "apollo.users_results"  # of a forward graph; those after them are saved for the backward one
+_UNFIT = "at some sizes"
+_compiling = threading.RLock()
+
+
+@dataclass
+class Request:
+    """One call of the back end."""
+
+    options: Options
+    is_traced_before: bool = False
+
+
+request: ContextVar[Request] = ContextVar("request")
+
+
+class LazyGraph(OutputCode):  # type: ignore[misc]
+    """Only real tensors tell the layouts in which the forward graph has saved its activations.
+
+    AOTAutograd's cache keeps only its digest. If ours lacks that, the graph is traced again.
+    """
+
+    def __init__(self, options: Options, module: Any, _examples: Sequence[Any]) -> None:
+        super().__init__()
+        self._boxed_call = True  # so each activation is freed after its last use
+        self._module, self._visible, self._options = module, module.meta.get(USERS_RESULTS), options
+        may_keep = options.cache is not False and type(device_of(module.graph.nodes)) is Device
+        self._digest = graph_digest(module, self._visible) if may_keep else None
+        self._kept: Kept | None = None
+        self._programs: dict[str | None, Program] = {}
+        """Ours, and PyTorch's for each condition of ours that some call has broken."""
+
+    def __call__(self, arguments: list[Any]) -> Any:
+        with torch._C._DisableAutocast():  # its casts are in the graph already
+            try:
+                return (self._programs.get(None) or self._program(arguments, None))(arguments)
+            except UnfitSizes as unfit:
+                broken = str(unfit)
+            return self._program(arguments, broken)(arguments)
+
+    def prepare_for_serialization(self) -> None:
+        if self._digest is None or request.get().is_traced_before:
+            raise BypassAOTAutogradCache("apollo-tvm does not keep this graph, or its trace is kept already")
+        self.__dict__ = {"_digest": self._digest, "_boxed_call": True}
+
+    def post_compile(self, *_: Any) -> None:
+        self._options, self._programs = request.get().options, {}
+        self._kept = GraphCache(self._options).get(str(self._digest))
+        if self._kept is None:
+            request.get().is_traced_before = True
+            raise FXGraphCacheMiss
+
+    def set_triton_bundle(self, _: Any) -> None:
+        """There is none."""
+
+    def _program(self, arguments: Sequence[Any], broken: str | None) -> Program:
+        with _compiling:
+            if broken not in self._programs:
+                self._kept = kept = self._kept or self._compile(arguments)
+                self._module = None
+                spare = broken and kept.in_torch and kept.in_torch.with_reason(_UNFIT, f"{_UNFIT}, {broken}")
+                self._programs[broken] = spare or kept.ours
+                report(self._programs[broken].plan, self._options)
+        return self._programs[broken]
+
+    def _compile(self, arguments: Sequence[Any]) -> Kept:
+        cache, given = GraphCache(self._options), (self._module, arguments, self._options, self._visible)
+        if self._digest and (kept := cache.get(self._digest)):
+            return kept
+        resident = resident_bytes()
+        ours = compile_what_we_can(*given)
+        kept = Kept(ours, all_in_torch(*given, Refusal("opaque", _UNFIT)) if ours.slacks else None)
+        has_failed = any(str(each.fallback).startswith(FAILED) for each in ours.plan.fallbacks)
+        if self._digest and not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
+            cache.add(self._digest, kept)
+        return_freed_memory(resident)
+        return kept
