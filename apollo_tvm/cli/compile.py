@@ -48,6 +48,12 @@ def compile(
         Path | None,
         typer.Option(help="To export for another architecture: a folder with TVM's libraries for it."),
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="'past.*=present.*'", help="An input, and the output that replaces it after a call."
+        ),
+    ] = None,
 ) -> None:
     """Compile a model to one file, for `run` and `apollo_tvm.load`, or to a folder for C."""
     if output is None and export is None:
@@ -61,6 +67,9 @@ def compile(
         and any(each and Path(each).exists() and output.samefile(each) for each in (model, inputs))
     ):
         raise InputError(f"cannot write {output}: it is an input of this command")
+    ties = dict(each.partition("=")[::2] for each in state or ())
+    if not all(ties.values()) or (ties and target is not options.Device.CPU):
+        raise InputError("--state takes INPUT=OUTPUT, and is for CPUs only")
     cpus = dict.fromkeys((cpu or "").replace(",", " ").split()) or [None]
     chosen = [spec_of_flags(target.value, arch, each, atomics) for each in cpus]
     folder = options.choose_cache(cache, no_cache)
@@ -82,6 +91,7 @@ def compile(
             measure=not no_measure,
             cost_model=cost_model,
             weights=weights and weights.value,
+            state={name.strip(): output.strip() for name, output in ties.items()},
         )
         if output:
             compiled.save(output)

@@ -81,7 +81,7 @@ def run(
     screen.print(f"{summary(compiled.plan)}; {'loaded' if saved else 'compiled'} in {seconds:.1f} s")
     if given is None and arrays:
         screen.print("inputs are made up; give real ones with --inputs")
-    results = compiled(**arrays)
+    results = (compiled.new_state() if compiled._program.signature.state else compiled)(**arrays)
     named = dict(
         zip(compiled.output_names, results if isinstance(results, tuple) else [results], strict=True)
     )

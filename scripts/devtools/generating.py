@@ -29,7 +29,7 @@ def _loaded(repository: str, loader: str = "AutoModelForCausalLM") -> Any:
 
 
 def _generator(model: Any, backend: str | None, capacity: int | None) -> Callable[[], tuple[Any, float]]:
-    """It gives the tokens, and the seconds of a step. Only steps are compiled, as in `transformers` itself."""
+    """It gives the tokens, and the seconds of a step. Only steps are compiled, as in `transformers`."""
     eager = partial(type(model).forward, model)
     step, ticks = torch.compile(eager, backend=backend, dynamic=False) if backend else eager, []
     cache = {"cache_implementation": "static", "max_cache_len": capacity} if capacity else {}
@@ -57,12 +57,10 @@ def _steps(name: str, capacity: int) -> None:
     took = {label: statistics.median(each[label] for each in rounds) for label in runs}
     gain, same = (
         min(took["eager"], took["inductor"]) / took["apollo"],
-        tokens["apollo"].equal(tokens["eager"]),
+        "the same" if tokens["apollo"].equal(tokens["eager"]) else "OTHER",
     )
     times = ", ".join(f"{label} {seconds * 1e3:.1f}" for label, seconds in took.items())
-    print(
-        f"{name}, cache of {capacity}, ms a token: {times}; {gain:.2f}×, {'the same' if same else 'OTHER'} tokens"
-    )
+    print(f"{name}, cache of {capacity}, ms a token: {times}; {gain:.2f}×, {same} tokens")
 
 
 def _row() -> None:

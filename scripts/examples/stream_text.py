@@ -8,6 +8,7 @@ python scripts/examples/stream_text.py smol "Why is the sky blue?"
 import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,7 +40,7 @@ def main() -> None:
     model = apollo_tvm.compile(given.folder / "model.onnx", state={"past_key_values.*": "present.*"})
     tokenizer = transformers.AutoTokenizer.from_pretrained(given.folder)
     chat = [{"role": "user", "content": given.question}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    prompt: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     screen = transformers.TextStreamer(tokenizer)
     for token in generate(model, prompt, given.tokens, tokenizer.eos_token_id):
         screen.put(np.array([token]))
