@@ -2,40 +2,13 @@
 
 from __future__ import annotations
 
-import platform
-from collections.abc import Iterator
-from pathlib import Path
-
-import ml_dtypes
-import numpy as np
-import onnx
 import tvm
-import tvm_ffi
 from tvm import tirx
 
-import relay_passes
+from apollo_tvm.build.release import COMPILER
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.options import Options
 from apollo_tvm.targets.target import Target
-
-
-def package_files(package: Path) -> Iterator[bytes | str]:
-    for path in sorted(package.rglob("*")):
-        name = path.relative_to(package)
-        if path.is_file() and "__pycache__" not in name.parts:
-            yield from (name.as_posix(), path.read_bytes())
-
-
-# Taken on import: a file that is edited later is not the code that runs.
-COMPILER = digest(
-    [
-        *package_files(Path(__file__).parents[1]),
-        *package_files(Path(relay_passes.__file__).parent),
-        *(library.__version__ for library in (tvm, tvm_ffi, onnx, np, ml_dtypes)),
-        tvm.target.codegen.llvm_get_system_triple(),
-        *platform.libc_ver(),
-    ]
-)
 
 
 def model_key(source: bytes, target: Target, options: Options) -> str:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import platform
+import sys
 
 import psutil
 import tvm
@@ -48,9 +50,18 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def return_freed_memory(resident_before: int) -> None:
-    """Importers leave weights in reference cycles, and glibc keeps what is freed inside its heap."""
+def return_freed_memory(resident_before: int, forget: bool = False) -> None:
+    """Importers leave weights in reference cycles, and glibc keeps what is freed inside its heap.
+
+    `forget` also drops what the compiler remembers of expressions, which for a large graph is hundreds of MB.
+    """
     if resident_bytes() - resident_before > _WORTH_A_COLLECTION:
+        ours = (
+            m for name, m in list(sys.modules.items()) if name.startswith(("apollo_tvm.", "relay_passes."))
+        )
+        for each in (value for module in ours for value in vars(module).values()) if forget else ():
+            if isinstance(each, functools._lru_cache_wrapper) and each.cache_info().maxsize:
+                each.cache_clear()
         gc.collect()
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)

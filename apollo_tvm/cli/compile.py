@@ -68,8 +68,8 @@ def compile(
     ):
         raise InputError(f"cannot write {output}: it is an input of this command")
     ties = dict(each.partition("=")[::2] for each in state or ())
-    if not all(ties.values()) or (ties and target is not options.Device.CPU):
-        raise InputError("--state takes INPUT=OUTPUT, and is for CPUs only")
+    if not all(ties.values()):
+        raise InputError("--state takes INPUT=OUTPUT")
     cpus = dict.fromkeys((cpu or "").replace(",", " ").split()) or [None]
     chosen = [spec_of_flags(target.value, arch, each, atomics) for each in cpus]
     folder = options.choose_cache(cache, no_cache)

@@ -50,7 +50,7 @@ def run(
                 "--layers, --arch, --atomics, --cost-model, --weights and --tuning-log cannot change it"
             )
         compiled = load(model, threads=threads)
-        if target is options.Device.CUDA and compiled._program.machine.gpu is None:
+        if target != options.Device.CPU and not compiled._program.machine.gpu:
             raise InputError(f"{model} was compiled for the CPU")
         signature, given = options.fit_inputs(compiled._program.signature, inputs, shape)
         arrays = options.made_up_inputs(signature) if given is None else given

@@ -18,6 +18,7 @@ from apollo_tvm.compiler.own_schedules import read_schedulers
 from apollo_tvm.compiler.passes import fuse, with_sizes_checked
 from apollo_tvm.compiler.variants import Variant, variants_of
 from apollo_tvm.cost.records import LogPaths
+from apollo_tvm.errors import InputError
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
 from apollo_tvm.options import Options
@@ -72,8 +73,8 @@ def compile(
     targets = [target] if isinstance(target, str | tvm.target.Target) else list(target)
     if not targets or (targets[1:] and any(target_of(each).machine.gpu for each in targets)):
         raise ValueError("a list of targets needs at least one, and several must all be CPUs")
-    if state and target_of(targets[0]).machine.gpu:
-        raise ValueError("state is kept only on CPUs")
+    if state and not target_of(targets[0]).updates_in_place:
+        raise InputError("state is kept only on CPUs")
     options = replace(options, shares_weights=len(targets) > 1 or bool(state))
     programs = [_program(source, example_inputs, shapes, each, options, state) for each in targets]
     return Model(best_here(programs), thread_count(threads))

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 
 from apollo_tvm.build.cache import Cache
-from apollo_tvm.build.keys import COMPILER
+from apollo_tvm.build.release import COMPILER
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.runtime.threads import usable_cpus
 from apollo_tvm.targets.target import Target

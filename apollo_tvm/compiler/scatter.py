@@ -10,7 +10,7 @@ from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.plan.describe import describe_scatter
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
-from apollo_tvm.targets.target import KERNEL, Target
+from apollo_tvm.targets.target import ALWAYS_RUNS, KERNEL, Target
 from relay_passes.bindings import Editor, dps_packed_name, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.index import Size, product
 from relay_passes.expr.parse import dtype_of
@@ -103,7 +103,9 @@ class ScatterTable:
             function = write_kernel(
                 schedule.write, self._target.writer, sizes, [*scatter.inputs, scatter.result]
             )
-            self._functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
+            self._functions[name] = function.with_attr(
+                {"global_symbol": name, KERNEL: True, ALWAYS_RUNS: True}
+            )
         name, operands = self._names[scatter], list(binding.value.args[1].fields)[-len(scatter.inputs) :]
         call = relax.call_dps_packed(name, [*(size.variable for size in sizes), *operands], binding.var.ty)
         labels = [tensors.name(tensors.buffer(tensor)) for tensor in (*operands, binding.var)]

@@ -52,6 +52,13 @@ def unlisted_features(wanted: Iterable[str]) -> set[str]:
     return {name for name in wanted if cpuinfo_name(name) not in present}
 
 
+def this_cpu() -> str:
+    """Its model and its extensions, as text."""
+    text = _CPUINFO.read_text() if _CPUINFO.exists() else ""
+    lines = re.findall(r"^(?:flags|Features|model|cpu family|CPU part|cache size)\b.*", text, re.M)
+    return "\n".join(sorted(set(lines))) or platform.platform() + platform.node()
+
+
 def absent_features(wanted: Iterable[str]) -> set[str]:
     """Linux leaves some extensions out of its list, so what it does not confirm is put to LLVM."""
     if not (doubtful := unlisted_features(wanted)):

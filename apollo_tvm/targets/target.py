@@ -30,6 +30,7 @@ from apollo_tvm.schedule.layout import TileGroup
 from relay_passes.expr.index import Size
 from relay_passes.refusal import Refusal
 
+ALWAYS_RUNS = "apollo.always_runs"  # on a kernel that checks its indices even if it writes nothing
 KERNEL = "apollo.kernel"  # marks the PrimFuncs that we scheduled
 # The extensions that LLVM uses unasked. Virtual machines hide many of the others, such as `pku`.
 _EMITTED = re.compile(

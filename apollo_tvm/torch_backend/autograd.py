@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import UserDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,13 +15,25 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor import config as inductor_config
 
-from apollo_tvm.build.keys import COMPILER
+from apollo_tvm.build.release import COMPILER
 from apollo_tvm.options import Options
-from apollo_tvm.torch_backend.decompositions import decompositions, rewrite_before_autograd
-from apollo_tvm.torch_backend.decompositions.before_autograd import RULES
+from apollo_tvm.torch_backend.before_autograd import RULES, rewrite_before_autograd
 from apollo_tvm.torch_backend.lazy_graph import USERS_RESULTS, LazyGraph, Request, request
-from apollo_tvm.torch_backend.library import SEPARATE_GRADIENTS
-from apollo_tvm.torch_backend.random import SEEDED
+
+
+class _Decompositions(UserDict[Any, Callable[..., Any]]):
+    """Filled only if a graph is traced, since the table needs the compiler."""
+
+    def __init__(self) -> None:
+        pass
+
+    @cached_property
+    def data(self) -> dict[Any, Callable[..., Any]]:  # type: ignore[override]
+        from apollo_tvm.torch_backend.decompositions import decompositions
+        from apollo_tvm.torch_backend.library import SEPARATE_GRADIENTS
+        from apollo_tvm.torch_backend.random import SEEDED
+
+        return {**decompositions(), **SEEDED, **SEPARATE_GRADIENTS}
 
 
 def compile_with_autograd(module: Any, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
@@ -29,7 +42,7 @@ def compile_with_autograd(module: Any, examples: Sequence[Any], options: Options
     derive = partial(
         aot_autograd,
         partition_fn=_partition,
-        decompositions={**decompositions(), **SEEDED, **SEPARATE_GRADIENTS},
+        decompositions=_Decompositions(),
         keep_inference_input_mutations=True,
     )
     if options.cache is False or not _says_what_it_computes(module):

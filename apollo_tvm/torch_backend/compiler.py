@@ -18,7 +18,8 @@ from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.importer import import_segments, try_import
-from apollo_tvm.torch_backend.kernel_steps import Given, MakeDense, SlottedLaunch, read_launches
+from apollo_tvm.torch_backend.kernel_steps import read_launches
+from apollo_tvm.torch_backend.launches import Given, MakeDense, SlottedLaunch
 from apollo_tvm.torch_backend.layouts import Layouts
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.segments import Segment, cut, donations

@@ -6,30 +6,27 @@ import ctypes
 import math
 import mmap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-import tvm
-import tvm_ffi
+from torch import backends
 from torch._C._dynamo.guards import _empty_strided_cpu
 from torch.utils._pytree import tree_leaves
 
 from apollo_tvm.build.cache import Cache
-from apollo_tvm.build.kernel_objects import build_objects
-from apollo_tvm.build.kernels import split_kernels
-from apollo_tvm.build.link import can_link_objects
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.cuda import KERNEL_ALIGNMENT
-from apollo_tvm.runtime.threads import core_count
-from apollo_tvm.targets import target_of
-from apollo_tvm.targets.cuda.target import CudaTarget
-from apollo_tvm.targets.target import Target
-from apollo_tvm.torch_backend.openmp import Linked
+from apollo_tvm.runtime.native import ffi
 
+if TYPE_CHECKING:  # a process whose graphs are all in the cache never imports the compiler
+    import tvm
+
+    from apollo_tvm.targets.target import Target
+
+_PRECISIONS = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
 HUGE_PAGE = 2 << 20
 CALL_SECONDS = 4e-6  # of a step in Python, with its allocations
 Kernels = Mapping[str, Callable[..., Any]]
@@ -44,18 +41,16 @@ class Device:
         self.place = place
 
     def target(self, options: Options) -> Target:
+        from apollo_tvm.targets import target_of
+
         return target_of("cpu", replace(options, threads=torch.get_num_threads())).with_call_seconds(
             CALL_SECONDS
         )
 
     def load(self, fused: tvm.IRModule, target: Target, cache: Cache | None) -> Kernels:
-        if can_link_objects(target):
-            return Linked.of(build_objects(fused, target, cache)[1])
-        target.store = cache
-        kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
-        with ThreadPoolExecutor(core_count()) as pool:
-            built = pool.map(target.build_kernel, kernels.values())
-            return {name: module[name] for name, module in zip(kernels, built, strict=True)}
+        from apollo_tvm.torch_backend.loading import load_kernels
+
+        return load_kernels(fused, target, cache)
 
     def allocator(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype
@@ -87,6 +82,9 @@ class CudaDevice(Device):
     alignment = KERNEL_ALIGNMENT
 
     def target(self, options: Options) -> Target:
+        from apollo_tvm.targets import target_of
+        from apollo_tvm.targets.cuda.target import CudaTarget
+
         arch = "sm_{}{}".format(*torch.cuda.get_device_capability(self.place))
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         with torch.cuda.device(self.place):
@@ -101,7 +99,7 @@ class CudaDevice(Device):
     def entered(self) -> Iterator[None]:
         with torch.cuda.device(self.place):
             stream = torch.cuda.current_stream().cuda_stream
-            with tvm_ffi.use_raw_stream(tvm.cuda(self.place.index), stream):
+            with ffi.use_raw_stream(ffi.device("cuda", self.place.index), stream):
                 yield
 
     def wait(self) -> None:
@@ -113,3 +111,7 @@ def device_of(nodes: Sequence[Any]) -> Device:
     values = tree_leaves([node.meta.get("val") for node in nodes])
     gpu = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), None)
     return CudaDevice(gpu) if gpu and torch.version.cuda else Device(torch.device("cpu"))
+
+
+def precisions() -> list[str]:
+    return [each.fp32_precision for each in _PRECISIONS]

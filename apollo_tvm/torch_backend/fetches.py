@@ -13,8 +13,8 @@ import torch
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
-from apollo_tvm.torch_backend.layouts import Order, dense_strides
 from apollo_tvm.torch_backend.steps import Action, Setting
+from apollo_tvm.torch_backend.strides import Order, dense_strides
 
 Fetch = Callable[[list[Any]], Any]
 

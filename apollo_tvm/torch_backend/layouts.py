@@ -12,15 +12,10 @@ from apollo_tvm.frontend.torch.graph import operator_name
 from apollo_tvm.frontend.torch.symbols import expression
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
+from apollo_tvm.torch_backend.strides import Order, channels_last
 
-Order = tuple[int, ...]
-"""Axes, outermost first."""
 CONVOLUTIONS = ("convolution", "convolution_backward")
 PRODUCTS = (*CONVOLUTIONS, "mm", "bmm", "addmm")
-
-
-def channels_last(rank: int) -> Order:
-    return (0, *range(2, rank), 1)
 
 
 def order_of(shape: Sequence[Any], strides: Sequence[int]) -> Order:
@@ -28,17 +23,6 @@ def order_of(shape: Sequence[Any], strides: Sequence[int]) -> Order:
     moving = [axis for axis, stride in enumerate(strides) if stride and expression(shape[axis]) != 1]
     ordered = iter(sorted(moving, key=lambda axis: -strides[axis]))
     return tuple(next(ordered) if axis in moving else axis for axis in range(len(strides)))
-
-
-def inverse(order: Order) -> Order:
-    return tuple(sorted(range(len(order)), key=order.__getitem__))
-
-
-def dense_strides(shape: Sequence[int], order: Order) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
 
 
 class Layouts:

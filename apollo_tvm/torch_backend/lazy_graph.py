@@ -12,18 +12,13 @@ import torch
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, FXGraphCacheMiss
 from torch._inductor.output_code import OutputCode
 
-from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.devices import Device, device_of
-from apollo_tvm.torch_backend.graph_cache import GraphCache, Kept, graph_digest
-from apollo_tvm.torch_backend.openmp import Linked
+from apollo_tvm.torch_backend.graph_cache import UNFIT, GraphCache, Kept
 from apollo_tvm.torch_backend.report import report
-from apollo_tvm.torch_backend.retreat import FAILED, all_in_torch, compile_what_we_can
 from apollo_tvm.torch_backend.steps import Program, UnfitSizes
-from relay_passes.refusal import Refusal
 
 USERS_RESULTS = "apollo.users_results"  # of a forward graph; those after them are saved for the backward one
-_UNFIT = "at some sizes"
 _compiling = threading.RLock()
 
 
@@ -42,9 +37,12 @@ class LazyGraph(OutputCode):  # type: ignore[misc]
     """Only real tensors tell the layouts in which the forward graph has saved its activations.
 
     AOTAutograd's cache keeps only its digest. If ours lacks that, the graph is traced again.
+    Only then is the compiler imported, which takes seconds and 180 MB.
     """
 
     def __init__(self, options: Options, module: Any, _examples: Sequence[Any]) -> None:
+        from apollo_tvm.torch_backend.graph_digest import graph_digest
+
         super().__init__()
         self._boxed_call = True  # so each activation is freed after its last use
         self._module, self._visible, self._options = module, module.meta.get(USERS_RESULTS), options
@@ -82,20 +80,12 @@ class LazyGraph(OutputCode):  # type: ignore[misc]
             if broken not in self._programs:
                 self._kept = kept = self._kept or self._compile(arguments)
                 self._module = None
-                spare = broken and kept.in_torch and kept.in_torch.with_reason(_UNFIT, f"{_UNFIT}, {broken}")
+                spare = broken and kept.in_torch and kept.in_torch.with_reason(UNFIT, f"{UNFIT}, {broken}")
                 self._programs[broken] = spare or kept.ours
                 report(self._programs[broken].plan, self._options)
         return self._programs[broken]
 
     def _compile(self, arguments: Sequence[Any]) -> Kept:
-        cache, given = GraphCache(self._options), (self._module, arguments, self._options, self._visible)
-        if self._digest and (kept := cache.get(self._digest)):
-            return kept
-        resident = resident_bytes()
-        ours = compile_what_we_can(*given)
-        kept = Kept(ours, all_in_torch(*given, Refusal("opaque", _UNFIT)) if ours.slacks else None)
-        has_failed = any(str(each.fallback).startswith(FAILED) for each in ours.plan.fallbacks)
-        if self._digest and not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
-            cache.add(self._digest, kept)
-        return_freed_memory(resident)
-        return kept
+        from apollo_tvm.torch_backend.retreat import compile_and_keep
+
+        return compile_and_keep(self._module, arguments, self._options, self._visible, self._digest)

@@ -11,29 +11,28 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import backends
 from torch.fx.node import map_arg
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from apollo_tvm.build.cache import open_cache
-from apollo_tvm.build.keys import COMPILER
+from apollo_tvm.build.release import COMPILER
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.torch.graph import operator_name
 from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.compiler import LibraryChooser, compile_graph
-from apollo_tvm.torch_backend.devices import Device
-from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, dense_strides
+from apollo_tvm.torch_backend.devices import Device, precisions
+from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts
 from apollo_tvm.torch_backend.report import LIBRARY
 from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.sizes import GraphSizes, example
-from apollo_tvm.torch_backend.torch_steps import with_channels_last
+from apollo_tvm.torch_backend.strides import dense_strides
+from apollo_tvm.torch_backend.torch_calls import with_channels_last
 from relay_passes.refusal import Refusal
 
 aten = torch.ops.aten
 WORTH_MEASURING = 1 << 25  # multiplications; below this, fusion gains more than the library can
 FUSION_GAIN = 1.15  # alone, our kernel is timed without the neighbours that it would absorb
 ROUNDS = 5
-_PRECISIONS = (backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv)
 
 
 def _separate_gradients(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
@@ -50,10 +49,6 @@ def _separate_gradients(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
 
 
 SEPARATE_GRADIENTS = {aten.convolution_backward.default: _separate_gradients}
-
-
-def precisions() -> list[str]:
-    return [each.fp32_precision for each in _PRECISIONS]
 
 
 def library_chooser(options: Options) -> LibraryChooser:

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-import tvm
-from tvm.support import cc
 
-from apollo_tvm.build.link import KernelObject
+from apollo_tvm.runtime.native import ffi
 from apollo_tvm.runtime.temporary import temporary_folder
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's have them too
@@ -24,22 +22,10 @@ class Linked(dict[str, Callable[..., Any]]):
         self._parts = library, symbols
         with temporary_folder() as folder:
             (path := Path(folder, "kernels.so")).write_bytes(library)
-            module, torchs = tvm.runtime.load_module(str(path)), ctypes.CDLL(torch._C.__file__)
+            module, torchs = ffi.load_module(str(path)), ctypes.CDLL(torch._C.__file__)
             if all(hasattr(torchs, name) for name in _OPENMP):
                 ctypes.CDLL(str(path)).apollo_use_openmp(*(getattr(torchs, name) for name in _OPENMP))
         super().__init__((name, module[symbol]) for name, symbol in symbols.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Linked, self._parts
-
-    @staticmethod
-    def of(kernels: Sequence[KernelObject]) -> Linked:
-        with temporary_folder() as folder:
-            objects = {Path(folder, f"{kernel.symbol}.o"): kernel.code for kernel in kernels}
-            for file, code in objects.items():
-                file.write_bytes(code)
-            path = Path(folder, "kernels.so")
-            cc.create_shared(
-                str(path), [*map(str, objects), str(Path(__file__).with_name("openmp.c"))], ["-O2"]
-            )
-            return Linked(path.read_bytes(), {kernel.name: kernel.symbol for kernel in kernels})

@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from typing import Any
 
-from apollo_tvm.frontend.torch.graph import operator_name
 from apollo_tvm.options import Options
-from apollo_tvm.runtime.plan import Kernel, Operator, Plan
-from relay_passes.refusal import Refusal
+from apollo_tvm.runtime.plan import Plan
 
 LIBRARY = "PyTorch's library"  # how the reason starts when a fallback was a choice
 _log = logging.getLogger("apollo_tvm")
-
-
-def describe_in_torch(node: Any, why: Refusal) -> Kernel:
-    name = operator_name(node.target)
-    operator = Operator(node.name, name, tuple(source.name for source in node.all_input_nodes))
-    return Kernel(name, (operator,), outputs=(node.name,), fallback=why.detail)
 
 
 def report(plan: Plan, options: Options) -> None:

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.errors import InputError
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.compiler import compile_graph
 from apollo_tvm.torch_backend.devices import Device
+from apollo_tvm.torch_backend.graph_cache import UNFIT, GraphCache, Kept
 from apollo_tvm.torch_backend.importer import import_alone, try_import
 from apollo_tvm.torch_backend.library import library_chooser
+from apollo_tvm.torch_backend.openmp import Linked
 from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.steps import Program
 from relay_passes.refusal import Refusal
@@ -22,6 +25,23 @@ from relay_passes.refusal import Refusal
 FAILED = "apollo-tvm failed on it"  # how the reason starts when a fallback is a fault of ours
 _NOT_OURS = (InputError, MemoryError, OSError)
 _log = logging.getLogger("apollo_tvm")
+
+
+def compile_and_keep(
+    module: Any, arguments: Sequence[Any], options: Options, visible: int | None, digest: str | None
+) -> Kept:
+    """A failure of ours is not kept: it may have been the machine's."""
+    cache, given = GraphCache(options), (module, arguments, options, visible)
+    if digest and (kept := cache.get(digest)):
+        return kept
+    resident = resident_bytes()
+    ours = compile_what_we_can(*given)
+    kept = Kept(ours, all_in_torch(*given, Refusal("opaque", UNFIT)) if ours.slacks else None)
+    has_failed = any(str(each.fallback).startswith(FAILED) for each in ours.plan.fallbacks)
+    if digest and not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
+        cache.add(digest, kept)
+    return_freed_memory(resident, forget=True)
+    return kept
 
 
 def compile_what_we_can(

@@ -11,13 +11,15 @@ import torch
 from torch.fx.node import map_arg
 
 from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.runtime.plan import Kernel, Operator
 from apollo_tvm.torch_backend.fetches import Called, Fill, Fixed, InSlot, Listed, Source, ViewOfResult
-from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts, channels_last, dense_strides
+from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts
 from apollo_tvm.torch_backend.random import SEED
-from apollo_tvm.torch_backend.report import describe_in_torch
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.sizes import GraphSizes, detached, example, shape_of_node
 from apollo_tvm.torch_backend.steps import Step
+from apollo_tvm.torch_backend.torch_calls import copy_unless_there, with_channels_last
+from relay_passes.refusal import Refusal
 
 aten = torch.ops.aten
 _ANY_STRIDES = (*PRODUCTS, "copy_")
@@ -34,7 +36,7 @@ class TorchSteps:
     def of_node(self, node: Any) -> Step:
         name, slot = operator_name(node.target), self.slots[node]
         exact = name not in _ANY_STRIDES and node.target is not operator.getitem
-        function = _copy_unless_there if name == "copy_" else node.target
+        function = copy_unless_there if name == "copy_" else node.target
         function = torch.randint if node.target is SEED else function  # the same, without boxing
         function = with_channels_last(node.target) if name in CONVOLUTIONS else function
 
@@ -89,37 +91,7 @@ class TorchSteps:
         return node.op == "call_function" or self.layouts[node] != self.layouts.traced(node)
 
 
-def _copy_unless_there(target: torch.Tensor, source: Any, *options: Any) -> torch.Tensor:
-    """A kernel may already have written it in place."""
-    if source is target:
-        return target
-    there = isinstance(source, torch.Tensor) and source.layout is target.layout is torch.strided
-    return (
-        target
-        if there and source.dtype is target.dtype and source.is_set_to(target)
-        else target.copy_(source, *options)
-    )
-
-
-def with_channels_last(convolution: Callable[..., Any]) -> Callable[..., Any]:
-    """The library keeps its image's layout, and reorders least in this one."""
-    return _convolve if convolution is aten.convolution.default else _convolve_backward
-
-
-def _relaid(x: Any) -> Any:
-    if not isinstance(x, torch.Tensor) or x.ndim not in (4, 5) or x.stride(1) == 1:
-        return x
-    return x.new_empty_strided(x.shape, dense_strides(x.shape, channels_last(x.ndim))).copy_(x)
-
-
-def _convolve(x: Any, *rest: Any) -> Any:
-    return aten.convolution.default(_relaid(x), *rest)
-
-
-def _convolve_backward(gradient: Any, x: Any, weight: Any, *options: Any) -> Any:
-    of_image, of_filter, of_bias = aten.convolution_backward.default(
-        _relaid(gradient), _relaid(x), weight, *options
-    )
-    if of_filter is not None and weight.is_contiguous():
-        of_filter = of_filter.contiguous()
-    return of_image, of_filter, of_bias
+def describe_in_torch(node: Any, why: Refusal) -> Kernel:
+    name = operator_name(node.target)
+    operator = Operator(node.name, name, tuple(source.name for source in node.all_input_nodes))
+    return Kernel(name, (operator,), outputs=(node.name,), fallback=why.detail)

@@ -233,18 +233,18 @@ def test_every_refused_node_is_listed_with_its_place_and_reason():
     model = with_functions(
         "(float[2, 2] x, bool c) => (float[] y, float[] z) { a = Det(x) b = my.Own(a) h = Cast<to = 17>(x) "
         "y = my.Relu(b) z = If(c) <then_branch = t () => (float p) { p = Det(x) }, "
-        "else_branch = e () => (float q) { q = RandomNormalLike(x) }> }",
-        "Own (x) => (y) { y = Multinomial(x) }",
+        "else_branch = e () => (float q) { q = StringNormalizer(x) }> }",
+        "Own (x) => (y) { y = Det(x) }",
     )
     with pytest.raises(apollo_tvm.ModelError) as refusal:
         to_relax(model)
     assert str(refusal.value).removeprefix("cannot import ").split("; ") == [
         "Det 'a' (opset 21): the operator is not supported",
-        "Multinomial 'y' in Own 'b' (opset 21): the operator is not supported",
+        "Det 'y' in Own 'b' (opset 21): the operator is not supported",
         "Cast 'h' (opset 21): float8_e4m3fn is not supported",
         "Relu 'y' (opset 1 of my): the operator is not supported",
         "Det 'p' in If 'z' (opset 21): the operator is not supported",
-        "RandomNormalLike 'q' in If 'z' (opset 21): the operator is not supported",
+        "StringNormalizer 'q' in If 'z' (opset 21): the operator is not supported",
     ]
 
 

@@ -15,6 +15,7 @@ import apollo_tvm
 from apollo_tvm.build import cache, keys
 from apollo_tvm.build import program as building
 from apollo_tvm.build.cache import Cache, default_folder
+from apollo_tvm.build.release import package_files
 from apollo_tvm.frontend import sources
 from apollo_tvm.targets.target import Target
 from tests.helpers import assert_close, machine, normal, onnx_text, relax_module
@@ -88,7 +89,7 @@ def test_a_packages_data_files_are_in_the_key_but_not_its_bytecode(tmp_path):
     digests = []
     for name, text in [("a.py", ""), ("__pycache__/a.pyc", ""), ("a.cuh", "1"), ("a.cuh", "2")]:
         (tmp_path / name).write_text(text)
-        digests.append(keys.digest(keys.package_files(tmp_path)))
+        digests.append(keys.digest(package_files(tmp_path)))
     assert [digests.index(each) for each in digests] == [0, 0, 2, 3]
 
 

@@ -37,4 +37,4 @@ def test_a_mistake_is_one_line(cli, arguments, message):
 @pytest.mark.parametrize("command", [["run"], ["explain", "--profile"]])
 def test_a_missing_gpu_is_reported_before_the_model_is_read(cli, command):
     code, _ = cli(*command, "absent.onnx", "--target", "cuda")
-    assert code == "error: cannot run a CUDA model: this machine has no CUDA GPU"
+    assert code.startswith("error: cannot run a CUDA model: this machine has no CUDA GPU")

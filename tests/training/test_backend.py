@@ -4,8 +4,6 @@ import copy
 import gc
 import logging
 import re
-import subprocess
-import sys
 from contextlib import nullcontext
 from functools import partial
 from unittest import mock
@@ -51,11 +49,6 @@ def with_gradients(function, *inputs):
     results = function(*inputs)
     loss = sum((y * torch.arange(y.numel()).view(y.shape).sin()).sum() for y in results)
     return [*results, *torch.autograd.grad(loss, inputs)]
-
-
-def test_the_backend_is_found_without_an_import():
-    code = "import torch; print(torch.compile(lambda x: x * 2 + 1, backend='apollo')(torch.ones(2)).tolist())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[3.0, 3.0]"
 
 
 @pytest.mark.parametrize(

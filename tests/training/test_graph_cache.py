@@ -1,13 +1,15 @@
 """A graph that was compiled before is neither traced nor planned again, and no other is taken for it."""
 
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from apollo_tvm.torch_backend import lazy_graph
+from apollo_tvm.torch_backend import retreat
 from tests.training.test_backend import assert_close, compiled, fresh, with_gradients  # noqa: F401
 
 
@@ -16,9 +18,7 @@ def again(function, *inputs, **options):
     torch.compiler.reset()
     counters.clear()
     ours, plans = compiled(function, **options)
-    with mock.patch.object(
-        lazy_graph, "compile_what_we_can", wraps=lazy_graph.compile_what_we_can
-    ) as compiling:
+    with mock.patch.object(retreat, "compile_what_we_can", wraps=retreat.compile_what_we_can) as compiling:
         assert_close(with_gradients(ours, *inputs), with_gradients(function, *inputs))
     assert len(plans) == 2
     return compiling.call_count, counters["aot_autograd"]["autograd_cache_hit"]
@@ -58,3 +58,12 @@ def test_a_changed_gradient_of_a_users_operator_is_seen():
     for factor in (2, 5):
         operator.register_autograd(lambda _, gradient, factor=factor: gradient * factor)
         assert again(lambda x: [torch.ops.cached.twice(x).sin()], torch.randn(6))[1] == 0
+
+
+def test_the_backend_is_found_without_an_import_and_a_warm_process_needs_no_compiler():
+    code = """import sys, torch
+x = torch.ones(3, requires_grad=True)
+torch.compile(lambda x: (x * x).sum(), backend="apollo")(x).backward()
+print(x.grad.tolist(), "tvm" in sys.modules)"""
+    said = [subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2)]
+    assert said == ["[2.0, 2.0, 2.0] True\n", "[2.0, 2.0, 2.0] False\n"]

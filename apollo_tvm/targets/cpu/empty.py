@@ -8,6 +8,7 @@ import operator
 import tvm
 from tvm import tirx
 
+from apollo_tvm.targets.target import ALWAYS_RUNS
 from apollo_tvm.tir_passes.tile_loops import touches
 
 
@@ -19,7 +20,7 @@ def SkipEmpty(sees_writes: bool = True) -> tvm.transform.Pass:
 
     def skip(function: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
         lengths = (n for each in function.params if tirx.is_buffer_var(each) for n in each.shape)
-        if all(isinstance(n, tirx.IntImm) and n.value for n in lengths):
+        if ALWAYS_RUNS in function.attrs or all(isinstance(n, tirx.IntImm) and n.value for n in lengths):
             return function
         tensors = set(filter(tirx.is_buffer_var, function.params))
         written = (

@@ -1,7 +1,6 @@
 """How AOTAutograd rewrites the operators that have no converter.
 
-A rule that returns `NotImplemented` leaves its operator in the graph. A backend calls
-`rewrite_before_autograd` on Dynamo's graph first.
+A rule that returns `NotImplemented` leaves its operator in the graph.
 """
 
 from __future__ import annotations
@@ -15,14 +14,11 @@ from torch._inductor import inductor_prims
 
 from apollo_tvm.frontend.torch.graph import CONVERTERS, operator_name
 from apollo_tvm.torch_backend.decompositions.attention import ATTENTION
-from apollo_tvm.torch_backend.decompositions.before_autograd import rewrite_before_autograd
 from apollo_tvm.torch_backend.decompositions.dropout import DROPOUT
 from apollo_tvm.torch_backend.decompositions.foreach import FOREACH
 from apollo_tvm.torch_backend.decompositions.layouts import LAYOUTS
 from apollo_tvm.torch_backend.decompositions.losses import LOSSES
 from apollo_tvm.torch_backend.decompositions.norms import NORMS
-
-__all__ = ["decompositions", "rewrite_before_autograd"]
 
 aten = torch.ops.aten
 # These have converters, but the partitioner would not look through them for less to save.
