@@ -16,7 +16,8 @@ from apollo_tvm.compiler.loops.close import Entry, close_loops
 from apollo_tvm.compiler.own_schedules import OwnKernel, OwnSchedules
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
-from apollo_tvm.compiler.tied import gathering_from, panels_by_source
+from apollo_tvm.compiler.tied import Panels, gathering_from, panels_by_source
+from apollo_tvm.cost.model import CostModel
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
 from apollo_tvm.mdh.computation import Computation
@@ -54,6 +55,7 @@ _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
 _BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS, AFTER, UPDATED)
 
 
+_Planned = tuple[Stitcher, CostModel, dict[Group, Scheduled]]
 Launched = Callable[[Computation | None, Sequence[Size]], None]
 """Sees each kernel of the plan in turn: what it computes, if that is MDHs, and its size arguments."""
 
@@ -72,6 +74,7 @@ def FuseKernels(
 
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         driver = _Driver(module, target, options, planners, KernelTable(target, staged))
+        driver.plan_ahead()
         fused = relax.transform.DeadCodeElimination()(rewrite_blocks(driver.builder, driver.rewrite))
         if driver.shapeless:
             raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
@@ -127,6 +130,8 @@ class _Driver:
         self._tensors.sizes |= typical_sizes(module)
         self._packed: dict[Packing, relax.Expr] = {}
         self._panels: dict[Argument, Packing] = {}
+        self._planned: dict[relax.Var, _Planned] = {}
+        self._tied: dict[Buffer, Panels] = {}
         self._partials: dict[Buffer, relax.Var] = {}
         self._function_of = {
             binding.var: str(name.name_hint)
@@ -134,7 +139,23 @@ class _Driver:
             for binding in all_bindings(function.body)
         }
 
+    def plan_ahead(self) -> None:
+        """An embedding's gather comes many blocks before the product whose panels it can read."""
+        for _, function in entry_functions(self._module):
+            for run, needed in (each for block in function.body.blocks for each in self._runs(block)):
+                if needed is not None:
+                    self._planned[run[0].var] = self._plan(run, needed)
+
     def rewrite(self, block: relax.BindingBlock) -> list[relax.BindingBlock]:
+        bindings: list[relax.Binding] = []
+        for run, needed in self._runs(block):
+            bindings += map(self._left_to_tvm, run) if needed is None else self._fused(run, needed)
+        return [type(block)(bindings)]
+
+    def _runs(
+        self, block: relax.BindingBlock
+    ) -> Iterator[tuple[list[relax.Binding], list[relax.Var] | None]]:
+        """Those of micro-graphs come with the variables that are needed afterwards."""
         calls = {b.var for b in block.bindings if calls_micro_graph(self._module, b.value)}
 
         def is_ours(binding: relax.Binding) -> bool:
@@ -144,13 +165,11 @@ class _Driver:
         last_use = {
             v: n for n, (_, run) in enumerate(runs) for b in run for v in relax.analysis.free_vars(b.value)
         }
-        bindings: list[relax.Binding] = []
         for n, (ours, run) in enumerate(runs):
             needed = [
                 b.var for b in run if last_use.get(b.var, n) > n or not isinstance(b.var, relax.DataflowVar)
             ]
-            bindings += self._fused(run, needed) if ours else map(self._left_to_tvm, run)
-        return [type(block)(bindings)]
+            yield run, needed if ours else None
 
     def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
         if is_scatter(binding.value) or walks_lines(binding.value):
@@ -171,9 +190,7 @@ class _Driver:
             self._record(describe_fallback(self._module, binding, why), binding)
         return binding
 
-    def _fused(
-        self, bindings: Sequence[relax.Binding], needed: Sequence[relax.Var]
-    ) -> Iterator[relax.Binding]:
+    def _plan(self, bindings: Sequence[relax.Binding], needed: Sequence[relax.Var]) -> _Planned:
         graphs = read_micro_graphs(self._module, bindings, self._tensors)
         live = {self._tensors.buffer(variable) for variable in needed}
         planner = self._planners.of(
@@ -183,11 +200,19 @@ class _Driver:
         if self._layers >= 2:
             stitcher.stitch()
         lowered = self._lowered(stitcher, planner.chooser.settle(stitcher))
+        self._tied = panels_by_source(lowered.values()) | self._tied
+        return stitcher, planner.cost, lowered
+
+    def _fused(
+        self, bindings: Sequence[relax.Binding], needed: Sequence[relax.Var]
+    ) -> Iterator[relax.Binding]:
+        is_planned = bindings[0].var in self._planned  # unless it is in a branch
+        stitcher, cost, lowered = (
+            self._planned.pop(bindings[0].var) if is_planned else self._plan(bindings, needed)
+        )
         lowered = self._with_tied_weights_once(lowered)
         pending = (
-            pack(list(lowered), self._target, planner.cost)
-            if self._layers >= 3
-            else [[group] for group in lowered]
+            pack(list(lowered), self._target, cost) if self._layers >= 3 else [[group] for group in lowered]
         )
         pending.reverse()
         while pending:
@@ -197,9 +222,7 @@ class _Driver:
             if isinstance(call, Refusal):
                 pending += [branches[len(branches) // 2 :], branches[: len(branches) // 2]]
                 continue
-            kernel = describe_launch(
-                call.name, call.launch, branches, stitcher.refusals, self._tensors, planner.cost
-            )
+            kernel = describe_launch(call.name, call.launch, branches, stitcher.refusals, self._tensors, cost)
             computation = Computation(tuple(s.mdh for b in branches for s in b.stages), tuple(call.outputs))
             if isinstance(own := self.own.kernel(call.name, computation), OwnKernel):
                 kernel = as_scheduled_by(kernel, own.scheduler, str(own.function.name_hint))
@@ -235,10 +258,9 @@ class _Driver:
         return lowered
 
     def _with_tied_weights_once(self, lowered: dict[Group, Scheduled]) -> dict[Group, Scheduled]:
-        panels = panels_by_source(lowered.values())
-        self._panels |= {each.buffer: each.packing for each in panels.values()}
         for group, scheduled in lowered.items():
-            if not panels.keys().isdisjoint(scheduled.inputs):
+            if panels := {each: self._tied[each] for each in scheduled.inputs if each in self._tied}:
+                self._panels |= {each.buffer: each.packing for each in panels.values()}
                 tiling = gathering_from(group.tiling, panels)
                 if not isinstance(result := self.table.lower(tiling), Refusal):
                     group.tiling, lowered[group] = tiling, result

@@ -77,11 +77,12 @@ def narrow_loads(roles: Contraction, dtype: str) -> list[Load]:
 
 
 def pack_weight(
-    roles: Contraction, width: int, name: str, cuts: Sequence[Cut], dtype: str, group: int
+    roles: Contraction, width: int, name: str, cuts: Sequence[Cut], dtype: str, group: int, is_shared: bool
 ) -> tuple[Mdh, list[Packing]] | None:
     """Narrow weights stay so: each tensor that they are decoded from gets panels of its own.
 
-    Where `cuts` would start a tile inside a panel, each tile does too.
+    Where `cuts` would start a tile inside a panel, each tile does too. So it does where its panels would lie
+    apart, unless the layout `is_shared` with other tilings.
     """
     mdh = roles.mdh
     if None in (_extent(axes).value for axes in (roles.batch, mdh.reduced, roles.columns)):
@@ -91,6 +92,9 @@ def pack_weight(
         cut.axis is roles.columns[0] and (_extent(roles.columns[1:]) * cut.length % width) is ZERO
         for cut in own
     )
+    last = roles.columns[-1]
+    runs = [last.extent.hint, *(cut.length for cut in own if cut.axis is last)]
+    lined_up |= is_shared and all(run % width == 0 for run in runs)
     batch, columns = roles.batch, roles.columns
     places: dict[Axis, Index] = {}
     in_tile: dict[Axis, Index] = {}

@@ -63,6 +63,8 @@ class Target(Hardware, ABC):
     """Whether it has `write_lines`."""
     multiplies_halves: ClassVar[bool] = False
     """Whether half types are any faster to multiply than float32."""
+    updates_in_place: ClassVar[bool] = False
+    """Whether a kernel may store outside the extent of its result, into a tensor that is given up."""
     runs_loops_in_turn: ClassVar[bool] = False
     """Whether a kernel whose tile loops were never stitched can still be built."""
 

@@ -90,7 +90,8 @@ def test_a_spill_goes_back_to_the_planner():
         return real(re.sub(r"__launch_bounds__\(.*?\)", "__launch_bounds__(1024, 2)", source), arch)
 
     real, graph = nvcc.compile_source, w.residual_layer_norm(1 << 15, 768).to_onnx()
-    with mock.patch.object(nvcc, "compile_source", compile_source):
+    always_ask = mock.patch("apollo_tvm.targets.cuda.codegen.limits._may_spill", return_value=True)
+    with mock.patch.object(nvcc, "compile_source", compile_source), always_ask:
         _, plan = sources_and_plan(graph)
     assert len(plan.kernels) > 1
     assert "spill" in codes(plan)

@@ -9,7 +9,7 @@ from relay_passes.expr.index import product
 
 ROWS, KEYS = 64, 64
 FILLS_LANES, KEYS_FOR_FEW_ROWS = 8, 256
-FEW_TILES, PART = 4, 2048
+FEW_TILES, MANY_TILES, PART = 4, 32, 2048
 LONG = 2048  # what an open length is taken to be where a mask grows with it
 CACHED_BYTES = 512 << 10
 # Shares of the two products' time, measured on a Zen 4.
@@ -28,9 +28,11 @@ def stream_shape(stream: Streamed) -> StreamShape | None:
     held = length * ((stream.depth.extent + stream.column.extent).hint + sides[0]) * 4
     whole = 1 + SPILLING * (held > CACHED_BYTES)
     share = min(0.5 + KEYS / length + LOOKING, 1) if skips and length > 2 * KEYS else 1
+    tiles = (product(axis.extent for axis in stream.batch) * rows.ceildiv(sides[0])).value
+    if sides[0] < FILLS_LANES and (tiles or MANY_TILES) < MANY_TILES and (keys.value or LONG) >= LONG:
+        return StreamShape(sides, KEYS_FOR_FEW_ROWS)  # one new token: all cores read keys, and each key once
     if share * (1 + RESCALING) >= whole:
         return None
-    tiles = (product(axis.extent for axis in stream.batch) * rows.ceildiv(sides[0])).value
     return StreamShape(
         sides, PART if tiles is not None and tiles < FEW_TILES and length >= 4 * PART else None
     )

@@ -76,6 +76,7 @@ def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
                 stage.cuts,
                 blocking.weight_type,
                 blocking.dot.group,
+                cpu.shares_weights,
             )
             if is_weight(roles.right) and (packed := pack_weight(along_left(roles), *layout)):
                 stage, roles, packings = replace(stage, mdh=packed[0]), roles.of(packed[0]), packed[1]
