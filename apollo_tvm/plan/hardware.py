@@ -35,6 +35,9 @@ class Hardware(Protocol):
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
         """The ways to cut a stage that shares its loop with no other. `every` adds the unlikely ones."""
 
+    def allows(self, stage: TiledStage) -> bool:
+        """Whether a stage may be cut so for the sake of others."""
+
     def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
         """What a tuner may vary, beside the tile."""
 

@@ -71,7 +71,8 @@ class Tiler:
 
     def _tilings(self, stages: Sequence[Mdh], outputs: Sequence[Buffer], every: bool) -> list[TileGroup]:
         if len(stages) > 1:
-            return [TileGroup(tiled, tuple(outputs)) for tiled in common_tilings(stages)]
+            allowed = (tiled for tiled in common_tilings(stages) if all(map(self._hardware.allows, tiled)))
+            return [TileGroup(tiled, tuple(outputs)) for tiled in allowed]
         return [
             TileGroup((tiled,), tuple(outputs)) for tiled in self._hardware.tilings_alone(stages[0], every)
         ]

@@ -26,7 +26,7 @@ from apollo_tvm.runtime.machine import Machine, absent_features, system_of
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled
-from apollo_tvm.schedule.layout import TileGroup
+from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from relay_passes.expr.index import Size
 from relay_passes.refusal import Refusal
 
@@ -209,6 +209,9 @@ class Target(Hardware, ABC):
     def device_code(self, module: tvm.runtime.Module) -> dict[str, bytes]:
         """What a `Library` needs beside the host's code."""
         return {}
+
+    def allows(self, stage: TiledStage) -> bool:
+        return True
 
     def fingerprint(self) -> list[str]:
         """All of it that compiled code depends on."""

@@ -34,6 +34,12 @@ def attention(operands='x, "", ""', extras="", attributes=""):
         used = ReduceSum<keepdims = 0>(mask, axes)  last = Sub(used, one)  lasts = Cast<to = 6>(last)
         shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
         widths = Constant<value_ints = [{HEADS * DEPTH}, {GROUPS * DEPTH}, {GROUPS * DEPTH}]>()
+        features = Constant<value_ints = [2]>()  ends = Constant<value_ints = [1, 3]>()
+        limit = Constant<value_float = 0.6>()
+        reals = Cast<to = 1>(mask)  falling = CumSum(reals, one)  fronts = Constant<value_ints = [1, 2]>()
+        rows = Unsqueeze(falling, fronts)  spread = ReduceMean<keepdims = 0>(x, features)
+        columns = Unsqueeze(spread, ends)  bias = Mul(rows, columns)
+        above = Greater(spread, limit)  places = Cast<to = 7>(above)
         q, k, v = Split<axis = 2>(x, widths)
         y, present_k, present_v = com.microsoft.GroupQueryAttention
             <num_heads = {HEADS}, kv_num_heads = {GROUPS} {attributes}>
@@ -61,7 +67,7 @@ def conversation(model, counts, batch=1, padding=0):
         {"extras": ", cos, sin", "attributes": ", do_rotary = 1, local_window_size = 3, softcap = 2.0"},
         {
             "operands": "q, k, v",
-            "extras": ', cos, sin, "", "", sinks',
+            "extras": ", cos, sin, places, bias, sinks",
             "attributes": ", do_rotary = 1, rotary_interleaved = 1, scale = 0.3",
         },
     ],

@@ -9,7 +9,9 @@ from apollo_tvm import md_hom
 from tests.helpers import assert_close, normal, relax_module, run_relax
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "scripts" / "examples").glob("*.py"))
-EXAMPLES.remove(EXAMPLES[0].with_name("train_ddp.py"))  # the test of data parallelism runs it
+EXAMPLES = [
+    each for each in EXAMPLES if each.stem not in ("train_ddp", "stream_text")
+]  # other tests run these
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)

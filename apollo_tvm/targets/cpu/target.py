@@ -146,6 +146,9 @@ class CpuTarget(Target):
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
         return parameters.tilings_alone(mdh, self.hardware, every)
 
+    def allows(self, stage: TiledStage) -> bool:
+        return not self.hardware.shares_weights or parameters.keeps_panels_whole(stage)
+
     def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
         return parameters.parameter_choices(group, self.hardware)
 

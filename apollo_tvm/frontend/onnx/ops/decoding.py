@@ -112,6 +112,15 @@ def _starts(node: Node, batch: Index, count: Index, past: Index, total: Index) -
     return start, last
 
 
+def _given_places(node: Node, batch: Index, count: Index, total: Index) -> Expr:
+    """Of a first prompt's, only the very first counts."""
+    given, builder = node.shaped(9, [batch, count]), node.builder
+    require(builder, 1, batch * count, node.title)
+    first = views.reshape(builder, views.window(builder, given, [0, 0], [1, 1], [1, 1]), [1])
+    is_prompt = R.equal(position(builder, count), position(builder, total))
+    return builder.emit(R.where(is_prompt, _from(node, first, batch, count), given))
+
+
 def _refuse_extensions(node: Node) -> None:
     unknown = [k for k, v in node.attrs.items() if k not in _ANY_VALUE and v != _PLAIN.get(k, 0)]
     if unknown:
@@ -149,7 +158,7 @@ def _group_query_attention(node: Node) -> Expr:
     start, last = importer.once(key, lambda: _starts(node, *key[1:]))
     places = _from(node, start, batch, count)
     if node.attrs.get("do_rotary"):
-        at = places if node.optional(9) is None else node.shaped(9, [batch, count])
+        at = places if node.optional(9) is None else _given_places(node, batch, count, total)
         tables, interleaved = (node.inputs[7], node.inputs[8]), bool(node.attrs.get("rotary_interleaved"))
         q, k = (_rotated(node, x, at, *tables, interleaved) for x in (q, k))
     length, shape = node.derived.named(greatest(total, past)), [batch, groups, past, depth]

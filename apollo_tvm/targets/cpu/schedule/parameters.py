@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, transposed_loads
-from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction
+from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length, fixed_first
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.blocking import dot_for, lanes_for, register_tile
+from apollo_tvm.targets.cpu.schedule.blocking import SHARED_WIDTH, dot_for, lanes_for, register_tile
 from relay_passes.expr.index import product
 
 
@@ -39,6 +39,13 @@ def tilings_alone(mdh: Mdh, cpu: Cpu, every: bool = False) -> Iterator[TiledStag
         yield from (TiledStage(mdh, each) for each in dict.fromkeys(cuts))
     if mdh.block is None and all(axis.extent.value is not None for axis in mdh.axes):
         yield TiledStage(mdh, ())
+
+
+def keeps_panels_whole(stage: TiledStage) -> bool:
+    """A tile that starts inside a panel needs a copy of the weight that no other plan can read."""
+    roles = find_contraction(stage.mdh)
+    last = roles.columns[-1] if roles and is_weight(roles.right) else None
+    return all(cut.length % SHARED_WIDTH == 0 for cut in stage.cuts if cut.axis is last)
 
 
 def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
