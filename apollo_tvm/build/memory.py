@@ -7,14 +7,42 @@ import functools
 import gc
 import platform
 import sys
+from collections.abc import Iterator
 
 import psutil
 import tvm
 from tvm import relax, tirx
 
-from relay_passes.bindings import op_name, rewrite_blocks
+from relay_passes.bindings import Editor, entry_functions, op_name, rewrite_bindings, rewrite_blocks
 
 _WORTH_A_COLLECTION = 32 << 20  # bytes; a full collection takes longer than a small compile
+
+
+def KeepStorageInScope() -> tvm.transform.Pass:
+    """TVM's plan reuses a branch's storage in the other branch, or after both, where it may not exist.
+
+    Such a tensor gets memory of its own.
+    """
+
+    def strays(body: relax.SeqExpr, visible: set[relax.Var]) -> Iterator[relax.Var]:
+        for binding in (binding for block in body.blocks for binding in block.bindings):
+            if isinstance(value := binding.value, relax.If):
+                for branch in (value.true_branch, value.false_branch):
+                    yield from strays(branch, set(visible))
+            elif op_name(value) == "memory.alloc_storage":
+                visible.add(binding.var)
+            elif op_name(value) == "memory.alloc_tensor" and value.args[0] not in visible:
+                yield binding.var
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        found = {each for _, function in entry_functions(module) for each in strays(function.body, set())}
+
+        def own(_: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+            return relax.op.builtin.alloc_tensor(*value.args[2:5]) if variable in found else None
+
+        return rewrite_bindings(module, own) if found else module
+
+    return tvm.transform.module_pass(run, 0, "KeepStorageInScope")
 
 
 def RoundUpAllocations() -> tvm.transform.Pass:

@@ -15,7 +15,7 @@ from apollo_tvm.build.entry import AddRelease, SkipEntryChecks
 from apollo_tvm.build.kernel_objects import build_objects
 from apollo_tvm.build.kernels import BuildKernels
 from apollo_tvm.build.link import Unlinked, can_link_objects, link
-from apollo_tvm.build.memory import RoundUpAllocations
+from apollo_tvm.build.memory import KeepStorageInScope, RoundUpAllocations
 from apollo_tvm.build.scratch import bytes_written_by
 from apollo_tvm.build.updates import LowerUpdates
 from apollo_tvm.frontend.ops.random import LowerFreshKeys
@@ -40,6 +40,7 @@ def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -
         LowerUpdates(),
         AllocateEmptyConstants(),
         relax.transform.StaticPlanBlockMemory(),
+        KeepStorageInScope(),
         *replay,
         relax.transform.LowerAllocTensor(),
         RoundUpAllocations(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,8 +19,9 @@ from apollo_tvm.runtime.native import ffi, memory_of, numpy_type
 from apollo_tvm.runtime.threads import core_count, on_own_pool
 from apollo_tvm.schedule.packing import Packing
 from apollo_tvm.targets.target import Target
-from relay_passes.expr.index import Size
-from relay_passes.expr.scalar import Buffer, Weight, is_float
+from relay_passes.expr.index import ZERO, Size
+from relay_passes.expr.scalar import Buffer, Lookup, Weight, is_float
+from relay_passes.expr.term import find, substitute
 from relay_passes.refusal import Refusal
 
 TURN_SECONDS = 0.002
@@ -35,6 +36,20 @@ class Entrant:
     """A choice, built."""
 
     launches: tuple[tuple[Any, KernelCall], ...]
+    reach: Mapping[Buffer, int]
+
+
+def reach_of(choice: Choice) -> dict[Buffer, int]:
+    """The elements that each buffer needs at typical sizes, which may break what a call would be checked for.
+
+    And an update's result stands for a part of a larger tensor.
+    """
+    reach: dict[Buffer, int] = {}
+    for each in (access for loop in choice for stage in loop.stages for access in stage.mdh.accesses):
+        offsets = each.offset, *substitute([each.offset], dict.fromkeys(find([each.offset], Lookup), ZERO))
+        ends = (last.hint + 1 for offset in offsets if (last := offset.extreme(True)) is not None)
+        reach[each.buffer] = max(reach.get(each.buffer, 0), 0, *ends)
+    return reach
 
 
 def has_cold_weights(sites: Sequence[Site]) -> bool:
@@ -62,8 +77,10 @@ class Stopwatch:
         return [
             None
             if isinstance(calls, Refusal)
-            else Entrant(tuple((modules[call.name].result()[call.name], call) for call in calls))
-            for calls in planned
+            else Entrant(
+                tuple((modules[call.name].result()[call.name], call) for call in calls), reach_of(choice)
+            )
+            for choice, calls in zip(choices, planned, strict=True)
         ]
 
     def times(self, entrants: Sequence[Entrant], rounds: int, threads: int) -> np.ndarray:
@@ -79,7 +96,13 @@ class Stopwatch:
         times: list[float] = []
         while sum(times) < TURN_SECONDS and len(times) < 20:
             calls = [
-                (function, [self._argument(each, tensors) for each in (*call.arguments, *call.outputs)])
+                (
+                    function,
+                    [
+                        self._argument(each, tensors, entrant.reach)
+                        for each in (*call.arguments, *call.outputs)
+                    ],
+                )
                 for function, call in entrant.launches
             ]
             start = time.perf_counter()
@@ -88,11 +111,11 @@ class Stopwatch:
             times.append(time.perf_counter() - start)
         return statistics.median(times)
 
-    def _argument(self, argument: Argument, tensors: dict[Buffer, Any]) -> Any:
+    def _argument(self, argument: Argument, tensors: dict[Buffer, Any], reach: Mapping[Buffer, int]) -> Any:
         if isinstance(argument, Size):
             return argument.hint
         buffer = argument.buffer if isinstance(argument, Packing) else argument
-        size = buffer.size.hint
+        size = max(buffer.size.hint, reach.get(buffer, 0))
         far = self.cold and isinstance(buffer, Weight) and buffer.dtype == "float32"
         if far and _LARGE_WEIGHT <= size <= COLD_ELEMENTS:
             start = self._next_weight if self._next_weight + size <= COLD_ELEMENTS else 0

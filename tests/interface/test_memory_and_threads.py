@@ -15,7 +15,7 @@ from apollo_tvm.build.memory import resident_bytes
 from apollo_tvm.compiler import passes
 from apollo_tvm.frontend import sources
 from devtools import deployment
-from tests.helpers import assert_close, normal, onnx_model, relax_module
+from tests.helpers import assert_close, normal, onnx_model, onnx_text, relax_module
 
 WEIGHT = normal(96, 96) / 10
 DEPTH = 6
@@ -115,3 +115,19 @@ def test_the_measurement_reports_every_step(tmp_path):
         steps = deployment.measure(tmp_path / "m.onnx", {"x0": x}, {}, None)
     assert all(step.peak_bytes > 0 for step in steps.values())
     assert deployment.table(steps, deployment.weight_bytes(tmp_path / "m.onnx")).row_count == 3
+
+
+@pytest.mark.parametrize("rows", ["8", "n"])
+def test_a_branch_does_not_reuse_the_memory_of_the_one_not_taken(rows):
+    def cube(x, y):
+        gram = f"{y}1 = Transpose({x})  {y}2 = MatMul({y}1, {x})"
+        return f"{gram}  {y}3 = MatMul({y}2, {y}2)  {y} = MatMul({x}, {y}3)"
+
+    def expected(x):
+        return x @ x.T @ x @ x.T @ x
+
+    first, second = (f"g () => (float[] {y}) {{ {cube('x', y)} }}" for y in "pq")
+    body = f"z = If(c) <then_branch = {first}, else_branch = {second}>  {cube('z', 'y')}"
+    model = apollo_tvm.compile(onnx_text(f"(float[{rows}, 8] x, bool c) => (float[] y)", body), layers=1)
+    for taken in (False, True):
+        assert_close(model(x := normal(8, 8) / 4, taken), expected(expected(x.astype(float))), 1e-4)

@@ -16,6 +16,13 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm import InputError, ModelError
+from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.compiler.stopwatch import reach_of
+from apollo_tvm.compiler.variants import variants_of
+from apollo_tvm.frontend.sources import open_source
+from apollo_tvm.options import Options
+from apollo_tvm.targets import target_of
+from relay_passes.expr.index import SIZE_HINT
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 
 WEIGHT = normal(96, 80) / 8
@@ -195,3 +202,13 @@ def test_from_c(merged, tmp_path):
     lines = subprocess.check_output([tmp_path / "converse", folder], text=True).splitlines()
     assert lines[:3] == ["this model keeps state: call apollo_step", "3 after 2", "-24 after 3"]
     assert "larger capacity" in lines[3] and lines[4] == "-20 after 4"
+
+
+def test_a_kernel_that_is_timed_gets_room_for_what_an_update_reaches():
+    def build(_, past, x):
+        return relax.Tuple([R.sum(x), R.concat([past, R.exp(x)], 1)])
+
+    source, sites = relax_module(build, (3, tirx.Var("p", "int64"), 8), (3, 1, 8)), []
+    variant = next(variants_of(open_source(source, None, None), {source["main"].params[0].name: "output1"}))
+    fuse(variant.module, target_of("cpu"), Options(measure=False), sites.append)
+    assert max(n for site in sites for n in reach_of(site.default).values()) >= 3 * SIZE_HINT * 8

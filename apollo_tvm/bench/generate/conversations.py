@@ -65,7 +65,7 @@ class OnnxRuntime:
 
     def _in_place(self) -> Conversation:
         binding, buffers = self._session.io_binding(), self._zeros(CAPACITY)
-        binding.bind_output("logits")
+        binding.bind_output("logits")  # first, so that it is the first result
         for name in buffers:
             binding.bind_ortvalue_input(name, buffers[name])
             binding.bind_ortvalue_output(_present(name), buffers[name])
@@ -73,6 +73,7 @@ class OnnxRuntime:
         def run(ids: np.ndarray, past: int, _alive: object = buffers) -> np.ndarray:
             binding.bind_cpu_input("input_ids", ids)
             binding.bind_cpu_input("attention_mask", _mask(ids, past))
+            binding.bind_output("logits")
             self._session.run_with_iobinding(binding)
             return np.asarray(binding.get_outputs()[0].numpy()[0, -1])
 
