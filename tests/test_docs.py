@@ -25,6 +25,10 @@ ENCODER = """
     mask = Cast<to = 1>(attention_mask)
     hidden = Mul(x, mask)
 """
+DECODER = """
+    logits = Cast<to = 1>(input_ids)
+    "present.0" = Concat<axis = 1>("past_key_values.0", logits)
+"""
 
 
 @pytest.fixture
@@ -32,6 +36,10 @@ def users_folder(tmp_path, monkeypatch):
     signature = "(int64[n, length] input_ids, int64[n, length] attention_mask) => (float[n, length] hidden)"
     constants = "<int64 zero = {0}, int64 one = {1}, int64 words = {30522}>"
     onnx.save(onnx_text(f"{signature} {constants}", ENCODER), tmp_path / "model.onnx")
+    signature = '(int64[b, n] input_ids, int64[b, t] attention_mask, float[b, p] "past_key_values.0")'
+    onnx.save(
+        onnx_text(f'{signature} => (float[] logits, float[] "present.0")', DECODER), tmp_path / "decoder.onnx"
+    )
     monkeypatch.chdir(tmp_path)
     np.savez("x.npz", input_ids=np.ones((1, 128), int), attention_mask=np.ones((1, 128), int))
 
