@@ -14,9 +14,10 @@ from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.ops.late_array import as_tensor, number
+from apollo_tvm.frontend.ops.late_array import LateArray, as_tensor, counting, number
 from apollo_tvm.frontend.ops.views import gather
 from apollo_tvm.frontend.sizes.lengths import shape_of
+from relay_passes.expr.index import Index
 from relay_passes.expr.parse import dtype_of
 
 
@@ -66,11 +67,8 @@ def interpolate(
     reach = math.ceil(kernel.reach * stretch)
     taps, weights = [np.floor(positions) + step for step in range(1 - reach, reach + 1)], []
     for tap in taps:
-        distance = np.abs(tap - positions) / stretch
-        counts = distance < kernel.reach
-        if exclude_outside:
-            counts = counts & (tap >= 0) & (tap < number(builder, shape_of(x)[axis]))
-        weights.append(np.where(counts, kernel.weight(distance), 0))
+        length = number(builder, shape_of(x)[axis]) if exclude_outside else None
+        weights.append(_weight(kernel, tap, np.abs(tap - positions) / stretch, length))
     total = functools.reduce(operator.add, weights)
     terms = [
         R.multiply(pick(builder, x, axis, tap), along(builder, weight / total, x, axis, dtype_of(x)))
@@ -78,3 +76,32 @@ def interpolate(
         if not isinstance(weight, np.ndarray) or weight.any() or not weight.size
     ]
     return builder.emit(functools.reduce(R.add, terms))
+
+
+def _weight(kernel: Filter, tap: Any, distance: Any, length: Any) -> Any:
+    """With a `length`, taps outside the axis have none."""
+    counts = distance < kernel.reach
+    return np.where(
+        counts if length is None else counts & (tap >= 0) & (tap < length), kernel.weight(distance), 0
+    )
+
+
+def smooth(
+    builder: relax.BlockBuilder,
+    x: Expr,
+    axis: int,
+    positions: Any,
+    kernel: Filter,
+    stretch: LateArray,
+    reach: Index,
+    exclude_outside: bool,
+) -> Expr:
+    """As `interpolate`, where the filter's width is known only at run time. Its taps are an axis."""
+    centres = LateArray(builder, builder.emit(R.expand_dims(as_tensor(builder, positions, "float32"), 1)))
+    taps = np.floor(centres) + (counting(builder, 2 * reach) + 1 - number(builder, reach))
+    length = number(builder, shape_of(x)[axis]) if exclude_outside else None
+    table = as_tensor(builder, _weight(kernel, taps, np.abs(taps - centres) / stretch, length), dtype_of(x))
+    weights = R.expand_dims(
+        R.divide(table, R.sum(table, [1], keepdims=True)), list(range(2, x.ty.ndim - axis + 1))
+    )
+    return builder.emit(R.sum(R.multiply(pick(builder, x, axis, taps), weights), [axis + 1]))

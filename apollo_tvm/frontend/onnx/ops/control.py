@@ -154,4 +154,8 @@ def _known(value: Any) -> int:
     return int(value.value.numpy().item())
 
 
-CONTROL: dict[str, Converter] = {"Scan": _scan, "Loop": _loop}
+CONTROL: dict[str, Converter] = {
+    "Scan": _scan,
+    "Loop": _loop,
+    "OptionalHasElement": lambda node: None if node.optional(0) is not None else relax.const(False),
+}

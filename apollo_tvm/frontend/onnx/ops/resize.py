@@ -1,11 +1,12 @@
-"""ONNX's Resize, with scales or sizes that are constants or follow from the shapes."""
+"""ONNX's Resize. Its scales, sizes and region may be constants, follow from the shapes, or be inputs."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.limits import check_table
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import resize
-from apollo_tvm.frontend.ops.late_array import LateArray, counting, number
+from apollo_tvm.frontend.ops.broadcasting import equalized
+from apollo_tvm.frontend.ops.late_array import LateArray, as_tensor, counting, number
 from apollo_tvm.frontend.sizes.lengths import require, shape_of
 from relay_passes.bindings import is_constant
-from relay_passes.expr.index import Index, as_index, least
+from relay_passes.expr.index import ZERO, Index, as_index, least
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import bytes_of, is_float, value_type
 from relay_passes.limits import FOLDED_ELEMENTS
@@ -31,7 +33,7 @@ _ROUNDINGS: dict[bytes, Callable[[Any], Any]] = {
     b"floor": np.floor,
     b"ceil": np.ceil,
 }
-_CROP = b"tf_crop_and_resize"
+_CROP, _WHOLE = b"tf_crop_and_resize", (0, 1)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class _Change:
     new: Index
     scale: Any
     """A float32, or a late array of one."""
-    region: tuple[float, float] = (0, 1)
+    region: tuple[Any, Any] = _WHOLE
 
 
 def _upsample(node: Node) -> Expr:
@@ -81,12 +83,12 @@ def _resized(node: Node, x: Expr, axis: int, change: _Change) -> Expr:
     attrs, builder, old = node.attrs, node.builder, shape_of(x)[axis]
     mapping, nearest = attrs["coordinate_transformation_mode"], attrs["mode"] == b"nearest"
     fixed_scale = None if isinstance(change.scale, LateArray) else float(change.scale)
-    if old is change.new and fixed_scale == 1 and change.region == (0, 1):
+    if old is change.new and fixed_scale == 1 and change.region is _WHOLE:
         return x
     rounding = (
         _ROUNDINGS[attrs.get("nearest_mode", b"round_prefer_floor")]
         if node.opset >= 11
-        else _old_rounding(fixed_scale)
+        else partial(_old_rounding, change.scale)
     )
     if (
         nearest
@@ -107,20 +109,29 @@ def _resized(node: Node, x: Expr, axis: int, change: _Change) -> Expr:
     positions = _positions(
         mapping, counting(builder, change.new), length, number(builder, change.new), change
     )
+    kernel = resize.LINEAR if attrs["mode"] == b"linear" else resize.cubic(attrs.get("cubic_coeff_a", -0.75))
+    exclude_outside = bool(attrs.get("exclude_outside"))
     if nearest:
         result = resize.pick(builder, x, axis, rounding(positions))
+    elif attrs.get("antialias") and fixed_scale is None:
+        stretch = np.maximum(1 / change.scale, 1)
+        (reach,) = _computed(node, [np.ceil(kernel.reach * stretch)], "a result that is not empty")
+        result = resize.smooth(builder, x, axis, positions, kernel, stretch, reach, exclude_outside)
     else:
-        if attrs.get("antialias") and fixed_scale is None:
-            raise NotImplementedError("antialiasing needs a fixed scale")
         result = resize.interpolate(
             builder,
             x,
             axis,
             positions.astype(float) if isinstance(positions, np.ndarray) else positions,
-            resize.LINEAR if attrs["mode"] == b"linear" else resize.cubic(attrs.get("cubic_coeff_a", -0.75)),
+            kernel,
             stretch=max(1 / (fixed_scale or 1), 1) if attrs.get("antialias") else 1,
-            exclude_outside=bool(attrs.get("exclude_outside")),
+            exclude_outside=exclude_outside,
         )
+    if not nearest and fixed_scale is None:  # on an axis that stays, such as the batch, NaN must not spread
+        own = counting(builder, change.new)
+        stays = (np.abs(change.scale - 1) <= 0) & (np.abs(positions - own) <= 0)
+        unmixed = resize.pick(builder, x, axis, own)
+        result = builder.emit(R.where(resize.along(builder, stays, x, axis, "bool"), unmixed, result))
     if mapping != _CROP:
         return result
     inside = resize.along(builder, (positions >= 0) & (positions <= length - 1), x, axis, "bool")
@@ -129,8 +140,44 @@ def _resized(node: Node, x: Expr, axis: int, change: _Change) -> Expr:
     )
 
 
-def _old_rounding(scale: float | None) -> Callable[[Any], Any]:
-    return np.ceil if scale and scale < 1 else np.floor
+def _old_rounding(scale: Any, at: Any) -> Any:
+    return np.where(scale < 1, np.ceil(at), np.floor(at))
+
+
+def _elements(node: Node, vector: Expr, count: int) -> list[Any]:
+    """As float32: numbers, or late arrays of one."""
+    if is_constant(vector):
+        return list(vector.value.numpy().astype(np.float32).reshape(count))
+    wide = R.astype(equalized(node.builder, vector, [as_index(count)], node.title), "float32")
+    return [
+        LateArray(node.builder, node.builder.emit(R.take(wide, relax.const(n, "int64"))))
+        for n in range(count)
+    ]
+
+
+def _computed(node: Node, values: Sequence[Any], needs: str, fine: Any = True) -> list[Index]:
+    """Late numbers, rounded down, as lengths."""
+    parts = [
+        R.reshape(as_tensor(node.builder, each, "float32"), [1]) for each in (*values, np.where(fine, 1, 0))
+    ]
+
+    def rule(_: Any, numbers: Sequence[Any]) -> Any:
+        inside = [tirx.all(each >= 0, each <= FOLDED_ELEMENTS) for each in numbers]
+        return [each.astype("int64") for each in numbers[:-1]], [numbers[-1] > 0, *inside]
+
+    return node.computed_lengths(rule, needs, R.concat(parts))
+
+
+def _by_late_scales(node: Node, axes: Sequence[int], scales: Sequence[Any]) -> dict[int, _Change]:
+    """With aligned corners, ONNX and ONNX Runtime agree only on whole lengths."""
+    lengths = [
+        number(node.builder, shape_of(node.inputs[0])[a]) * s for a, s in zip(axes, scales, strict=True)
+    ]
+    tests, needs = [scale > 0 for scale in scales], "positive scales"
+    if node.attrs["coordinate_transformation_mode"] == b"align_corners":
+        tests, needs = [*tests, *(np.floor(n) >= n for n in lengths)], f"{needs} that give whole lengths"
+    new = _computed(node, lengths, needs, functools.reduce(np.bitwise_and, tests))
+    return {axis: _Change(length, scale) for axis, length, scale in zip(axes, new, scales, strict=True)}
 
 
 def _changes(node: Node) -> dict[int, _Change]:
@@ -141,16 +188,21 @@ def _changes(node: Node) -> dict[int, _Change]:
         changes = {axis: _Change(_scaled(node, axis, scale), scale) for axis, scale in factors}
     elif (sizes := node.lengths(3)) is not None:
         changes = _to_sizes(node, dict(zip(axes, map(node.derived.named, sizes), strict=True)))
+    elif node.optional(3) is not None and shape_of(node.inputs[3]) != [ZERO]:
+        sizes = node.computed_lengths(lambda _, given: (given, []), "sizes", node.shaped(3, [len(axes)]))
+        changes = _to_sizes(node, dict(zip(axes, sizes, strict=True)))
+    elif scales is not None:
+        changes = _by_late_scales(node, axes, _elements(node, scales, len(axes)))
     else:
-        raise NotImplementedError("its scales or sizes must not depend on an input's elements")
+        raise ValueError("it has neither scales nor sizes")
     if node.attrs["coordinate_transformation_mode"] != _CROP:
         return changes
-    if not is_constant(node.optional(1)):
-        raise NotImplementedError("its region must be a constant")
-    regions = node.inputs[1].value.numpy().astype(np.float32).reshape(2, len(axes)).T
-    return {
-        axis: replace(changes[axis], region=tuple(region)) for axis, region in zip(axes, regions, strict=True)
-    }
+    if node.optional(1) is None:
+        raise ValueError("it has no region")
+    ends = _elements(node, node.inputs[1], 2 * len(axes))
+    regions = [(ends[n], ends[n + len(axes)]) for n in range(len(axes))]
+    regions = [_WHOLE if is_constant(node.inputs[1]) and each == _WHOLE else each for each in regions]
+    return {axis: replace(changes[axis], region=region) for axis, region in zip(axes, regions, strict=True)}
 
 
 def _to_sizes(node: Node, sizes: dict[int, Index]) -> dict[int, _Change]:
@@ -168,12 +220,16 @@ def _to_sizes(node: Node, sizes: dict[int, Index]) -> dict[int, _Change]:
     policy = node.attrs.get("keep_aspect_ratio_policy", b"stretch")
     if policy == b"stretch":
         return changes
-    if any(length.value is None for axis in sizes for length in (shape[axis], sizes[axis])):
-        raise NotImplementedError("keeping the aspect ratio needs fixed sizes")
-    common = functools.reduce(
-        min if policy == b"not_larger" else max, (each.scale for each in changes.values())
+    pick = np.minimum if policy == b"not_larger" else np.maximum
+    common = functools.reduce(pick, (each.scale for each in changes.values()))
+    lengths = [number(node.builder, shape[axis]) * common + 0.5 for axis in sizes]
+    is_late = any(isinstance(each, LateArray) for each in lengths)
+    new = (
+        _computed(node, lengths, "an input that is not empty")
+        if is_late
+        else [as_index(int(n)) for n in lengths]
     )
-    return {axis: _Change(as_index(int(shape[axis].hint * common + 0.5)), common) for axis in sizes}
+    return {axis: _Change(length, common) for axis, length in zip(sizes, new, strict=True)}
 
 
 def _scaled(node: Node, axis: int, scale: np.float32) -> Index:

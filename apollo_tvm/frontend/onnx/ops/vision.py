@@ -2,35 +2,85 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.limits import check_table
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.sizes.lengths import require, shape_expr, shape_of
 from relay_passes.bindings import is_constant
-from relay_passes.expr.index import ONE, ZERO, as_index, product
+from relay_passes.expr.index import ONE, ZERO, Index, as_index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
 
 
-def _affine_grid(node: Node) -> Expr:
-    size = node.lengths(1)
-    if size is None or product(size[2:]).value is None:
-        raise NotImplementedError("a size that is no constant is not supported")
-    image, dtype = [length.hint for length in size[2:]], dtype_of(node.inputs[0])
-    check_table("the grid", product(size[2:]).hint)
-    corners, wide = node.attrs.get("align_corners"), value_type(dtype)
-    lines = (np.linspace(-1, 1, n) if corners else (2 * np.arange(n) + 1) / n - 1 for n in image)
-    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(image)], -1).reshape(
-        -1, len(image) + 1
+def _sizes(node: Node, number: int) -> list[Index]:
+    return node.lengths(number) or node.computed_lengths(
+        lambda _, given: (given, []), "sizes", node.inputs[number]
     )
-    theta = R.astype(node.shaped(0, [size[0], len(image), len(image) + 1]), wide)
-    grid = R.matmul(relax.const(points, wide), R.permute_dims(theta, [0, 2, 1]))
-    return R.astype(views.reshape(node.builder, grid, [size[0], *image, len(image)]), dtype)
+
+
+def _affine_grid(node: Node) -> Expr:
+    (batch, _, *image), dtype, builder = _sizes(node, 1), dtype_of(node.inputs[0]), node.builder
+    wide, rank = value_type(dtype), len(image)
+
+    def affine_grid(theta: te.Tensor, shape: Any) -> te.Tensor:
+        def coordinate(at: Any, length: Any) -> Any:
+            at, length = at.astype(wide), length.astype(wide)
+            return (
+                2 * at / tirx.max(length - 1, 1) - 1
+                if node.attrs.get("align_corners")
+                else (2 * at + 1) / length - 1
+            )
+
+        def element(*i: Any) -> Any:
+            terms = (theta[i[0], i[-1], rank - n] * coordinate(i[n], shape[n]) for n in range(1, rank + 1))
+            return sum(terms, theta[i[0], i[-1], rank])
+
+        return te.compute(shape, element, "grid")
+
+    theta = builder.emit(R.astype(node.shaped(0, [batch, rank, rank + 1]), wide))
+    return R.astype(builder.emit_te(affine_grid, theta, shape_expr([batch, *image, rank])), dtype)
+
+
+def _columns_to_image(node: Node) -> Expr:
+    """Each pixel sums the taps that reach it."""
+    image, block, builder = _sizes(node, 1), _sizes(node, 2), node.builder
+    rank, (batch, rows, _), dtype = len(image), shape_of(node.inputs[0]), dtype_of(node.inputs[0])
+    steps, gaps = (node.attrs.get(name, [1] * rank) for name in ("strides", "dilations"))
+    pads = node.attrs.get("pads", [0] * 2 * rank)
+    spans = [image[n] + pads[n] + pads[n + rank] - gaps[n] * (block[n] - 1) - 1 for n in range(rank)]
+    for length in (*spans, *(each - 1 for each in block)):
+        require(builder, 0, length, node.title, "blocks that fit the image")
+    counts, channels = (
+        [span // step + 1 for span, step in zip(spans, steps, strict=True)],
+        rows // product(block),
+    )
+    columns = node.shaped(0, [batch, channels * product(block), product(counts)])
+
+    def col2im(data: te.Tensor, shape: Any, sides: Any, places: Any) -> te.Tensor:
+        taps = [te.reduce_axis((0, sides[n]), f"t{n}") for n in range(rank)]
+
+        def element(*i: Any) -> Any:
+            row, column, tests = i[1], 0, []
+            for n, tap in enumerate(taps):
+                at = i[2 + n] + pads[n] - tap * gaps[n]
+                tests += [at >= 0, at % steps[n] == 0, at // steps[n] < places[n]]
+                row, column = row * sides[n] + tap, column * places[n] + at // steps[n]
+            zero = tirx.const(0, value_type(dtype))
+            return te.sum(
+                tirx.if_then_else(tirx.all(*tests), data[i[0], row, column].astype(value_type(dtype)), zero),
+                taps,
+            )
+
+        return te.compute(shape, element, "image")
+
+    lists = map(shape_expr, ([batch, channels, *image], block, counts))
+    return R.astype(builder.emit_te(col2im, columns, *lists), dtype)
 
 
 def _grid_sample(node: Node) -> None:
@@ -98,6 +148,7 @@ def _blocks(to_depth: bool) -> Converter:
 
 VISION: dict[str, Converter] = {
     "AffineGrid": _affine_grid,
+    "Col2Im": _columns_to_image,
     "GridSample": _grid_sample,
     "RoiAlign": _roi_align,
     "MaxRoiPool": _max_roi_pool,
