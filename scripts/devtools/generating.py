@@ -10,7 +10,7 @@ import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,12 @@ DECODERS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "distilgpt2": "dis
 BERT = "google-bert/bert-base-uncased"
 BACKENDS = ("inductor", "apollo")
 PROMPT, STEPS, ROUNDS = 32, 32, 3
+
+
+class Generated(NamedTuple):
+    tokens: Any
+    step_seconds: float
+    first_step_end: float
 
 
 def _loaded(repository: str, loader: str = "AutoModelForCausalLM") -> Any:
@@ -28,8 +34,8 @@ def _loaded(repository: str, loader: str = "AutoModelForCausalLM") -> Any:
     return getattr(transformers, loader).from_pretrained(repository, dtype=torch.float32)
 
 
-def _generator(model: Any, backend: str | None, capacity: int | None) -> Callable[[], tuple[Any, float]]:
-    """It gives the tokens, and the seconds of a step. Only steps are compiled, as in `transformers`."""
+def _generator(model: Any, backend: str | None, capacity: int | None) -> Callable[[], Generated]:
+    """Only steps are compiled, as in `transformers`."""
     eager = partial(type(model).forward, model)
     step, ticks = torch.compile(eager, backend=backend, dynamic=False) if backend else eager, []
     cache = {"cache_implementation": "static", "max_cache_len": capacity} if capacity else {}
@@ -39,10 +45,10 @@ def _generator(model: Any, backend: str | None, capacity: int | None) -> Callabl
         run = step if input_ids.shape[1] == 1 else eager
         return run(input_ids=input_ids, attention_mask=attention_mask, position_ids=position_ids, **rest)
 
-    def generate() -> tuple[Any, float]:
+    def generate() -> Generated:
         model.forward, ids = forward, torch.arange(1000, 1000 + PROMPT)[None]
         tokens = model.generate(ids, **cache, max_new_tokens=STEPS, min_new_tokens=STEPS, do_sample=False)
-        return tokens, (ticks[-1] - ticks[1 - STEPS]) / (STEPS - 2)
+        return Generated(tokens, (ticks[-1] - ticks[1 - STEPS]) / (STEPS - 2), ticks[2 - STEPS])
 
     return generate
 
@@ -52,8 +58,8 @@ def _steps(name: str, capacity: int) -> None:
     model = _loaded(DECODERS[name])
     runs = {"eager, growing cache": _generator(model, None, None)}
     runs |= {backend or "eager": _generator(model, backend, capacity) for backend in (None, *BACKENDS)}
-    tokens = {label: run()[0] for label, run in runs.items()}
-    rounds = [{label: run()[1] for label, run in runs.items()} for _ in range(ROUNDS)]
+    tokens = {label: run().tokens for label, run in runs.items()}
+    rounds = [{label: run().step_seconds for label, run in runs.items()} for _ in range(ROUNDS)]
     took = {label: statistics.median(each[label] for each in rounds) for label in runs}
     gain, same = (
         min(took["eager"], took["inductor"]) / took["apollo"],
@@ -80,8 +86,7 @@ def _first(job: str, backend: str) -> float:
     if job == "bert":
         torch.compile(model, backend=backend)(ids, labels=ids).loss.backward()
         return time.perf_counter() - start
-    step = _generator(model, backend, 128)()[1]
-    return time.perf_counter() - start - STEPS * step
+    return _generator(model, backend, 128)().first_step_end - start
 
 
 def _start(job: str) -> None:
