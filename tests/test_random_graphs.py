@@ -10,7 +10,7 @@ from devtools.fuzz.trial import older_cpu
 from tests.helpers import assert_close, tiny_tiles
 
 
-@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @settings(max_examples=50)
 @given(
     seed=st.integers(0, 2**32),

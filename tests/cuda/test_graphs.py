@@ -47,7 +47,7 @@ def test_case_matches_float64(path, layers, device):
 
 
 @on_each_device
-@pytest.mark.parametrize("layers", [1, 2, 3])
+@pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @settings(max_examples=35)
 @given(seed=st.integers(0, 2**32), steps=st.sampled_from([4, 8, 14]))
 def test_random_graphs_match_float64(layers, device, seed, steps):

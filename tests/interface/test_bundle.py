@@ -90,6 +90,7 @@ def test_the_table_compares_with_stock_the_faster_peer_and_a_copy():
     assert not report.ours_failed
 
 
+@pytest.mark.slow
 def test_the_runner_outlives_another_engines_failure(bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
     (folder / "modules/bias_add_grad.stock.so").write_text("broken")

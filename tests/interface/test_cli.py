@@ -59,6 +59,7 @@ def test_a_mistake_is_one_line(cli, model, arguments, message):
     assert "\n" not in code
 
 
+@pytest.mark.slow
 def test_bench_checks_and_times_each_engine(cli, model, tmp_path):
     quick = ["--rounds", 1, "--seconds", 0.01, "--json", tmp_path / "times.json", "--shape", f"{NAME}=4x40"]
     code, printed = cli("bench", model, "--against", "stock,onnxruntime", "--ablation", *quick)

@@ -119,6 +119,7 @@ def test_inputs_that_do_not_fit_a_module_are_named(module, options, problem):
         apollo_tvm.explain(module, profile=True, **options)
 
 
+@pytest.mark.slow
 def test_a_script_without_a_guard_tunes_and_trains_a_cost_model_of_its_own(module, tmp_path):
     script, log, own = (tmp_path / name for name in ("script.py", "log.jsonl", "own.json"))
     tuning = f"import apollo_tvm\nprint('ran')\nprint(apollo_tvm.tune(module, log={str(log)!r}, budget=0))"

@@ -158,6 +158,7 @@ except MemoryError as error:
 """
 
 
+@pytest.mark.slow
 def test_enormous_constants_compile_in_4_gb_and_their_results_are_an_error(tmp_path):
     outputs = "float[] a, float[] b, int64[] c, float[] d, float[] e, float[] f, float[] g33"
     onnx.save(onnx_text(f"() => ({outputs})", ENORMOUS), tmp_path / "small.onnx")

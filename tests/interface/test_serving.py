@@ -181,6 +181,7 @@ apollo_tvm.load({str(folder / "model")!r}).save("copy")"""
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_load_test_passes_in_small():
     script = Path(__file__).parents[2] / "scripts/load_test.py"
     command = [sys.executable, script, "--requests", "1500", "--quiet-seconds", "0.3", "--engines", "apollo"]

@@ -14,7 +14,14 @@ EXAMPLES = [
 ]  # other tests run these
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * (each.stem in ("llama", "train_torch")))
+        for each in EXAMPLES
+    ],
+    ids=lambda path: path.stem,
+)
 def test_an_example_checks_itself_and_reports(example, capsys, monkeypatch):
     monkeypatch.setenv("TVM_NUM_THREADS", "2")
     monkeypatch.setenv("TUNING_SECONDS", "0")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 EXAMPLE = Path(__file__).parents[2] / "scripts" / "examples" / "train_ddp.py"
@@ -15,6 +16,7 @@ torch.save(example["model"].state_dict(), f"{sys.argv[2]}/{example['rank']}-of-{
 """
 
 
+@pytest.mark.slow
 def test_two_processes_end_with_the_weights_of_one_on_the_joined_batch(tmp_path):
     (tmp_path / "save_weights.py").write_text(SAVE_WEIGHTS)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]

@@ -1,12 +1,14 @@
 import copy
 from functools import partial
 
+import pytest
 import torch
 import transformers
 
 from tests.training.comparison import assert_same_gradients, assert_same_losses, operators_in_torch, train
 
 
+@pytest.mark.slow
 def test_an_unmodified_language_model_trains_like_eager():
     torch.manual_seed(0)
     sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 32, "n_inner": 32, "n_layer": 1, "n_head": 2}

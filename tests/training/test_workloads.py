@@ -16,7 +16,9 @@ WITHOUT_LIBRARY = {"wide_and_deep", "deepfm"}
 
 
 # One test for each workload, so that no two test processes compile the same one.
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in ("transformer", "yolo"))) for n in WORKLOADS]
+)
 def test_a_workload_trains_like_eager_with_no_unexpected_fallback(name):
     workload = WORKLOADS[name]
     batches = [workload.batch("small", seed) for seed in range(STEPS)]

@@ -70,7 +70,7 @@ def test_a_run_logs_what_it_measures_and_the_log_then_hits(model, tmp_path):
     assert_close(tuned(**WORKLOAD.inputs), WORKLOAD.reference())
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("stop", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL])
 def test_a_stopped_run_loses_nothing_and_goes_on(stop, model, tmp_path):
     log = tmp_path / "log.jsonl"
     command = [sys.executable, SCRIPTS / "tune.py", model, "--log", log, "--budget"]
@@ -126,6 +126,7 @@ def test_a_wrong_a_crashing_and_a_hanging_candidate_each_cost_only_themselves(tm
     assert outcomes[0] > 0 < outcomes[4]
 
 
+@pytest.mark.slow
 def test_a_pool_outlives_one_of_its_servers(model, tmp_path):
     def kill_one_mid_run():
         wait_for(lambda: measured(log))
@@ -185,6 +186,7 @@ def test_a_file_that_is_no_log_is_left_alone(model):
     assert Path(model).read_bytes() == before
 
 
+@pytest.mark.slow
 def test_compare_stock_checks_times_and_plots(model, tmp_path):
     command = [
         sys.executable,
@@ -200,6 +202,7 @@ def test_compare_stock_checks_times_and_plots(model, tmp_path):
     assert "<svg" in (tmp_path / "plot.svg").read_text()
 
 
+@pytest.mark.slow
 def test_a_kernel_that_cannot_be_measured_is_left_out(tmp_path):
     def graph(g, ids, x):
         return [g.constant(normal(10, 8))[g.apply("Sub", ids, [1000])], g.apply("Softmax", x)]
