@@ -136,8 +136,9 @@ def test_a_child_that_is_forked_after_compiling_can_run_the_model():
     script = """
 import os, signal, apollo_tvm
 from apollo_tvm.bench import workloads
-from apollo_tvm.compiler import measuring
+from apollo_tvm.compiler import measuring, races
 measuring._others_seconds = lambda: 0
+races.NEAR = 100  # a race, whatever this machine's rates are
 workload = workloads.matmul(256, 512, 384)
 model = apollo_tvm.compile(workload.to_onnx())
 if not os.fork():
