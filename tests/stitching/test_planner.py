@@ -30,7 +30,7 @@ softmax = float64_functions().softmax
         ("log_softmax", (37, 10007), 1, 1),
         ("attention", (5, 251, 40), 1, 1),
         ("adam", ((771, 3001, 16381, 5) * 3,), 1, 1),
-        ("layer_norm_backward", (1021, 765), 2, 3),
+        ("layer_norm_backward", (4093, 765), 2, 3),  # while it fits the L3 cache, two sweeps may be faster
     ],
 )
 def test_workloads_are_stitched_at_full_and_at_odd_sizes(name, odd, most, most_if_odd, cpu):
