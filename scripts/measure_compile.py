@@ -1,5 +1,6 @@
 """Measure a model's cold and cached compile, its load time, and its peak and running memory."""
 
+import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -24,10 +25,13 @@ def main(
         signature, given = open_model(str(model), inputs, shape)[1:]
         arrays = options.made_up_inputs(signature) if given is None else given
         shapes = {} if symbolic else {name: array.shape for name, array in arrays.items()}
-        steps = deployment.measure(model, arrays, shapes, threads)
+        with tempfile.TemporaryDirectory() as folder:
+            steps = deployment.measure(model, arrays, shapes, threads, saved := Path(folder, "saved"))
+            shared = deployment.workers_bytes(saved, arrays, threads)
     except (InputError, ModelError) as error:
         raise SystemExit(f"error: {error}") from error
     options.console().print(deployment.table(steps, deployment.weight_bytes(model)))
+    typer.echo(f"{deployment.WORKERS} workers hold {shared / 1e6:.0f} MB in all, less their interpreters")
 
 
 if __name__ == "__main__":

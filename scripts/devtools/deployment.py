@@ -9,12 +9,14 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 from rich.table import Table
 
 from apollo_tvm.build.memory import resident_bytes
@@ -22,7 +24,8 @@ from apollo_tvm.compiler.entries import compile
 from apollo_tvm.frontend.onnx.file import load_onnx
 from apollo_tvm.runtime.model import Model, load
 
-RUNS = 3
+RUNS, WORKERS = 3, 4
+_served: list[Model] = []
 STATUS = Path("/proc/self/status")
 
 
@@ -39,17 +42,43 @@ class Step:
 
 
 def measure(
-    path: Path, inputs: Mapping[str, np.ndarray], shapes: Mapping[str, Sequence[int]], threads: int | None
+    path: Path,
+    inputs: Mapping[str, np.ndarray],
+    shapes: Mapping[str, Sequence[int]],
+    threads: int | None,
+    saved: Path,
 ) -> dict[str, Step]:
-    """The model is compiled for `shapes`, with a cache that starts empty, and called with `inputs`."""
+    """The model is compiled for `shapes`, with a cache that starts empty, called with `inputs`, and saved."""
     with tempfile.TemporaryDirectory() as folder:
-        saved = Path(folder, "saved")
         compiling = partial(compile, path, shapes=shapes, threads=threads, cache=Path(folder, "cache"))
         return {
             "cold compile": in_new_process(compiling, inputs, None),
             "cached compile": in_new_process(compiling, inputs, saved),
             "load": in_new_process(partial(load, saved, threads=threads), inputs, None),
         }
+
+
+def workers_bytes(saved: Path, inputs: Mapping[str, np.ndarray], threads: int | None) -> int:
+    """What `WORKERS` processes that load the file hold beside their interpreters, in all."""
+    with ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in range(WORKERS)]
+        for pool in pools:  # a share is known only once all have started
+            pool.submit(_own_share).result()
+        idle = sum(pool.submit(_own_share).result() for pool in pools)
+        for pool in pools:
+            pool.submit(_serve, saved, inputs, threads).result()
+        return sum(pool.submit(_own_share).result() for pool in pools) - idle
+
+
+def _serve(saved: Path, inputs: Mapping[str, np.ndarray], threads: int | None) -> None:
+    _served.append(model := load(saved, threads=threads))
+    for _ in range(RUNS):
+        model(**inputs)
+
+
+def _own_share() -> int:
+    return int(psutil.Process().memory_full_info().pss)
 
 
 def weight_bytes(path: Path) -> int:

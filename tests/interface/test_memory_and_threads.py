@@ -112,7 +112,7 @@ def test_the_measurement_reports_every_step(tmp_path):
     x = normal(3, 40)
     onnx.save(onnx_model(lambda _, x: x + x, x), tmp_path / "m.onnx")
     with mock.patch.object(deployment, "in_new_process", deployment._step):  # each would import TVM
-        steps = deployment.measure(tmp_path / "m.onnx", {"x0": x}, {}, None)
+        steps = deployment.measure(tmp_path / "m.onnx", {"x0": x}, {}, None, tmp_path / "saved")
     assert all(step.peak_bytes > 0 for step in steps.values())
     assert deployment.table(steps, deployment.weight_bytes(tmp_path / "m.onnx")).row_count == 3
 
