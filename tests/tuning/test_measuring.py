@@ -139,7 +139,7 @@ from apollo_tvm.bench import workloads
 from apollo_tvm.compiler import measuring, races
 measuring._others_seconds = lambda: 0
 races.NEAR = 100  # a race, whatever this machine's rates are
-workload = workloads.matmul(256, 512, 384)
+workload = workloads.matmul(256, 4096, 384)
 model = apollo_tvm.compile(workload.to_onnx())
 if not os.fork():
     signal.alarm(20)
