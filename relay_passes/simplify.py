@@ -29,6 +29,7 @@ from relay_passes.expr.term import find
 from relay_passes.legalize import legalize
 from relay_passes.limits import FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_ITERATIONS, FOLDS_PER_WEIGHT
 from relay_passes.operations import Operation, Tensors, read_operation
+from relay_passes.scopes import function_scope
 
 WORTH_KEEPING_HALF = 1 << 14  # elements
 _REMEMBERED = 16  # results for each set of operands, which are searched one by one
@@ -160,7 +161,7 @@ def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:
     builder = relax.BlockBuilder()
     if op_name(call) == "call_tir":
         call = relax.call_tir(builder.add_func(module[call.args[0]], "stage"), call.args[1], call.ty_args[0])
-    with builder.function("main", []):
+    with function_scope(builder, "main", []):
         builder.emit_func_output(builder.emit(call))
     opened = legalize(builder.get())
     body = opened["main"].body

@@ -7,6 +7,7 @@ from tvm import relax, tirx
 
 from apollo_tvm.runtime.virtual_machine import RELEASE
 from relay_passes.bindings import known_shape, with_body
+from relay_passes.scopes import function_scope
 
 _CHECKS = ("vm.builtin.check_tensor_info", "vm.builtin.match_shape")
 
@@ -20,7 +21,7 @@ def AddRelease() -> tvm.transform.Pass:
 
     def add(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         builder = relax.BlockBuilder(module)
-        with builder.function(RELEASE, []):
+        with function_scope(builder, RELEASE, []):
             builder.emit_func_output(relax.prim_value(0))
         return builder.get()
 

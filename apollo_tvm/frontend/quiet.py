@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_one_at_a_time = threading.RLock()
+from relay_passes.scopes import one_at_a_time
 
 
 @contextmanager
 def ignoring(category: type[Warning]) -> Iterator[None]:
     """The filters belong to the process: two threads that overlapped would leave them changed."""
-    with _one_at_a_time, warnings.catch_warnings():
+    with one_at_a_time, warnings.catch_warnings():
         warnings.simplefilter("ignore", category)
         yield

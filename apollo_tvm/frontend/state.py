@@ -22,6 +22,7 @@ from relay_passes.bindings import called_function, known_shape, op_name
 from relay_passes.effects import DONATED
 from relay_passes.expr.index import ZERO, Index, Size
 from relay_passes.expr.parse import dtype_of
+from relay_passes.scopes import function_scope
 
 Ties = Mapping[int, int]
 """For an input's number, that of the output which replaces it."""
@@ -119,7 +120,7 @@ class Tied:
         pairs = [[len(given) + n, len(shown) + n] for n in range(len(held))]
         attributes = {**self._main.attrs, "num_input": len(parameters), DONATED: json.dumps(pairs)}
         attributes.pop("global_symbol", None)
-        with builder.function("main", parameters, attributes, self._main.is_pure):
+        with function_scope(builder, "main", parameters, attributes, self._main.is_pure):
             kept, lengths = self._emit_body(builder, held, axes)
             counted = (builder.emit(R.zeros(shape_expr([lengths[n], 0]), "uint8")) for n in counters)
             builder.emit_func_output(relax.Tuple([*(self._results[n] for n in shown), *kept, *counted]))

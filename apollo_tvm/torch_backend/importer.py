@@ -27,6 +27,7 @@ from relay_passes.effects import DONATED
 from relay_passes.expr.parse import Unreadable
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
 from relay_passes.refusal import Refusal
+from relay_passes.scopes import function_scope
 
 _REFUSED = (ModelError, NotImplementedError, Unreadable)
 _SCANS = ("cumsum",)  # TVM's own code would run them, and PyTorch's is faster
@@ -87,7 +88,7 @@ def _add_function(
     graph, numbers = _graph_of(segment, sizes)
     try:
         lengths = relax.Var("sizes", relax.ShapeType(sizes.variables))
-        with builder.function(name, [lengths, *parameters], {DONATED: json.dumps(given_up)}):
+        with function_scope(builder, name, [lengths, *parameters], {DONATED: json.dumps(given_up)}):
             with builder.dataflow():
                 pairs = zip(segment.inputs, parameters, strict=True)
                 values = {node.name: _logical(builder, stored, layout(node)) for node, stored in pairs}

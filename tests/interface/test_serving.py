@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,6 +19,7 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.runtime import threads
+from relay_passes.scopes import function_scope
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 from tests.interface.test_standalone import in_new_process
 
@@ -186,3 +188,14 @@ def test_the_load_test_passes_in_small():
     script = Path(__file__).parents[2] / "scripts/load_test.py"
     command = [sys.executable, script, "--requests", "1500", "--quiet-seconds", "0.3", "--engines", "apollo"]
     assert "1500 requests" in subprocess.check_output(command, text=True)
+
+
+def test_two_threads_never_have_relax_functions_open_at_once():
+    def depth(_):
+        with function_scope(builder := relax.BlockBuilder(), "main", []):
+            time.sleep(0.02)
+            builder.emit_func_output(relax.prim_value(0))
+            return len(relax.BlockBuilder._stack)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(depth, range(3))) == [1, 1, 1]

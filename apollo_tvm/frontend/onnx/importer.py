@@ -33,6 +33,7 @@ from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
 from relay_passes.expr.index import Index
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.limits import MAX_NODES
+from relay_passes.scopes import function_scope
 
 T = TypeVar("T")
 Flag = tuple[str, bool] | None
@@ -104,7 +105,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self._nodes[flag[0]] = as_constant(np.full([1] * self._nodes[flag[0]].ty.ndim, flag[1]))
         owners = (graph, *self._model.functions)
         branches = any(node.op_type == "If" for owner in owners for node in functions.all_nodes(owner.node))
-        with self.bb.function("main", parameters, {"num_input": len(parameters)}):
+        with function_scope(self.bb, "main", parameters, {"num_input": len(parameters)}):
             with contextlib.nullcontext() if branches else self.bb.dataflow():
                 self._walk(graph)
                 outputs = [self._nodes.get(value.name) for value in graph.output]

@@ -16,6 +16,7 @@ from apollo_tvm.frontend.torch.graph import GraphConverter, decompositions, dtyp
 from apollo_tvm.frontend.torch.symbols import Symbols, conditions, expression
 from apollo_tvm.runtime.signature import Dimension, Input, Signature
 from relay_passes.expr.index import Index, Size, as_index
+from relay_passes.scopes import function_scope
 
 
 def import_program(
@@ -38,7 +39,7 @@ def import_program(
     values = traced | weights(program) | {given[variable.name]: variable for variable in parameters}
     builder = relax.BlockBuilder()
     try:
-        with builder.function("main", parameters):
+        with function_scope(builder, "main", parameters):
             with builder.dataflow():
                 named = _results(builder, symbols, program, values, assumed)
                 fields = list(named.values())
