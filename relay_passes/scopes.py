@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import relax
 
+# It guards the warning filters too: two locks could be taken in either order, and deadlock.
 one_at_a_time = threading.RLock()
 
 
