@@ -9,6 +9,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from relay_passes.scopes import one_at_a_time
+
 Rewrite = Callable[["Editor", relax.Var, relax.Expr], relax.Expr | None]
 
 
@@ -146,6 +148,7 @@ class Editor:
         return with_leaves(tree) if op_name(tree) else self.builder.normalize(leaf(tree))
 
 
+@one_at_a_time()
 def rewrite_bindings(module: tvm.IRModule, rewrite: Rewrite) -> tvm.IRModule:
     """Give `rewrite` every binding in order; it returns a new value, or None to keep the old."""
     editor = Editor(module)

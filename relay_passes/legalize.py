@@ -17,6 +17,7 @@ from relay_passes.gradients import LEGALIZERS
 from relay_passes.operations import OPERATOR, Tensors, all_buffers, read_signature, read_stages
 from relay_passes.primitive import Primitive, innermost, is_extreme, loop_nests
 from relay_passes.refusal import Refusal
+from relay_passes.scopes import one_at_a_time
 
 
 def Legalize() -> tvm.transform.Pass:
@@ -30,6 +31,7 @@ def Legalize() -> tvm.transform.Pass:
     return tvm.transform.module_pass(lambda module, _: legalize(module), 0, "Legalize")
 
 
+@one_at_a_time()
 def legalize(module: tvm.IRModule) -> tvm.IRModule:
     module = rewrite_bindings(module, _hide_scalars)
     module = relax.transform.LegalizeOps(_MENDED)(module)

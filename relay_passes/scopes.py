@@ -1,20 +1,41 @@
-"""Build a Relax function safely beside other threads."""
+"""Build graphs safely beside other threads.
+
+TVM keeps one stack of open Relax functions, and one tag of the TOPI operator under way, for the whole process.
+"""
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from tvm import relax
+from tvm.te.tag import TagScope
 
 # It guards the warning filters too: two locks could be taken in either order, and deadlock.
-one_at_a_time = threading.RLock()
+_lock = threading.RLock()
+
+
+@contextmanager
+def one_at_a_time() -> Iterator[None]:
+    """Around whatever makes a Relax function or a TE computation. A thread that it waits for must make none."""
+    with _lock:
+        yield
 
 
 @contextmanager
 def function_scope(builder: relax.BlockBuilder, *arguments: Any) -> Iterator[None]:
-    """As `builder.function`. TVM keeps one stack of open functions for the whole process."""
-    with one_at_a_time, builder.function(*arguments):
+    with one_at_a_time(), builder.function(*arguments):
         yield
+
+
+def _in_child() -> None:
+    """The thread that was compiling is not there."""
+    global _lock
+    _lock, TagScope._current = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_child)

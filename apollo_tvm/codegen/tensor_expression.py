@@ -33,6 +33,7 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import Term, substitute, walk
 from relay_passes.refusal import Refusal
+from relay_passes.scopes import one_at_a_time
 
 MOST_NODES = 20_000  # TE has no shared values, so a ladder of diamonds doubles with each step
 _INTRINSICS = ("exp", "log", "erf", "tanh", "sigmoid", "sin", "cos", "pow")
@@ -77,7 +78,8 @@ class TensorExpression:
                 return Refusal("opaque", "it stores through a view that is no permutation of its axes")
             if _tree_size(mdh.stores) > MOST_NODES:
                 return Refusal("size", f"written out, it has over {MOST_NODES:,} operations")
-        return TensorExpression(computation)
+        with one_at_a_time():
+            return TensorExpression(computation)
 
     def _add_stage(self, mdh: Mdh, name: str) -> None:
         whole = _without_block(mdh)

@@ -12,6 +12,6 @@ from relay_passes.scopes import one_at_a_time
 @contextmanager
 def ignoring(category: type[Warning]) -> Iterator[None]:
     """The filters belong to the process: two threads that overlapped would leave them changed."""
-    with one_at_a_time, warnings.catch_warnings():
+    with one_at_a_time(), warnings.catch_warnings():
         warnings.simplefilter("ignore", category)
         yield

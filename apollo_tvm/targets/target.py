@@ -29,6 +29,7 @@ from apollo_tvm.schedule.function import ScatterSchedule, Scheduled
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from relay_passes.expr.index import Size
 from relay_passes.refusal import Refusal
+from relay_passes.scopes import one_at_a_time
 
 ALWAYS_RUNS = "apollo.always_runs"  # on a kernel that checks its indices even if it writes nothing
 KERNEL = "apollo.kernel"  # marks the PrimFuncs that we scheduled
@@ -118,7 +119,7 @@ class Target(Hardware, ABC):
 
     def run(self, passes: Passes, module: tvm.IRModule) -> tvm.IRModule:
         """Every pass runs, whatever the caller's `opt_level`."""
-        with self.spec:
+        with one_at_a_time(), self.spec:
             for each in passes:
                 module = each(module)
         return module

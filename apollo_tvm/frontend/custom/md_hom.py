@@ -17,6 +17,7 @@ from apollo_tvm.frontend.custom.combine import Combine, as_tuple, combined
 from apollo_tvm.frontend.custom.views import Position, infer_extents, invert, read_index
 from relay_passes.expr.index import ZERO, Axis, Index, Size, as_index, flatten, greatest
 from relay_passes.expr.parse import dtype_of, parse_size
+from relay_passes.scopes import one_at_a_time
 
 View = Callable[..., Any]
 Views = View | Sequence[View]
@@ -57,6 +58,7 @@ def md_hom(
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
 
+    @one_at_a_time()
     def tensors_of(*inputs: te.Tensor) -> Any:
         try:
             outputs = definition.with_sizes_of(inputs).outputs(inputs)
