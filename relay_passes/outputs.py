@@ -7,6 +7,7 @@ from tvm import relax, topi
 
 from relay_passes.bindings import entry_functions, known_shape, op_name, with_body
 from relay_passes.effects import donations, updated_from
+from relay_passes.scopes import one_at_a_time
 
 
 def SeparateOutputs() -> tvm.transform.Pass:
@@ -16,6 +17,7 @@ def SeparateOutputs() -> tvm.transform.Pass:
     After:  `e = exp(x); return copy(x), e, copy(e)`
     """
 
+    @one_at_a_time()
     def separate(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         builder = relax.BlockBuilder(module)
         for name, function in entry_functions(module):

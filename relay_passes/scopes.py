@@ -1,6 +1,6 @@
 """Build graphs safely beside other threads.
 
-TVM keeps one stack of open Relax functions, and one tag of the TOPI operator under way, for the whole process.
+For the whole process, TVM keeps one stack of open Relax functions and one tag of the operator under way.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _lock = threading.RLock()
 
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
-    """Around whatever makes a Relax function or a TE computation. A thread that it waits for must make none."""
+    """Around what makes a Relax function or a TE computation. A thread that it waits for must make none."""
     with _lock:
         yield
 

@@ -1,21 +1,47 @@
 import tempfile
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from tvm.relax import BlockBuilder
+from tvm.te.tag import TagScope
 
+from relay_passes import scopes
 from tests.helpers import machine
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+PRODUCT = ("apollo_tvm.", "relay_passes.")
 
 
 @pytest.fixture(autouse=True, scope="session")
 def fixed_machine():
     with machine():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def globals_of_tvm_are_only_used_under_the_lock():
+    """A race on them is too rare for a test to provoke, so every test looks for its cause."""
+
+    def watched(method):
+        def call(*arguments):
+            if not scopes._lock._is_owned():
+                modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+                caller = next((name for name in modules if name.startswith(("tests.", *PRODUCT))), "")
+                is_a_command = caller.startswith("apollo_tvm.cli.")  # which has one thread
+                assert is_a_command or not caller.startswith(PRODUCT), f"{caller} needs one_at_a_time"
+            return method(*arguments)
+
+        return call
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(TagScope, "get_current", watched(TagScope.get_current))
+        patch.setattr(BlockBuilder, "_enter_function_scope", watched(BlockBuilder._enter_function_scope))
         yield
 
 

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +15,12 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.runtime import threads
-from relay_passes.scopes import function_scope
+from relay_passes.scopes import function_scope, one_at_a_time
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 from tests.interface.test_standalone import in_new_process
 
@@ -199,3 +200,39 @@ def test_two_threads_never_have_relax_functions_open_at_once():
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(depth, range(3))) == [1, 1, 1]
+
+
+def test_a_compile_waits_for_the_operator_that_another_thread_is_making():
+    module, inside = relax_module(lambda _, x: R.add(x, x), (3,)), threading.Event()
+
+    @one_at_a_time()
+    @te.tag_scope("slow")
+    def make():
+        inside.set()
+        time.sleep(0.5)
+        te.compute((1,), lambda i: i)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(make)
+        inside.wait()
+        assert_close(apollo_tvm.compile(module)(x := normal(3)), 2 * x)
+
+
+def test_a_child_that_is_forked_amid_a_compile_can_compile(tmp_path):
+    code = """
+import onnx.parser, tvm
+from relay_passes.scopes import one_at_a_time
+def stay():
+    with one_at_a_time(), tvm.te.tag_scope("slow"):
+        inside.set()
+        time.sleep(60)
+inside, build = threading.Event(), apollo_tvm.compile
+threading.Thread(target=stay, daemon=True).start()
+inside.wait()
+if not (child := os.fork()):
+    __import__("signal").alarm(40)
+    graph = '<ir_version: 9, opset_import: ["" : 18]> g (float[n, m] x) => (float[n, m] y) {y = Neg(x)}'
+    os._exit(not np.array_equal(build(onnx.parser.parse_model(graph), measure=False)(x), -x))
+print(os.waitpid(child, 0)[1])
+"""
+    assert in_new_process(tmp_path, START + code) == "0\n"

@@ -25,6 +25,7 @@ from relay_passes.expr.parse import Unreadable, parse_shape
 from relay_passes.expr.term import find, substitute
 from relay_passes.limits import MAX_ELEMENTS
 from relay_passes.prepare.inline import inline_with_sizes
+from relay_passes.scopes import one_at_a_time
 
 _BROADCASTING = frozenset(
     "add atan2 bitwise_and bitwise_or bitwise_xor divide equal floor_divide floor_mod greater greater_equal "
@@ -35,6 +36,7 @@ _WITH_BOUNDS = ("broadcast_to", "strided_slice", "split", "einsum", "stack", "nn
 _PADDINGS = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
+@one_at_a_time()
 def resolve_open_sizes(module: tvm.IRModule) -> tvm.IRModule:
     """Before: `add(a[n], b[m])`, which has no shape. After: `add(stretch(a)[k], stretch(b)[k])`.
 
