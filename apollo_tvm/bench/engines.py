@@ -24,7 +24,7 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 from apollo_tvm.bench.arrays import jax_functions
-from apollo_tvm.bench.hub import HubModel
+from apollo_tvm.bench.hub import HubModel, cache_folder
 from apollo_tvm.bench.limit import limit_kernel
 from apollo_tvm.bench.workloads import BuiltIn
 from apollo_tvm.compiler.entries import compile
@@ -231,6 +231,8 @@ def peer_switches(lanes: int) -> dict[str, str]:
     return {
         "ONEDNN_MAX_CPU_ISA": onednn,
         "ATEN_CPU_CAPABILITY": aten,
+        # Inductor's cache ignores that switch, and code made for other vectors then crashes.
+        "TORCHINDUCTOR_CACHE_DIR": str(cache_folder() / f"inductor-{aten}"),
         "MKL_ENABLE_INSTRUCTIONS": others,
         "XLA_FLAGS": f"--xla_cpu_max_isa={others}",
     }

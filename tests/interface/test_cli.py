@@ -1,5 +1,6 @@
 import json
 import os
+import platform
 import shutil
 import subprocess
 
@@ -71,6 +72,15 @@ def test_bench_checks_and_times_each_engine(cli, model, tmp_path):
         name in printed and result["seconds"] and result["error"] < 1e-6 for name, result in row.items()
     )
     assert [row[name]["kernels"] for name in ("layers=1", "apollo")] == [3, 1]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the peers' switches are for x86")
+def test_a_bench_for_an_older_cpu_leaves_inductor_working(cli, tmp_path):
+    quick = ["--against", "inductor", "--rounds", 1, "--seconds", 0.01, "--json", tmp_path / "times.json"]
+    for cpu in (["--cpu", "x86-64-v3"], ["--cpu", "x86-64-v2"], []):
+        assert cli("bench", "bias_gelu", *quick, *cpu)[0] == 0
+        assert json.loads((tmp_path / "times.json").read_text())["models"]["bias_gelu"]["inductor"]["seconds"]
 
 
 @pytest.mark.parametrize("wrong", [1.01, np.nan, np.inf])
