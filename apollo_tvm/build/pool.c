@@ -15,7 +15,8 @@ extern "C" {
 #endif
 
 #define MOST_THREADS 256
-#define SPIN_NANOSECONDS 100000 /* longer than the gap between two calls in a loop */
+#define SPIN_NANOSECONDS 100000      /* longer than the gap between two calls in most loops */
+#define LONG_SPIN_NANOSECONDS 500000 /* for the others: a sleeper wakes too late for its share */
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_SEQ_CST)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_SEQ_CST)
 
@@ -77,15 +78,16 @@ static void take(int number) {
 static void* work(void* own) {
   Share* share = (Share*)own;
   int number = (int)(share - shares);
-  for (;;) {
+  for (int64_t patience = SPIN_NANOSECONDS;;) {
     for (int64_t since = now(); !spin_until(&share->state, POSTED);) {
       if (LOAD(job.is_running) && number < LOAD(job.team.tasks)) since = now();
-      if (now() - since < SPIN_NANOSECONDS) continue;
+      if (now() - since < patience) continue;
       pthread_mutex_lock(&share->lock);
       STORE(share->is_asleep, 1);
       if (LOAD(share->state) != POSTED) pthread_cond_wait(&share->posted, &share->lock);
       STORE(share->is_asleep, 0);
       pthread_mutex_unlock(&share->lock);
+      patience = now() - since < LONG_SPIN_NANOSECONDS ? LONG_SPIN_NANOSECONDS : SPIN_NANOSECONDS;
       since = now();
     }
     take(number);
