@@ -1,6 +1,5 @@
 import json
 import os
-import platform
 import shutil
 import subprocess
 
@@ -14,7 +13,7 @@ from apollo_tvm.bench.measure import Measurement, check_outputs
 from apollo_tvm.bench.tables import suite_table
 from apollo_tvm.explaining.folding import Run, fold_repeats
 from apollo_tvm.explaining.page import render_page
-from tests.helpers import assert_close, normal, onnx_text
+from tests.helpers import assert_close, normal, on_x86, onnx_text
 
 NAME = 'in/[bold]é "<script>alert(1)</script>$x'
 
@@ -75,7 +74,7 @@ def test_bench_checks_and_times_each_engine(cli, model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the peers' switches are for x86")
+@on_x86
 def test_a_bench_for_an_older_cpu_leaves_inductor_working(cli, tmp_path):
     quick = ["--against", "inductor", "--rounds", 1, "--seconds", 0.01, "--json", tmp_path / "times.json"]
     for cpu in (["--cpu", "x86-64-v3"], ["--cpu", "x86-64-v2"], []):

@@ -13,13 +13,12 @@ import pytest
 import apollo_tvm
 from apollo_tvm.bench import workloads
 from apollo_tvm.targets.cpu.target import CpuTarget
-from tests.helpers import assert_close, normal, onnx_text
+from tests.helpers import assert_close, normal, on_x86, onnx_text
 from tests.interface.exported import through_c
 
 pytestmark = pytest.mark.skipif(
     platform.system() != "Linux" or not shutil.which("cc"), reason="it needs Linux and cc"
 )
-on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="it needs x86-64")
 NAME = 'x"); %s \\ ü */'
 TABLE, X, AT = normal(80, 72), normal(6, 40).round(), np.array([3, -1, 0])
 
