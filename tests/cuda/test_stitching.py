@@ -79,11 +79,6 @@ def test_shared_memory_is_within_the_limit_of_the_architecture():
     assert max(launch.shared_bytes for launch in model.launches) <= 64 << 10
 
 
-def test_a_row_of_unknown_length_is_not_kept_in_a_block():
-    _, plan = sources_and_plan(relax_module(lambda _, x: R.nn.softmax(x), (64, tvm.tirx.Var("n", "int64"))))
-    assert codes(plan) == {"footprint"}
-
-
 @needs_nvcc
 def test_a_spill_goes_back_to_the_planner():
     def compile_source(source, arch):

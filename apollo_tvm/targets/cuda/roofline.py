@@ -13,6 +13,7 @@ from apollo_tvm.mdh.form import Store
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.layout import TiledStage, TileGroup, tile_extents
 from apollo_tvm.targets.cuda.hardware import Gpu
+from apollo_tvm.targets.cuda.schedule.open_rows import is_unbounded, with_open_rows_recomputed
 from apollo_tvm.targets.cuda.schedule.parameters import (
     block_threads,
     matrix_roles,
@@ -109,6 +110,7 @@ def _fetched_bytes(group: TileGroup) -> float:
 
 @lru_cache(maxsize=4096)
 def _block(group: TileGroup, gpu: Gpu) -> _Block:
+    group = with_open_rows_recomputed(group)
     threads, widest = block_threads(group), widest_vector(group.stages)
     parts, spreads = [], []
     for stage in group.stages:
@@ -136,11 +138,7 @@ def _block(group: TileGroup, gpu: Gpu) -> _Block:
 
 def _kept_bytes(group: TileGroup) -> float:
     for stage in group.stages:
-        cut = {each.axis for each in stage.cuts}
-        unbounded = {axis for axis in stage.mdh.axes if axis not in cut and axis.extent.value is None}
-        if any(
-            s.buffer in group.intermediates and unbounded & s.offset.varies_with for s in stage.mdh.stores
-        ):
+        if any(s.buffer in group.intermediates and is_unbounded(stage, s) for s in stage.mdh.stores):
             return math.inf
     return live_bytes(group)
 

@@ -44,7 +44,8 @@ from apollo_tvm.targets.cuda.graphs import CaptureCudaGraphs, can_replay
 from apollo_tvm.targets.cuda.hardware import Gpu, describe
 from apollo_tvm.targets.cuda.roofline import TENSOR_CORE_GAIN, GpuRoofline
 from apollo_tvm.targets.cuda.schedule import parameters
-from apollo_tvm.targets.cuda.schedule.body import schedule_for_cuda
+from apollo_tvm.targets.cuda.schedule.aligned import schedule_for_any_length
+from apollo_tvm.targets.cuda.schedule.open_rows import with_open_rows_recomputed
 from apollo_tvm.targets.cuda.schedule.scatter import CudaScatter
 from apollo_tvm.targets.cuda.schedule.streamed import CudaStream, stream_shape
 from apollo_tvm.targets.target import Passes, Target
@@ -148,9 +149,9 @@ class CudaTarget(Target):
         threads = self.tile_threads(group)
         if group.is_stream:
             return write_function(group, [CudaStream(group.stages[0], self.hardware)], self.writer, threads)
-        return write_function(
-            group, schedule_for_cuda(tile_layout(group), threads, self.hardware), self.writer, threads
-        )
+        group = with_open_rows_recomputed(group)
+        schedules = schedule_for_any_length(tile_layout(group), threads, self.hardware)
+        return write_function(group, schedules, self.writer, threads)
 
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CudaScatter(scatter, self.hardware)

@@ -62,7 +62,10 @@ class CudaSchedule:
                 pointwise(writer, sweep_of(stage, roles, self.threads, widest).placed(tile), thread)
 
 
-def schedule_for_cuda(stages: Sequence[TiledStage], threads: int, gpu: Gpu) -> list[CudaSchedule]:
+def schedule_for_cuda(
+    stages: Sequence[TiledStage], threads: int, gpu: Gpu, suffix: str = ""
+) -> list[CudaSchedule]:
+    """`suffix` keeps the threads' own buffers apart from those of another schedule of these stages."""
     stages = [
         replace(s, mdh=unrolled(s.mdh, combine)) if form_of(s.mdh) is Form.WINDOW else s for s in stages
     ]
@@ -72,6 +75,7 @@ def schedule_for_cuda(stages: Sequence[TiledStage], threads: int, gpu: Gpu) -> l
     sweeps = with_thread_buffers(
         [sweep_of(stage, sweep_roles(stage, plain), threads, widest) for stage in plain],
         {buffer.name for stage in staging for buffer in stage.mdh.inputs},
+        suffix,
     )
     schedules = {stage: CudaSchedule(stage, gpu, threads, None) for stage in staging}
     for stage, sweep in zip(plain, sweeps, strict=True):

@@ -15,6 +15,7 @@ from apollo_tvm.schedule.layout import TileBuffer, TiledStage, TileGroup, tile_e
 from apollo_tvm.schedule.tiles import Cut, even_length
 from apollo_tvm.targets.cuda.codegen.writer import WARP
 from apollo_tvm.targets.cuda.hardware import KIB, Gpu
+from apollo_tvm.targets.cuda.schedule.open_rows import with_open_rows_recomputed
 from apollo_tvm.targets.cuda.schedule.runs import tile_lengths
 from apollo_tvm.targets.cuda.schedule.spread import UNROLLED_POINTS, power_above
 from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, Mma, instruction_for
@@ -105,9 +106,12 @@ def widest_vector(stages: Sequence[TiledStage]) -> int:
 
 def block_threads(group: TileGroup) -> int:
     """More than usual where that keeps a reduction's tile in registers, or its long row in flight."""
-    if group.is_stream or any(matrix_roles(stage.mdh) for stage in group.stages):
+    if group.is_stream:
         return USUAL_THREADS
-    points = [math.prod(tile_extents(s).values()) for s in group.stages if reduction_roles(s.mdh)]
+    stages = with_open_rows_recomputed(group).stages
+    if any(matrix_roles(stage.mdh) for stage in stages):
+        return USUAL_THREADS
+    points = [math.prod(tile_extents(s).values()) for s in stages if reduction_roles(s.mdh)]
     return min(max(power_above(max(points, default=1)) // UNROLLED_POINTS, USUAL_THREADS), MOST_THREADS)
 
 

@@ -13,7 +13,7 @@ from relay_passes.expr.scalar import TRUE, Load, load
 from relay_passes.expr.term import Term, find, rewrite
 
 
-def with_thread_buffers(sweeps: Sequence[Sweep], read_elsewhere: Collection[str]) -> list[Sweep]:
+def with_thread_buffers(sweeps: Sequence[Sweep], read_elsewhere: Collection[str], suffix: str) -> list[Sweep]:
     """Equal offsets under equal spreads are equal threads. A row's result is known to all its threads."""
     reads: dict[str, set[tuple[object, Index]]] = {}
     for sweep in sweeps:
@@ -41,7 +41,7 @@ def with_thread_buffers(sweeps: Sequence[Sweep], read_elsewhere: Collection[str]
         if term.buffer.name not in slots:
             return term
         slot, size = slots[term.buffer.name]
-        buffer = ThreadBuffer(term.buffer.name, term.buffer.dtype, size, term.buffer.row)
+        buffer = ThreadBuffer(term.buffer.name + suffix, term.buffer.dtype, size, term.buffer.row)
         return load(buffer, slot) if isinstance(term, Load) else Store(buffer, slot, term.value, TRUE)
 
     return [

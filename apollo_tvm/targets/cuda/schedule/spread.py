@@ -72,7 +72,9 @@ class Spread:
 def spread_of(rows: Index, columns: Index, threads: int, vector: int) -> Spread:
     """As few threads to a row as keep the block busy and cover a cache line: they have less to exchange."""
     width = max(threads // power_above(rows.hint), WARP // vector)
-    return Spread(rows, columns, threads, min(width, power_above(-(-columns.hint // vector))), vector)
+    if columns.value is not None:  # an open row may be long enough for them all
+        width = min(width, power_above(-(-columns.value // vector)))
+    return Spread(rows, columns, threads, width, vector)
 
 
 def power_above(count: int) -> int:
