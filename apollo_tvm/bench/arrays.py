@@ -27,6 +27,8 @@ class Functions:
     layer_norm: Callable[[Array, Array, Array], Array]
     gelu: Callable[[Array], Array]
     max_pool_2x2: Callable[[Array], Array]
+    byte_matmul: Callable[[Array, Array], Array]
+    """Sums in int32."""
 
 
 EPSILON = 1e-5
@@ -51,6 +53,7 @@ def numpy_like(xp: Any, erf: Callable[[Array], Array], constant: Callable[[np.nd
         layer_norm=layer_norm,
         gelu=lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))),
         max_pool_2x2=lambda x: x.reshape(*x.shape[:2], x.shape[2] // 2, 2, x.shape[3] // 2, 2).max((3, 5)),
+        byte_matmul=lambda a, b: a.astype("int32") @ b.astype("int32"),
     )
 
 
@@ -66,6 +69,7 @@ def jax_functions() -> Functions:
         softmax=jax.nn.softmax,
         log_softmax=jax.nn.log_softmax,
         gelu=lambda x: jax.nn.gelu(x, approximate=False),
+        byte_matmul=lambda a, b: jax.numpy.matmul(a, b, preferred_element_type="int32"),
     )
 
 
@@ -84,4 +88,5 @@ def torch_functions() -> Functions:
         layer_norm=lambda x, scale, bias: functional.layer_norm(x, x.shape[-1:], scale, bias, EPSILON),
         gelu=functional.gelu,
         max_pool_2x2=lambda x: functional.max_pool2d(x, 2),
+        byte_matmul=lambda a, b: a @ b if a.is_floating_point() else torch._int_mm(a, b),
     )

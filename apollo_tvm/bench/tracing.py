@@ -51,6 +51,7 @@ class Graph:
             ),
             gelu=lambda x: self.apply("Gelu", x),
             max_pool_2x2=lambda x: self.apply("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2]),
+            byte_matmul=lambda a, b: self.apply("MatMulInteger", a, b),
         )
 
 
@@ -73,12 +74,16 @@ class Value:
         return self.graph.apply("Gather", self, indices)
 
 
-def trace(function: Callable[..., Sequence[Value]], inputs: Mapping[str, np.ndarray]) -> onnx.ModelProto:
-    """`function` takes the graph, then one value for each input."""
-    graph = Graph()
+def trace(
+    function: Callable[..., Sequence[Value]], inputs: Mapping[str, np.ndarray], open_sizes: Sequence[int] = ()
+) -> onnx.ModelProto:
+    """`function` takes the graph, then one value for each input. Axes of the `open_sizes` are left open."""
+    graph, names = Graph(), {size: f"size{n}" for n, size in enumerate(open_sizes)}
     results = function(graph, *(Value(graph, name) for name in inputs))
     declared = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), [names.get(n, n) for n in array.shape]
+        )
         for name, array in inputs.items()
     ]
     outputs = [onnx.ValueInfoProto(name=result.name) for result in results]

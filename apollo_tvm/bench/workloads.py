@@ -26,6 +26,8 @@ class Workload:
     """Of its matmuls, if they and not memory bound its time."""
     is_attention: bool = False
     """Whether PyTorch's flash attention computes it."""
+    open_sizes: Sequence[int] = ()
+    """The inputs' axes of these lengths are open in the ONNX model."""
 
     def bound(self, functions: Functions) -> Callable[..., Sequence[Array]]:
         weights = [functions.constant(weight) for weight in self.weights]
@@ -34,7 +36,9 @@ class Workload:
     def to_onnx(self) -> onnx.ModelProto:
         from apollo_tvm.bench.tracing import trace  # a bundle has the workloads, and no onnx
 
-        return trace(lambda graph, *inputs: self.bound(graph.functions())(*inputs), self.inputs)
+        return trace(
+            lambda graph, *inputs: self.bound(graph.functions())(*inputs), self.inputs, self.open_sizes
+        )
 
     def reference(self) -> Sequence[np.ndarray]:
         wide = (array.astype(float) if array.dtype.kind == "f" else array for array in self.inputs.values())
@@ -148,6 +152,12 @@ def attention(heads: int = 12, length: int = 512, depth: int = 64) -> Workload:
 
 def half_matmul(rows: int = 4096, depth: int = 4096, columns: int = 4096) -> Workload:
     return _in_halves(matmul(rows, depth, columns))
+
+
+def byte_matmul(rows: int = 4096, depth: int = 4096, columns: int = 4096) -> Workload:
+    generator, shapes = np.random.default_rng(0), {"a": (rows, depth), "b": (columns, depth)}
+    inputs = {name: generator.integers(-128, 128, shape, np.int8) for name, shape in shapes.items()}
+    return Workload(lambda f, a, b: [f.byte_matmul(a, f.transpose(b, (1, 0)))], inputs)
 
 
 def half_attention(heads: int = 16, length: int = 4096, depth: int = 64) -> Workload:

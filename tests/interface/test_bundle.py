@@ -3,9 +3,12 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
+import torch
 
+from apollo_tvm.bench.workloads import byte_matmul
 from apollo_tvm.errors import InputError
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cuda.codegen.nvcc import has_nvcc
@@ -13,6 +16,8 @@ from devtools.bundle.fatbins import fatbin
 from devtools.bundle.manifest import Manifest, Module
 from devtools.bundle.pack import pack
 from devtools.bundle.report import Report, Result
+from devtools.bundle.rows import OPEN, ROWS
+from devtools.bundle.trial import Trial
 
 needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="nvcc is not installed")
 
@@ -55,6 +60,25 @@ def test_packing_refuses_a_used_folder_and_an_unknown_workload(bundle, tmp_path)
         pack(bundle, target_of("cpu"), ["adam"], print)
     with pytest.raises(InputError, match="unknown workload 'adan'"):
         pack(tmp_path, target_of("cpu"), ["adan"], print)
+
+
+@pytest.mark.parametrize("row", OPEN)
+def test_an_open_row_is_built_for_any_size(row):
+    first = OPEN[row]().to_onnx().graph.input[0]
+    assert any(axis.dim_param for axis in first.type.tensor_type.shape.dim)
+
+
+def test_bytes_are_checked_exactly(tmp_path, monkeypatch):
+    monkeypatch.setitem(ROWS, "byte_matmul", partial(byte_matmul, 32, 512, 32))
+    monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)  # it would outlast the test
+    Manifest(None, "", {"byte_matmul": {}}).write(tmp_path)
+    with torch.no_grad():  # a trial switches gradients off
+        Trial(tmp_path, "byte_matmul", "eager", right := Result())
+        exact = torch._int_mm
+        monkeypatch.setattr(torch, "_int_mm", lambda a, b: exact(a, b) + 1)
+        Trial(tmp_path, "byte_matmul", "eager", wrong := Result())
+    assert (right.failure, right.error) == (None, 0)
+    assert wrong.failure.startswith("wrong by")
 
 
 @needs_nvcc

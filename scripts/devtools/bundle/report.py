@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from devtools.bundle.manifest import LAYERS, OURS, STOCK
-from devtools.bundle.rows import LARGE, PRODUCTS
+from devtools.bundle.rows import LARGE, OPEN, PRODUCTS
 
 FORMAT_VERSION = 1
 PEERS = ("inductor", "xla")
@@ -69,9 +69,8 @@ class Report:
     def _groups(self) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}
         for name, row in self.rows.items():
-            groups.setdefault(
-                "large" if name in LARGE else name if name in PRODUCTS else "sub-graphs", []
-            ).append(row)
+            group = "large" if name in LARGE else "open" if name in OPEN else "sub-graphs"
+            groups.setdefault(name if name in PRODUCTS else group, []).append(row)
         return groups
 
     def _share_of_copy(self, row: Row) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from apollo_tvm.bench.workloads import SUBGRAPHS, Workload, half_attention, half_matmul, matmul
+from apollo_tvm.bench.workloads import SUBGRAPHS, Workload, byte_matmul, half_attention, half_matmul, matmul
 
 # Each moves at least 200 MB, four times an H100's L2 cache.
 _LARGE_SIZES: dict[str, dict[str, Any]] = {
@@ -28,5 +29,13 @@ PRODUCTS: dict[str, Callable[[], Workload]] = {
     "thin_half_matmul": partial(half_matmul, 16, 16384, 256),
     "half_attention": half_attention,
     TF32: partial(matmul, 4096, 4096, 4096),
+    "byte_matmul": byte_matmul,
 }
-ROWS: dict[str, Callable[[], Workload]] = {**SUBGRAPHS, **LARGE, **PRODUCTS}
+# Ours and stock TVM are built for any size. Inductor and XLA are given the one that is run.
+OPEN: dict[str, Callable[[], Workload]] = {
+    "open_layer_norm": lambda: replace(SUBGRAPHS["residual_layer_norm"](), open_sizes=[4096]),
+    "open_softmax": lambda: replace(SUBGRAPHS["masked_softmax"](), open_sizes=[8, 128]),
+    "open_ragged_softmax": lambda: replace(SUBGRAPHS["masked_softmax"](length=127), open_sizes=[8, 127]),
+    "open_half_matmul": lambda: replace(half_matmul(), open_sizes=[4096]),
+}
+ROWS: dict[str, Callable[[], Workload]] = {**SUBGRAPHS, **LARGE, **PRODUCTS, **OPEN}

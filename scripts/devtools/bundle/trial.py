@@ -28,6 +28,8 @@ class Trial:
         self._expected = function(*inputs)
         self._dtype = torch.from_numpy(next(iter(workload.inputs.values()))).dtype
         self._tolerance = TOLERANCE_OF_TEN_BITS if row == TF32 or self._dtype.itemsize == 2 else TOLERANCE
+        if not self._dtype.is_floating_point:
+            self._dtype, self._tolerance = torch.int32, 0
         read = sum(array.nbytes for array in (*workload.inputs.values(), *workload.weights))
         result.bytes_moved = read + sum(self._dtype.itemsize * each.numel() for each in self._expected)
         self._engine = prepare(folder, row, engine, workload)
