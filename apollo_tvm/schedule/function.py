@@ -78,12 +78,13 @@ def write_function(
         writer.storage[buffer] = Storage(writer.declare(buffer, [writer.extent(buffer.size)]))
     rows = {}
     for buffer in (b for b in buffers if isinstance(b, TileBuffer)):
-        if buffer.name not in rows:
+        key = type(buffer), buffer.name  # two versions of a stage may keep it in different places
+        if key not in rows:
             own = [as_index(threads)] if isinstance(buffer, ThreadBuffer) else []
             shape = [writer.extent(extent) for extent in (group.tiles, *own, buffer.size)]
-            rows[buffer.name] = writer.declare(buffer, shape)
-            writer.add(tirx.AllocBuffer(rows[buffer.name]))
-        writer.storage[buffer] = Storage(rows[buffer.name])
+            rows[key] = writer.declare(buffer, shape)
+            writer.add(tirx.AllocBuffer(rows[key]))
+        writer.storage[buffer] = Storage(rows[key])
     for each in schedules:
         each.write(writer)
     function = tirx.PrimFunc(

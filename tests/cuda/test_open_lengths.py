@@ -72,6 +72,14 @@ def test_only_whole_lengths_run_the_wide_reads(name):
 
 
 @on_each_device
+def test_one_version_may_share_what_the_other_keeps_in_registers(device):
+    model = device(relax_module(lambda _, x: R.permute_dims(R.nn.softmax(x), [1, 2, 0]), (20, ROWS, LENGTH)))
+    for x in (normal(20, 4, 8), normal(20, 3, 7)):
+        assert_close(model(x), softmax(x.astype(float)).transpose(1, 2, 0))
+    assert len(model.plan.kernels) == 1
+
+
+@on_each_device
 def test_rows_may_be_empty(device):
     model = device(relax_module(with_its_weights, (ROWS, LENGTH)))
     assert [each.shape for each in model(normal(3, 0))] == [(3, 0)] * 2
