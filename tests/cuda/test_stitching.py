@@ -6,6 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import tvm
+from onnx import numpy_helper
+from onnx.reference import ReferenceEvaluator
 from tvm.relax import op as R
 
 from apollo_tvm.bench import workloads as w
@@ -21,7 +23,7 @@ from devtools.emulator import EmulationError
 from relay_passes.expr.index import ZERO, Axis, as_index
 from relay_passes.expr.scalar import Buffer, Fold, load
 from tests.cuda.devices import emulated, kernel_bodies, needs_emulator, needs_nvcc, sources_and_plan
-from tests.helpers import assert_close, codes, normal, relax_module
+from tests.helpers import assert_close, codes, normal, onnx_text, relax_module
 
 
 def test_layer_norm_stays_in_registers():
@@ -77,6 +79,21 @@ def test_shared_memory_is_within_the_limit_of_the_architecture():
     model = emulated(workload.to_onnx(), target=CudaTarget.spec_of("sm_75"))
     assert_close(model(**workload.inputs), workload.reference())
     assert max(launch.shared_bytes for launch in model.launches) <= 64 << 10
+
+
+@needs_emulator
+def test_a_reduction_that_its_tile_makes_a_contraction_gets_a_contractions_block():
+    """Within one channel, a depthwise filter is shared by all positions."""
+    model = onnx_text(
+        "(float[1,1,7,24] x, float[1,16,12,256] b, float[16,1,1,2] w) => (float[] y)",
+        """a = Conv<pads=[0,1,0,1], strides=[2,2]>(x, f)
+        p = MatMul(a, b)
+        q = AveragePool<kernel_shape=[2,2], pads=[0,1,0,1], strides=[2,2], count_include_pad=1>(p)
+        y = Conv<group=16, pads=[0,0,4,1], strides=[2,3]>(q, w)""",
+    )
+    inputs = {"x": normal(1, 1, 7, 24), "b": normal(1, 16, 12, 256), "w": normal(16, 1, 1, 2)}
+    model.graph.initializer.append(numpy_helper.from_array(normal(16, 1, 3, 3), "f"))
+    assert_close(emulated(model)(**inputs), ReferenceEvaluator(model).run(None, inputs)[0])
 
 
 @needs_nvcc

@@ -131,7 +131,13 @@ class CudaTarget(Target):
         return [Parameters()]
 
     def tile_threads(self, group: TileGroup) -> int:
-        return parameters.block_threads(group)
+        """A tile's own buffer ignores the cut axes, which can make a contraction of a plain reduction."""
+        threads = parameters.block_threads(group)
+        if threads > parameters.USUAL_THREADS:
+            stages = tile_layout(with_open_rows_recomputed(group))
+            if any(parameters.matrix_roles(stage.mdh) for stage in stages):
+                return parameters.USUAL_THREADS
+        return threads
 
     def prior(self) -> CostModel:
         return GpuRoofline(self.hardware)

@@ -42,6 +42,7 @@ def contract(
     tile: dict[Axis, Index],
     thread: Index,
 ) -> None:
+    assert thread.interval[1] == USUAL_THREADS - 1, "panels are shared out among the usual number of threads"
     mdh, runs = as_runs(
         stage, batch=roles.batch, row=roles.rows, column=roles.columns, depth=stage.mdh.reduced
     )
