@@ -84,6 +84,12 @@ def from_storage(value: Expr, dtype: str) -> Expr:
     return convert(value, "float32" if dtype == "float16" else dtype)
 
 
+def upper_half(value: Expr) -> Expr:
+    """The bfloat16 bits of a float32 that needs no rounding."""
+    whole = reinterpret(value, "uint32")
+    return convert(tirx.RShift(whole, number(16, "uint32", split_type(value)[1])), "uint16")
+
+
 def to_storage(value: Expr, dtype: str) -> Expr:
     if dtype != "bfloat16":
         return convert(value, storage_type(dtype))

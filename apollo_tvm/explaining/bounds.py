@@ -12,7 +12,7 @@ from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.index import Axis, Index, Size, as_index
-from relay_passes.expr.scalar import FOLDED, Apply, Fold, Weight, bytes_of, own_work
+from relay_passes.expr.scalar import FOLDED, HALF_TYPES, Apply, Fold, Weight, bytes_of, is_exact_in, own_work
 from relay_passes.expr.term import substitute, walk
 
 
@@ -67,6 +67,7 @@ def _operations(mdh: Mdh, points: Callable[[Iterable[Axis]], int], limits: Limit
             count += own_work(term) * points(axis for axis in axes if axis in term.varies_with)
     if roles := find_contraction(mdh):
         stored = [each.buffer.dtype for each in mdh.loads if each.buffer in roles.right.varies_with]
+        stored = [each for each in stored if each not in HALF_TYPES or is_exact_in(roles.left, each)]
         gain = next((limits.gains[each] for each in (roles.right.dtype, *stored) if each in limits.gains), 1)
         count += 2 * points(mdh.axes) * (1 / gain - 1)
     return count

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from relay_passes.expr.ranges import fits, value_range
-from relay_passes.expr.scalar import Scalar, is_float
+from relay_passes.expr.scalar import Scalar, is_exact_in, is_float
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class Dot:
         return 1 + (not self.accumulates) + bool(self.pairs_first and not self.in_halves)
 
     def takes(self, left: Scalar, right: Scalar) -> bool:
+        if self.left == "bfloat16":
+            return is_exact_in(left, self.left) and is_exact_in(right, self.right)
         if left.dtype != self.total or is_float(self.total):
             return left.dtype == self.total
         return (
@@ -70,8 +72,12 @@ def _small_bytes(pairs: Dot, intrinsic: str) -> Dot:
 
 _PAIRS_512 = _pairs("avx512bw", 16, "llvm.x86.avx512.pmaddw.d.512")
 _PAIRS_256 = _pairs("avx2", 8, "llvm.x86.avx2.pmadd.wd")
+BFLOAT16_PAIRS = Dot(
+    "vdpbf16ps", "bfloat16", "bfloat16", "float32", 2, "avx512bf16", 16, "llvm.x86.avx512bf16.dpbf16ps.512"
+)
 # The fastest first.
 DOTS = (
+    BFLOAT16_PAIRS,
     Dot("fma", "float32", "float32", "float32"),
     Dot("fma", "float64", "float64", "float64"),
     Dot("vpdpbusd", "uint8", "int8", "int32", 4, "avx512vnni", 16, "llvm.x86.avx512.vpdpbusd.512"),

@@ -11,7 +11,7 @@ from tvm.target import codegen
 from apollo_tvm.runtime.machine import absent_features, system_of
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.layout import Parameters
-from apollo_tvm.targets.cpu.dots import DOTS, Dot
+from apollo_tvm.targets.cpu.dots import BFLOAT16_PAIRS, DOTS, Dot
 
 KIB = 1024
 
@@ -79,6 +79,8 @@ def describe(target: tvm.target.Target) -> Cpu:
         name == codegen.llvm_get_system_cpu() and "mattr" not in target.attrs
     ):  # a virtual machine may hide some
         features -= absent_features({dot.feature for dot in DOTS if dot.feature in features and dot.feature})
+    if not name.startswith("znver"):  # on Intel's it is no faster than two FMAs
+        features -= {BFLOAT16_PAIRS.feature}
     is_ours = system_of(triple) == system_of(codegen.llvm_get_system_triple())
     halvings = (name in _HALF_RATE) + (name in _DOUBLE_PUMPED) + (not has_fma)
     return Cpu(

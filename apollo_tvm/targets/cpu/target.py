@@ -25,12 +25,14 @@ from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.schedule.stream import StreamShape
+from apollo_tvm.targets.cpu.codegen.float_pairs import DefineFloatPairs
 from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.cost.features import features_of
 from apollo_tvm.targets.cpu.cost.learned import Correction, Learned, shipped_correction
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.cost.streaming import stream_shape
+from apollo_tvm.targets.cpu.dots import BFLOAT16_PAIRS
 from apollo_tvm.targets.cpu.empty import SkipEmpty
 from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
 from apollo_tvm.targets.cpu.hardware import Cpu, Rates, describe
@@ -169,7 +171,7 @@ class CpuTarget(Target):
             Level("memory", math.inf, rates.memory_bytes * cpu.cores),
         )
         gain = max(dot.group / dot.slots for dot in cpu.dots if dot.total == "int32")
-        gains = {"float64": 0.5, "int32": gain}
+        gains = {"float64": 0.5, "int32": gain} | ({"bfloat16": 2} if BFLOAT16_PAIRS in cpu.dots else {})
         return Limits(rates.flops * cpu.cores, levels, 1 / rates.launches, gains)
 
     def features(self, group: TileGroup) -> Sequence[float]:
@@ -198,7 +200,7 @@ class CpuTarget(Target):
 
     def kernel_passes(self) -> tuple[Passes, Passes]:
         bound = tirx.transform.BindTarget(self.spec.with_host(self.host))
-        return [SkipEmpty(), LowerCpuTiles(), bound, tirx.transform.SplitHostDevice()], []
+        return [SkipEmpty(), LowerCpuTiles(), DefineFloatPairs(), bound, tirx.transform.SplitHostDevice()], []
 
     def fallback_passes(self) -> Passes:
         return [AcceptAnyAlignment(), SkipEmpty(sees_writes=False)]

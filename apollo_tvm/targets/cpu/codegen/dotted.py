@@ -17,12 +17,15 @@ from apollo_tvm.codegen.instructions import (
     spread,
     vector_type,
 )
+from apollo_tvm.targets.cpu.codegen.float_pairs import float_pairs
 from apollo_tvm.targets.cpu.dots import Dot
 
 
 def dotted(dot: Dot, total: Expr, left: Expr, right: Expr, name: Name) -> Expr:
     """The group of `left` is one 32-bit word, so a load broadcasts it."""
     width = split_type(total)[1]
+    if dot.left == "bfloat16":
+        return float_pairs(dot, total, left, spread(right, 2 * width), name)
     wide, right = width * dot.group, spread(right, width * dot.group)
     left = _bits(tirx.Broadcast(_bits(left, "int32", 1), width), dot.left, wide)
     if dot.intrinsic is None:

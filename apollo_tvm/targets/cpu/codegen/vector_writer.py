@@ -60,7 +60,7 @@ class VectorWriter(Writer):
         declared = self.declare(buffer, [self.extent(size if size.value else size + 1)], "local")
         self.storage[buffer] = Storage(declared)
         self._scratch.add(buffer)
-        self.add(tirx.AllocBuffer(declared, {LASTING: number(initial, dtype)}))
+        self.add(tirx.AllocBuffer(declared, {LASTING: number(initial, ins.storage_type(dtype))}))
         return buffer
 
     def assign(self, stores: Sequence[Store]) -> None:
@@ -70,7 +70,9 @@ class VectorWriter(Writer):
         scope = self._scopes[-1]
         for store in stores:
             access = self._access(store.buffer, store.offset, store.guard)
-            value = ins.to_storage(self._get(store.value), store.buffer.dtype)
+            value, dtype = self._get(store.value), store.buffer.dtype
+            is_exact = dtype == "bfloat16" and scalar.is_exact_in(store.value, dtype)
+            value = ins.upper_half(value) if is_exact else ins.to_storage(value, dtype)
             scope.statements += access.store(value, lambda expr: self._name(expr, scope))
         self._volatile.clear()
 

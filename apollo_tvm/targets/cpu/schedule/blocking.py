@@ -14,7 +14,7 @@ from apollo_tvm.schedule.packing import narrow_loads
 from apollo_tvm.schedule.tiles import Cut
 from apollo_tvm.targets.cpu.dots import Dot, fastest
 from apollo_tvm.targets.cpu.hardware import Cpu
-from relay_passes.expr.index import ONE, ZERO, Axis, Index, Quotient, as_index
+from relay_passes.expr.index import ONE, ZERO, Axis, Index, Quotient, as_index, product
 from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import TRUE, Load, Scalar, bytes_of
 from relay_passes.expr.term import find, substitute
@@ -25,6 +25,7 @@ WIDEST_BLOCK = 512  # columns
 DEEP = 256  # from here on a panel of weights is best used up alone, if the left operand stays cached
 WIDEST_PITCH = 256  # elements between the rows of a right operand that is read in place
 REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a caller's array is misaligned
+PAIRED_ROWS = 16  # from here on a float dot product gains more than interleaving its operand costs
 DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
 # These decide the order of the additions, so they must not depend on the machine or the tile.
@@ -118,7 +119,7 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panel
     near = pitch is not None and dot.group == 1 and (pitch <= WIDEST_PITCH or depth == STREAMED_DEPTH)
     left = recast(_multiplied(m.left, block), dot.left)
     across = isinstance(left, Load) and step(left.offset, m.depth) > WIDEST_PITCH // 4
-    left_run = None if across and columns > 2 * width else _left_run(left, m.depth, depth, dot.group)
+    left_run = None if across and columns > 2 * width else _left_run(left, m.depth, depth, dot)
     left_run = None if block and left_run else left_run
     narrow = bool(block or narrow_loads(roles, dot.right))
     widened_once = narrow and rows > DECODED_BLOCKS * height
@@ -145,8 +146,17 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panel
 def dot_for(roles: Contraction, cpu: Cpu) -> Dot:
     block = scaled_block(along_left(roles))
     operands = _multiplied(roles.left, block), _multiplied(roles.right, block)
-    dot = fastest(cpu.dots, cpu.lanes, *operands)
+    dots = (dot for dot in cpu.dots if dot.left != "bfloat16" or _suits_float_pairs(roles, cpu))
+    dot = fastest(dots, cpu.lanes, *operands)
     return dot.for_blocks(block, *operands) if block else dot
+
+
+def _suits_float_pairs(roles: Contraction, cpu: Cpu) -> bool:
+    """An odd depth would be padded with a zero, which an infinity opposite it would make NaN."""
+    rows, depth = (product(axis.extent for axis in axes) for axes in (roles.rows, roles.mdh.reduced))
+    return (
+        depth % 2 is ZERO and rows.hint >= PAIRED_ROWS and not (cpu.shares_weights and is_weight(roles.right))
+    )
 
 
 def _multiplied(operand: Scalar, block: int) -> Scalar:
@@ -218,7 +228,7 @@ def _matrices(roles: Contraction) -> Matrices:
 
 def _pass_depth(m: Matrices, dot: Dot) -> int:
     """A few rows use a right operand once, so it is streamed where it lies, a few of its rows at a time."""
-    if dot.group > 1:  # the order of an integer sum does not matter
+    if dot.group > 1:
         return DEPTH * dot.group
     pitch = _pitch(m.right, m.depth, m.column) or 0
     if m.row.extent.interval[1] <= FEW_ROWS and pitch > WIDEST_PITCH and not is_weight(m.right):
@@ -237,9 +247,10 @@ def _pitch(right: Scalar, depth: Axis, column: Axis) -> int | None:
 
 
 @lru_cache(maxsize=1024)
-def _left_run(left: Scalar, depth: Axis, length: int, group: int) -> int | None:
+def _left_run(left: Scalar, depth: Axis, length: int, dot: Dot) -> int | None:
     """A group of the depth must lie together."""
-    if not isinstance(left, Load) or left.guard is not TRUE or left.buffer.dtype != left.dtype:
+    group = dot.group
+    if not isinstance(left, Load) or left.guard is not TRUE or left.buffer.dtype != dot.left:
         return None
     if group > 1 and depth.extent % group is not ZERO:
         return None

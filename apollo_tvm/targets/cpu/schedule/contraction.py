@@ -140,7 +140,7 @@ class Contractor:
 
     def _packed_left(self, left: Scalar, row: Axis, depth: Axis) -> Scalar:
         pitch, last = self._whole_groups(depth.extent), Axis("last", as_index(self.blocking.dot.group))
-        packed = self.writer.scratch("packed", left.dtype, row.extent * pitch)
+        packed = self.writer.scratch("packed", self.blocking.dot.left, row.extent * pitch)
         if pitch is not depth.extent:
             with self.writer.when(not_negative(pitch - 1)):
                 at = (row.index + 1) * pitch - last.extent + last.index
@@ -160,7 +160,7 @@ class Contractor:
             size = (
                 self._whole_groups(depth.extent.extreme(True) or as_index(self.blocking.depth)) * block.pitch
             )
-            packed = self.writer.scratch("packed", right.dtype, block.panel.extent * size)
+            packed = self.writer.scratch("packed", self.blocking.dot.right, block.panel.extent * size)
             start, stale = block.panel.index * size, TRUE
         else:
             packed, stale = self.kept.packed, self.kept.stale
