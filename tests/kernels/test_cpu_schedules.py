@@ -129,3 +129,14 @@ def test_the_papers_examples_are_one_loop_nest(workload):
     result = model(**workload.inputs)
     assert_close(result, workload.reference())
     assert [kernel.bytes_written for kernel in model.plan.kernels] == [result.nbytes]
+
+
+@pytest.mark.parametrize(
+    ("wide", "narrow"), [("int32", "int8"), ("int32", "int16"), ("int64", "int32"), ("int16", "uint8")]
+)
+def test_a_narrowed_tail_of_one_element_writes_nothing_past_it(wide, narrow):
+    x, memory = np.arange(33, dtype=wide), np.full(41, 77, narrow)
+    module = apollo_tvm.pipeline("cpu")(relax_module(lambda _, x: R.astype(x, narrow), x))
+    (kernel,), (code,) = apollo_tvm.Plan.of(module).kernels, module.attrs["external_mods"]
+    code[kernel.name](x, memory[:33])
+    assert memory.tolist() == [*range(33), *[77] * 8]

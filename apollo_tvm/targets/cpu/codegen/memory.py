@@ -8,7 +8,17 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from apollo_tvm.codegen.instructions import Expr, Name, lanes, number, split_type, spread, vector_type
+from apollo_tvm.codegen.instructions import (
+    Expr,
+    Name,
+    lanes,
+    number,
+    rounded,
+    split_type,
+    spread,
+    vector_type,
+)
+from relay_passes.expr.scalar import bytes_of, is_float
 
 WIDEST_STRIDE = 4  # up to here, loading the gaps too beats a gather
 
@@ -90,10 +100,9 @@ class Access:
             return [tirx.BufferStore(self.buffer, value, [*self.prefix, self._offsets()])]
         if self.stride == 1 and self.live is not None:
             return self._overlapping(name(value), self.live)
-        if self.stride == 1 and self.width > 1:
-            return [
-                tirx.Evaluate(tirx.op.masked_store(self.buffer, value, *self._ramp(1, self.width), self.mask))
-            ]
+        if self.stride == 1 and self.width > 1 and (fenced := _fenced(value)) is not None:
+            place = self._ramp(1, self.width)
+            return [tirx.Evaluate(tirx.op.masked_store(self.buffer, fenced, *place, self.mask))]
         vectors = [self.mask, name(value), name(self._offsets())]
         statements = []
         for lane in range(self.width):
@@ -110,3 +119,18 @@ class Access:
             tirx.BufferStore(self.buffer, lanes(value, range(at, at + count)), self._ramp(1, count, at))
             for at in sorted({live.start, live.stop - count})
         ]
+
+
+def _fenced(value: Expr) -> Expr | None:
+    """LLVM merges an integer's narrowing into a masked store, and stores a lone live lane at its old width.
+
+    The fence that prevents it takes floats, so a vector of less than a word gets none.
+    """
+    dtype, width = split_type(value)
+    if is_float(dtype) or bytes_of(dtype) == 8:
+        return value
+    words, rest = divmod(width * bytes_of(dtype), 4)
+    if rest:
+        return None
+    floats = rounded(tirx.call_intrin(vector_type("float32", words), "tirx.reinterpret", value))
+    return tirx.call_intrin(vector_type(dtype, width), "tirx.reinterpret", floats)
