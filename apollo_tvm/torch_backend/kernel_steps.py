@@ -12,7 +12,9 @@ from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.lengths import shape_of
 from apollo_tvm.runtime.plan import Kernel
 from apollo_tvm.runtime.requirements import Formula
+from apollo_tvm.torch_backend.fetches import Fill, InSlot
 from apollo_tvm.torch_backend.launches import Result, SlottedLaunch
+from apollo_tvm.torch_backend.steps import Step
 from apollo_tvm.torch_backend.strides import Order, inverse
 from relay_passes.bindings import is_constant, packed_name
 from relay_passes.effects import AFTER, UPDATED
@@ -27,7 +29,7 @@ def read_launches(
     kernels: Iterator[Kernel],
     new_slot: Callable[[Any], int],
     formula: Callable[[Index], Formula],
-) -> list[SlottedLaunch]:
+) -> list[SlottedLaunch | Step]:
     """`kernels` has the plan's next entries. `new_slot` takes what the slot starts with."""
     values = relax.analysis.get_var2val(function)
 
@@ -60,6 +62,8 @@ def read_launches(
             slots[key], getattr(torch, dtype), [formula(stored[at]) for at in inverse(order)], order
         )
 
+    # An update of an empty slice returns its tensor as it came.
+    unchanged = {slot: slots[key] for key, (slot, _) in returned.items() if key in slots}
     launches = []
     writers: dict[int, SlottedLaunch] = {}
     for binding in (binding for block in function.body.blocks for binding in block.bindings):
@@ -79,4 +83,4 @@ def read_launches(
             numbers, counts = (list(map(formula, each)) for each in (sizes, elements))
             launches.append(SlottedLaunch(kernel, numbers, operands, counts, results, pairs))
             writers |= dict.fromkeys((each.slot for each in results), launches[-1])
-    return launches
+    return [*(Step([old], [new], Fill(new, InSlot(old))) for new, old in unchanged.items()), *launches]

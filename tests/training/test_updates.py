@@ -47,11 +47,23 @@ def returned(buffer, x, at):
     return new
 
 
+def empty_slice(buffer, x, at):
+    buffer[:, 5:2] = 2
+    return buffer[:, :3] * x
+
+
+def only_an_empty_slice(buffer, x, at):
+    buffer[:, 5:2] *= 0.5
+    return x
+
+
 def arguments(length):
     return torch.randn(4, length, 5), torch.randn(4, 3, 5), torch.tensor([7, 2, 7])
 
 
-@pytest.mark.parametrize("function", [row, rows, slices, read_first, added, read_later, returned])
+@pytest.mark.parametrize(
+    "function", [row, rows, slices, read_first, added, read_later, returned, empty_slice, only_an_empty_slice]
+)
 def test_an_update_is_eagers(function):
     (ours, plans), (buffer, x, at) = compiled(function), arguments(1000)
     expected = buffer.clone()
