@@ -15,7 +15,7 @@ from tvm import tirx
 from apollo_tvm.errors import BAD_INDEX
 from relay_passes.expr.index import Quotient
 from relay_passes.expr.parse import dtype_of
-from relay_passes.expr.scalar import MATH_FUNCTIONS, is_float
+from relay_passes.expr.scalar import MATH_FUNCTIONS, bytes_of, is_float
 
 Expr = Any
 Name = Callable[[Expr], Expr]
@@ -69,8 +69,9 @@ def convert(value: Expr, dtype: str) -> Expr:
     return value if source == dtype else tirx.Cast(vector_type(dtype, width), value)
 
 
-def reinterpret(value: Expr, dtype: str) -> Expr:
-    return tirx.call_intrin(vector_type(dtype, split_type(value)[1]), "tirx.reinterpret", value)
+def reinterpret(value: Expr, dtype: str, width: int | None = None) -> Expr:
+    """`width` is for a result with other lanes than the value's."""
+    return tirx.call_intrin(vector_type(dtype, width or split_type(value)[1]), "tirx.reinterpret", value)
 
 
 def storage_type(dtype: str) -> str:
@@ -144,6 +145,13 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name, wraps
 def rounded(product: Expr) -> Expr:
     """Keeps LLVM from making it part of an FMA, which it would do in one kernel and not in another."""
     return tirx.call_llvm_pure_intrin(dtype_of(product), "llvm.arithmetic.fence", product)
+
+
+def fenced(integers: Expr) -> Expr:
+    """Hides from LLVM how they were computed. Its fence takes floats, so they must fill whole words."""
+    dtype, width = split_type(integers)
+    words = reinterpret(integers, "float32", width * bytes_of(dtype) // 4)
+    return reinterpret(rounded(words), dtype, width)
 
 
 def across_lanes(op: str, vector: Expr, name: Name) -> Expr:

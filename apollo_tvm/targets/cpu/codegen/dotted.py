@@ -10,9 +10,10 @@ from apollo_tvm.codegen.instructions import (
     Expr,
     Name,
     convert,
+    fenced,
     lanes,
     number,
-    rounded,
+    reinterpret,
     split_type,
     spread,
     vector_type,
@@ -27,7 +28,7 @@ def dotted(dot: Dot, total: Expr, left: Expr, right: Expr, name: Name) -> Expr:
     if dot.left == "bfloat16":
         return float_pairs(dot, total, left, spread(right, 2 * width), name)
     wide, right = width * dot.group, spread(right, width * dot.group)
-    left = _bits(tirx.Broadcast(_bits(left, "int32", 1), width), dot.left, wide)
+    left = reinterpret(tirx.Broadcast(reinterpret(left, "int32", 1), width), dot.left, wide)
     if dot.intrinsic is None:
         products = name(tirx.Mul(convert(left, dot.total), convert(right, dot.total)))
         return reduce(tirx.Add, (lanes(products, range(n, wide, dot.group)) for n in range(dot.group)), total)
@@ -38,24 +39,24 @@ def dotted(dot: Dot, total: Expr, left: Expr, right: Expr, name: Name) -> Expr:
         return _kept_apart(tirx.Add(total, _call(dot.intrinsic, dot.total, width, left, right)), width)
     pairs = _call(dot.pairs_first, "int16", 2 * width, left, right)
     if dot.in_halves:
-        return _kept_apart(tirx.Add(_bits(total, "int16", 2 * width), pairs), width)
+        return _kept_apart(tirx.Add(reinterpret(total, "int16", 2 * width), pairs), width)
     return _kept_apart(tirx.Add(total, halves_added(dot, pairs, width)), width)
 
 
 def halves_added(dot: Dot, halves: Expr, width: int) -> Expr:
     assert dot.intrinsic
     return _call(
-        dot.intrinsic, dot.total, width, _bits(halves, "int16", 2 * width), number(1, "int16", 2 * width)
+        dot.intrinsic,
+        dot.total,
+        width,
+        reinterpret(halves, "int16", 2 * width),
+        number(1, "int16", 2 * width),
     )
 
 
 def _kept_apart(total: Expr, width: int) -> Expr:
     """A fence keeps LLVM from regrouping the sums of an unrolled loop, which spills registers."""
-    return _bits(rounded(_bits(total, "float32", width)), "int32", width)
-
-
-def _bits(value: Expr, dtype: str, width: int) -> Expr:
-    return tirx.call_intrin(vector_type(dtype, width), "tirx.reinterpret", value)
+    return reinterpret(fenced(total), "int32", width)
 
 
 def _call(intrinsic: str, dtype: str, width: int, *operands: Expr) -> Expr:

@@ -13,6 +13,7 @@ from apollo_tvm.codegen.instructions import (
     Name,
     from_storage,
     lanes,
+    reinterpret,
     split_type,
     spread,
     upper_half,
@@ -34,10 +35,8 @@ define <16 x float> @{_WRAPPER}(<16 x float> %total, <32 x i16> %left, <32 x i16
 def float_pairs(dot: Dot, total: Expr, left: Expr, right: Expr, name: Name) -> Expr:
     """The operands come widened, which LLVM cancels against the narrowing here."""
     width = split_type(total)[1]
-    word = tirx.call_intrin("int32", "tirx.reinterpret", upper_half(spread(left, 2)))
-    words = tirx.call_intrin(
-        vector_type("uint16", 2 * width), "tirx.reinterpret", tirx.Broadcast(word, width)
-    )
+    word = reinterpret(upper_half(spread(left, 2)), "int32", 1)
+    words = reinterpret(tirx.Broadcast(word, width), "uint16", 2 * width)
     pairs = words, upper_half(right)
     if dot.intrinsic:
         return tirx.call_pure_extern(vector_type(dot.total, width), _WRAPPER, total, *pairs)

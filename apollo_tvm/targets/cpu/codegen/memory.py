@@ -11,9 +11,9 @@ from tvm import tirx
 from apollo_tvm.codegen.instructions import (
     Expr,
     Name,
+    fenced,
     lanes,
     number,
-    rounded,
     split_type,
     spread,
     vector_type,
@@ -100,9 +100,9 @@ class Access:
             return [tirx.BufferStore(self.buffer, value, [*self.prefix, self._offsets()])]
         if self.stride == 1 and self.live is not None:
             return self._overlapping(name(value), self.live)
-        if self.stride == 1 and self.width > 1 and (fenced := _fenced(value)) is not None:
+        if self.stride == 1 and self.width > 1 and (safe := _safe_to_mask(value)) is not None:
             place = self._ramp(1, self.width)
-            return [tirx.Evaluate(tirx.op.masked_store(self.buffer, fenced, *place, self.mask))]
+            return [tirx.Evaluate(tirx.op.masked_store(self.buffer, safe, *place, self.mask))]
         vectors = [self.mask, name(value), name(self._offsets())]
         statements = []
         for lane in range(self.width):
@@ -121,16 +121,12 @@ class Access:
         ]
 
 
-def _fenced(value: Expr) -> Expr | None:
+def _safe_to_mask(value: Expr) -> Expr | None:
     """LLVM merges an integer's narrowing into a masked store, and stores a lone live lane at its old width.
 
-    The fence that prevents it takes floats, so a vector of less than a word gets none.
+    A fence prevents that, but a vector of less than a word cannot have one.
     """
     dtype, width = split_type(value)
     if is_float(dtype) or bytes_of(dtype) == 8:
         return value
-    words, rest = divmod(width * bytes_of(dtype), 4)
-    if rest:
-        return None
-    floats = rounded(tirx.call_intrin(vector_type("float32", words), "tirx.reinterpret", value))
-    return tirx.call_intrin(vector_type(dtype, width), "tirx.reinterpret", floats)
+    return None if width * bytes_of(dtype) % 4 else fenced(value)
