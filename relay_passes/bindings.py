@@ -48,9 +48,13 @@ def is_constant(expr: Any) -> bool:
 
 
 def known_shape(tensor: relax.Expr) -> list[Any] | None:
-    if isinstance(tensor.ty, relax.TensorType) and isinstance(tensor.ty.shape, relax.ShapeExpr):
-        return list(tensor.ty.shape.values)
-    return None
+    """The lengths of a tensor, if its type has them. TVM writes -1 for that of a shape of unknown rank."""
+    ty = tensor.ty
+    if not isinstance(ty, relax.TensorType) or not isinstance(shape := ty.shape, relax.ShapeExpr):
+        return None
+    lengths = list(shape.values)
+    is_unknown = len(lengths) == 1 and isinstance(lengths[0], tvm.tirx.IntImm) and lengths[0].value == -1
+    return None if is_unknown else lengths
 
 
 def all_bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 
+from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -51,3 +54,43 @@ def floored_remainder(x: Expr, divisor: Expr, number: Number, emit: Emit) -> Exp
     """It has the divisor's sign. `x - floor(x / y) * y` would lose every digit for a large quotient."""
     rest = emit(R.mod(x, divisor))
     return R.where(signs_differ(rest, divisor, number), R.add(rest, divisor), rest)
+
+
+def attention_weights(
+    scores: Expr,
+    scale: Expr,
+    number: Number,
+    *,
+    cap: float = 0,
+    biases: Sequence[Expr] = (),
+    visible: Expr | None = None,
+    softmax: Callable[[Expr], Expr] = R.nn.softmax,
+) -> Expr:
+    """From the products of queries and keys to the weights of the values. `cap` bounds a score softly."""
+    scores = R.multiply(scores, scale)
+    if cap > 0:
+        scores = R.multiply(R.tanh(R.divide(scores, number(cap))), number(cap))
+    scores = functools.reduce(R.add, biases, scores)
+    return softmax(scores if visible is None else R.where(visible, scores, number(-math.inf)))
+
+
+def softmax_or_zeros(scores: Expr, lowest: Expr, number: Number, emit: Emit, axis: int = -1) -> Expr:
+    """A row that is -inf throughout gives zeros. Both guards cost one step a row, not an element."""
+    scores = emit(scores)
+    weights = emit(R.exp(R.subtract(scores, R.maximum(R.max(scores, [axis], True), lowest))))
+    one = number(1)  # which the sum of any other row reaches
+    return R.multiply(weights, R.divide(one, R.maximum(R.sum(weights, [axis], True), one)))
+
+
+def causal_product(weights: Expr, values: Expr, keys: Expr, latest: Expr, number: Number, emit: Emit) -> Expr:
+    """`weights @ values`, where a value past a row's `latest` key counts for nothing, even if it is NaN.
+
+    The product takes the finite values. Each other one is added to the rows that see it. `keys` and `latest`
+    are columns of int32 positions.
+    """
+    never, infinity = relax.const(2**31 - 1, "int32"), number(math.inf)
+    result = R.matmul(weights, R.where(R.less(R.abs(values := emit(values)), infinity), values, number(0)))
+    for is_fine, extreme in ((R.less, infinity), (R.greater, number(-math.inf))):
+        first = R.min(R.where(is_fine(values, extreme), never, keys), [-2], True)
+        result = R.add(result, R.where(R.less_equal(first, latest), extreme, number(0)))
+    return result

@@ -180,15 +180,20 @@ def _attention(c: _Compound) -> Expr | None:
     if int(heads) != int(shared_heads):
         k, v = (R.repeat(x, int(heads) // int(shared_heads), axis=1) for x in (k, v))
     scale = int(depth) ** -0.5 if c.attrs.scale is None else c.attrs.scale.value
-    scores = R.multiply(R.matmul(q, R.permute_dims(k, [0, 1, 3, 2])), c.number(scale))
-    if len(c.call.args) > 3:
-        scores = R.add(scores, c.operand(3))
+    visible = None
     if c.attrs.causal_mask is not None:
         lead = 0 if c.attrs.causal_mask == "TopLeft" else tirx.abs(keys - queries)
         latest = R.expand_dims(R.arange(lead, queries + lead, dtype="int64"), 1)
         visible = R.less_equal(R.arange(0, keys, dtype="int64"), latest)
-        scores = R.where(visible, scores, c.number(-math.inf))
-    return R.permute_dims(R.matmul(_softmax_of(c, scores, -1), v), [0, 2, 1, 3])
+    weights = compounds.attention_weights(
+        R.matmul(q, R.permute_dims(k, [0, 1, 3, 2])),
+        c.number(scale),
+        c.number,
+        biases=[c.operand(3)] if len(c.call.args) > 3 else [],
+        visible=visible,
+        softmax=lambda scores: _softmax_of(c, scores, -1),
+    )
+    return R.permute_dims(R.matmul(weights, v), [0, 2, 1, 3])
 
 
 def _position_of(extreme: Callable[..., Expr]) -> Callable[[_Compound], Expr | None]:

@@ -31,6 +31,7 @@ UPDATED = "apollo_tvm.updated"  # its first argument, in which the second has be
 DONATED = (
     "apollo.donated"  # on a function: JSON, pairs of a parameter and the result that may take its memory
 )
+CALLED_BY_MODEL = "apollo.called_by_model"  # on a function whose caller is a `Model`, and not a user's script
 _IN_PLACE = ("call_tir_inplace", "call_inplace_packed")
 _FOREIGN = (
     "call_pure_packed",
@@ -54,6 +55,8 @@ def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.Gl
     elif isinstance(value.op, tvm.ir.GlobalVar) and isinstance(module[value.op], relax.Function):
         bodies = [] if value.op in callers else [module[value.op].body]
         callers += (value.op,)
+    elif not isinstance(value.op, tvm.ir.Op | tvm.ir.GlobalVar | relax.ExternFunc):
+        return True  # a callback or a closure, of which nothing is known
     else:
         foreign = op_name(value) in _FOREIGN and not isinstance(value.ty, relax.ShapeType)
         return foreign or op_name(value) in _IN_PLACE or bool(relax.analysis.contains_impure_call(value))
@@ -84,6 +87,9 @@ def exposed_variables(module: tvm.IRModule) -> set[relax.Var]:
     for binding in reversed(bindings) if exposed else ():
         if binding.var in exposed:
             exposed.update(_shared_with(binding.value))
+    for _, function in entry_functions(module) if exposed else ():
+        if not exposed.isdisjoint(function.params):  # the caller may have passed one tensor twice
+            exposed.update(each for each in function.params if isinstance(each.ty, relax.TensorType))
     for binding in bindings if exposed else ():
         if not exposed.isdisjoint(_shared_with(binding.value)):
             exposed.add(binding.var)
@@ -141,15 +147,32 @@ def KeepEffects() -> tvm.transform.Pass:
         def block(old: relax.BindingBlock) -> list[relax.BindingBlock]:
             bindings = []
             for binding in old.bindings:
-                bindings.append(binding)
-                if binding.var in dead:
-                    use = relax.Call(relax.ExternFunc(IDENTITY), [binding.var], ty_args=[binding.var.ty])
-                    bindings.append(relax.VarBinding(relax.Var("kept", binding.var.ty), use))
+                bindings += _kept(binding) if binding.var in dead else [binding]
             return [relax.BindingBlock(bindings)]
 
         return rewrite_blocks(relax.BlockBuilder(module), block)
 
     return tvm.transform.module_pass(keep, 0, "KeepEffects")
+
+
+def _kept(binding: relax.Binding) -> list[relax.Binding]:
+    """Use its result in an impure call. TVM would put `()` in place of an empty result, so that call is
+    made impure itself.
+    """
+
+    def through_identity(value: relax.Expr, ty: tvm.ir.Type) -> relax.Binding:
+        return relax.VarBinding(
+            relax.Var("kept", ty), relax.Call(relax.ExternFunc(IDENTITY), [value], ty_args=[ty])
+        )
+
+    call, ty = binding.value, binding.var.ty
+    if isinstance(call, relax.Call) and isinstance(ty, relax.TupleType) and not ty.fields:
+        if op_name(call) == "call_pure_packed":
+            return [relax.VarBinding(binding.var, relax.Call(call.args[0], call.args[1:], ty_args=[ty]))]
+        if isinstance(call.op, relax.Var | tvm.ir.GlobalVar):
+            callee = through_identity(call.op, relax.FuncType([each.ty for each in call.args], ty, False))
+            return [callee, relax.VarBinding(binding.var, relax.Call(callee.var, call.args))]
+    return [binding, through_identity(binding.var, ty)]
 
 
 def allow_impure_calls(module: tvm.IRModule) -> tvm.IRModule:

@@ -40,8 +40,16 @@ def legalize(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _hide_scalars(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-    """TVM would bake a scalar into the TIR and fold `x * 0` to 0, even for NaN."""
-    if op_name(value) is None or not any(is_constant(a) and a.ty.ndim == 0 for a in value.args):
+    """TVM would bake a scalar into the TIR and fold `x * 0` to 0, even for NaN.
+
+    The vision operators keep theirs, since they ignore a limit that is no constant.
+    """
+    name = op_name(value)
+    if (
+        not name
+        or name.startswith("vision.")
+        or not any(is_constant(a) and a.ty.ndim == 0 for a in value.args)
+    ):
         return None
     arguments = [editor.emit(a, "scalar") if is_constant(a) and a.ty.ndim == 0 else a for a in value.args]
     return relax.Call(value.op, arguments, value.attrs, value.ty_args)
@@ -61,7 +69,25 @@ def _take(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     return builder.call_te(take, *call.args)
 
 
-_MENDED = {"relax.take": _take, **LEGALIZERS}
+def _slice_scatter(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's own reads past the new elements, and then throws away what it read."""
+    axis = int(call.attrs.axis) % call.args[0].ty.ndim
+
+    def slice_scatter(whole: Any, new: Any, bounds: Any) -> Any:
+        start, end = (tirx.max(tirx.Select(n < 0, n + whole.shape[axis], n), 0) for n in list(bounds)[:2])
+
+        def element(*i: Any) -> Any:
+            offset, step = i[axis] - start, bounds[2]
+            hit = tirx.all(offset >= 0, i[axis] < end, offset % step == 0, offset // step < new.shape[axis])
+            return tirx.if_then_else(hit, new(*i[:axis], offset // step, *i[axis + 1 :]), whole(*i))
+
+        return tvm.te.compute(whole.shape, element, "slice_scatter")
+
+    bounds = relax.ShapeExpr([each.astype("int64") for each in call.args[2:]])
+    return builder.call_te(slice_scatter, *call.args[:2], bounds)
+
+
+_MENDED = {"relax.take": _take, "relax.slice_scatter": _slice_scatter, **LEGALIZERS}
 
 
 def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:

@@ -100,7 +100,7 @@ def read_operation(module: tvm.IRModule, binding: relax.Binding, tensors: Tensor
     primitive = signature if isinstance(signature, Refusal) else _only_stage(function, signature)
     if isinstance(primitive, Refusal):
         return primitive
-    replacements: dict[Any, Any] = {}
+    replacements: dict[Any, Any] = {b: tensors.buffer(arguments[int(b.name)]) for b in primitive.consulted}
     for load in primitive.loads:
         argument = arguments[int(load.buffer.name)]
         replacements[load.buffer] = tensors.buffer(argument)

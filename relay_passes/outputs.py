@@ -6,7 +6,7 @@ import tvm
 from tvm import relax, topi
 
 from relay_passes.bindings import entry_functions, known_shape, op_name, with_body
-from relay_passes.effects import donations, updated_from
+from relay_passes.effects import CALLED_BY_MODEL, donations, exposed_variables, updated_from
 from relay_passes.scopes import one_at_a_time
 
 
@@ -15,19 +15,22 @@ def SeparateOutputs() -> tvm.transform.Pass:
 
     Before: `e = exp(x); return x, e, e`
     After:  `e = exp(x); return copy(x), e, copy(e)`
+
+    A tensor that a call may update or keep is returned as it is, since its caller may rely on that.
     """
 
     @one_at_a_time()
     def separate(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        builder = relax.BlockBuilder(module)
+        builder, exposed = relax.BlockBuilder(module), exposed_variables(module)
         for name, function in entry_functions(module):
-            builder.update_func(name, _separate(builder, function))
+            kept = set() if CALLED_BY_MODEL in function.attrs else exposed
+            builder.update_func(name, _separate(builder, function, kept))
         return builder.get()
 
     return tvm.transform.module_pass(separate, 0, "SeparateOutputs")
 
 
-def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Function:
+def _separate(builder: relax.BlockBuilder, function: relax.Function, kept: set[relax.Var]) -> relax.Function:
     values = relax.analysis.get_var2val(function)
     returned: set[tuple[relax.Expr, int | None]] = set()
     copies: list[relax.Binding] = []
@@ -39,7 +42,7 @@ def _separate(builder: relax.BlockBuilder, function: relax.Function) -> relax.Fu
         if isinstance(source, relax.Tuple):
             given_up = donations(function) if outermost else {}
             return relax.Tuple([own(field, given_up.get(n)) for n, field in enumerate(source.fields)])
-        if donated is not None and updated_from(source, values).same_as(donated):
+        if source in kept or (donated is not None and updated_from(source, values).same_as(donated)):
             return result
         value, field = values.get(source), None
         if (

@@ -50,6 +50,8 @@ def place(operations: Sequence[Operation], outputs: Collection[Buffer]) -> Place
     if isinstance(pushed, Refusal):
         return pushed
     members = {operation.result for operation in operations}
+    if reader := next((o for o in operations if not members.isdisjoint(o.primitive.consulted)), None):
+        return Refusal("shared", f"{reader.name} needs its input whole, in case a result is not finite")
     sites: dict[Buffer, dict[Site, None]] = {buffer: {site: None} for buffer, site in pushed.items()}
     stores = {buffer: site for buffer, site in pushed.items() if buffer in outputs}
     for operation in reversed(operations):

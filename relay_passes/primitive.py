@@ -12,7 +12,7 @@ from tvm import s_tir, sym, tirx
 
 from relay_passes.expr.index import ZERO, Axis, Index, product, unflatten
 from relay_passes.expr.parse import VALUE_TYPES, Parser, Unreadable, dtype_of
-from relay_passes.expr.scalar import Buffer, Fold, Load, Scalar, apply, work
+from relay_passes.expr.scalar import Buffer, Fold, Load, Scalar, apply, consulted_by, work
 from relay_passes.expr.term import find, substitute
 from relay_passes.refusal import Refusal
 
@@ -33,6 +33,10 @@ class Primitive:
     @cached_property
     def loads(self) -> list[Load]:
         return find([self.value], Load)
+
+    @cached_property
+    def consulted(self) -> list[Buffer]:
+        return consulted_by([self.value])
 
     @cached_property
     def folds(self) -> list[Fold]:

@@ -5,7 +5,9 @@ For the whole process, TVM keeps one stack of open Relax functions and one tag o
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +18,29 @@ from tvm.te.tag import TagScope
 
 # It guards the warning filters too: two locks could be taken in either order, and deadlock.
 _lock = threading.RLock()
+_c_math = ctypes.CDLL(None)
+_FE_DFL_ENV, _FENV_BYTES = ctypes.c_void_p(-1), 64  # C's default floating-point environment, and room for one
 
 
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
     """Around what makes a Relax function or a TE computation. A thread that it waits for must make none."""
-    with _lock:
+    with _lock, _standard_floats():
         yield
+
+
+@contextmanager
+def _standard_floats() -> Iterator[None]:
+    """Keep subnormal constants, even if this thread flushes them: the code may serve another process."""
+    if sys.platform != "linux":
+        yield
+        return
+    _c_math.fegetenv(own := ctypes.create_string_buffer(_FENV_BYTES))
+    _c_math.fesetenv(_FE_DFL_ENV)
+    try:
+        yield
+    finally:
+        _c_math.fesetenv(own)
 
 
 @contextmanager

@@ -198,7 +198,10 @@ def _evaluate(
     parts, (value,) = split_axes([primitive.position], [primitive.value])
     try:
         result = evaluate(value, parts[primitive.position], primitive.reduced, arrays)
-    except IndexError:  # a bad gather index is reported when the model runs, like any other
+    except (
+        IndexError,
+        ArithmeticError,
+    ):  # a bad index or divisor is reported when the model runs, like any other
         return None
     shape = [extent.hint for extent in tensors.shape(operation.binding.var)]
     return np.array(result, operation.result.dtype, order="C").reshape(shape)

@@ -24,8 +24,7 @@ def main() -> int:
         nargs="+",
         choices=(*BACK_ENDS, *seeded.KINDS),
         default=BACK_ENDS,
-        help="ONNX graphs on the cpu or on emulated cuda; programs for torch.compile; programs with open "
-        "sizes for pipeline and compile; single ONNX operators",
+        help="ONNX graphs on the cpu or on emulated cuda; the others are listed in docs/architecture.md",
     )
     parser.add_argument(
         "--out", type=Path, default=Path("fuzz-failures"), help="gets a folder for each failed graph"

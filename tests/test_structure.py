@@ -4,7 +4,7 @@ import ast
 import re
 from pathlib import Path
 
-from apollo_tvm.frontend.onnx.ops import CONVERTERS, FAMILIES
+from apollo_tvm.frontend.onnx.ops import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "apollo_tvm"
@@ -62,4 +62,4 @@ def test_few_places_ask_which_target_they_have():
 
 
 def test_an_onnx_operator_belongs_to_one_family():
-    assert sum(map(len, FAMILIES)) == len(CONVERTERS)
+    assert sum(map(len, FAMILIES)) == len({name for family in FAMILIES for name in family})

@@ -14,6 +14,7 @@ from apollo_tvm.build.empty_constants import AllocateEmptyConstants
 from apollo_tvm.build.entry import AddRelease, SkipEntryChecks
 from apollo_tvm.build.kernel_objects import build_objects
 from apollo_tvm.build.kernels import BuildKernels
+from apollo_tvm.build.layouts import CheckLayouts
 from apollo_tvm.build.link import Unlinked, can_link_objects, link
 from apollo_tvm.build.memory import KeepStorageInScope, RoundUpAllocations
 from apollo_tvm.build.scratch import bytes_written_by
@@ -34,6 +35,7 @@ def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -
         *target.fallback_passes(),
         relax.transform.ToNonDataflow(),
         relax.transform.RemovePurityChecking(),
+        CheckLayouts(target),
         LowerSizeChecks(),
         LowerFreshKeys(),
         relax.transform.CallTIRRewrite(),

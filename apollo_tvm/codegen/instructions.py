@@ -199,9 +199,12 @@ def divide_size(division: tirx.FloorDiv) -> tirx.Div:
 
 
 def index_error(unless: Expr) -> tirx.Stmt:
-    message = tvm.ir.StringImm(BAD_INDEX)
+    return error_unless(unless, BAD_INDEX, "IndexError")
+
+
+def error_unless(fine: Expr, message: str, kind: str = "InputError") -> tirx.Stmt:
     # The condition comes first, whatever the Python signature says.
-    return tirx.AssertStmt(unless, tvm.ir.StringImm("IndexError"), [message])
+    return tirx.AssertStmt(fine, tvm.ir.StringImm(kind), [tvm.ir.StringImm(message)])
 
 
 def _is_nan(value: Expr) -> Expr:
@@ -224,7 +227,7 @@ def _wrapping(op: str, dtype: str, operands: Sequence[Expr]) -> Expr:
 
 
 def _integer_division(op: str, a: Expr, b: Expr, name: Name) -> Expr:
-    """Never traps: as in NumPy, dividing by 0 gives 0, and the lowest integer over -1 wraps."""
+    """Never traps, since a check reports a divisor of 0 only later. The lowest integer over -1 wraps."""
     dtype, width = split_type(a)
     zero, one = number(0, dtype, width), number(1, dtype, width)
     by_zero = name(tirx.EQ(b, zero))

@@ -20,6 +20,7 @@ from relay_passes.expr.scalar import (
     TRUE,
     Apply,
     Buffer,
+    Checked,
     Constant,
     Fold,
     IndexValue,
@@ -31,7 +32,7 @@ from relay_passes.expr.scalar import (
     not_negative,
     select,
 )
-from relay_passes.expr.term import Term, substitute, walk
+from relay_passes.expr.term import Term, find, substitute, walk
 from relay_passes.refusal import Refusal
 from relay_passes.scopes import one_at_a_time
 
@@ -73,6 +74,8 @@ class TensorExpression:
                 return Refusal("empty", "a tensor has no elements")
             if any(isinstance(store, AtomicAdd) for store in mdh.stores):
                 return Refusal("opaque", "it adds atomically")
+            if find(mdh.stores, Checked) or mdh.consulted:
+                return Refusal("opaque", "it checks its values, which TE cannot")
             places = [_axes_of(s, mdh.axes) for s in mdh.swept_stores]
             if None in places + [_axes_of(s, whole.kept) for s in whole.stores]:
                 return Refusal("opaque", "it stores through a view that is no permutation of its axes")

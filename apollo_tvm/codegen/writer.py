@@ -81,13 +81,23 @@ class Writer(ABC):
         self.add(tirx.For(variable, start, count, kind, body, binding, options.get("annotations")))
 
     @contextmanager
-    def when(self, condition: Scalar) -> Iterator[None]:
+    def when(self, condition: Scalar, rarely: bool = False) -> Iterator[None]:
         test = self.value(condition)
         self._scopes.append(Scope(True))
         yield
         body = sequence(self._scopes.pop().statements)
-        if condition is not FALSE:
+        if rarely:  # LLVM takes an `else` to be unlikely
+            self.add(tirx.IfThenElse(tirx.Not(test), tirx.Evaluate(0), body))
+        elif condition is not FALSE:
             self.add(body if condition is TRUE else tirx.IfThenElse(test, body, None))
+
+    @contextmanager
+    def _inside(self, scope: Scope) -> Iterator[None]:
+        """Write into an enclosing scope, as if the loops inside it were not open yet."""
+        every = self._scopes
+        self._scopes = every[: 1 + next(n for n, each in enumerate(every) if each is scope)]
+        yield
+        self._scopes = every
 
     def let(self, name: str, value: Index, extent: Index) -> Index:
         """`value` as an axis of its own, known to lie below `extent`."""

@@ -11,6 +11,7 @@ import tvm
 
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.keys import model_key
+from apollo_tvm.build.legalizations import legalizations_are_stock
 from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.build.program import build_program, building_passes
 from apollo_tvm.compiler.own_passes import OnKernels
@@ -93,7 +94,7 @@ def _program(
     folder, resident = open_cache(options.cache), resident_bytes()
     chosen.store = folder
     opened = open_source(source, example_inputs, shapes)
-    fingerprint = opened.fingerprint() if folder else None
+    fingerprint = opened.fingerprint() if folder and legalizations_are_stock() else None
     key = fingerprint and model_key(fingerprint + repr(state or {}).encode(), chosen, options)
     program = folder.model(key) if folder and key else None
     # Each form of the model holds a copy of its weights, so each is dropped when the next is made.

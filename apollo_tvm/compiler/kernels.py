@@ -26,8 +26,8 @@ from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.schedule.packing import Packing
 from apollo_tvm.targets.target import KERNEL, Target
 from relay_passes.expr.index import Size
-from relay_passes.expr.scalar import Buffer
-from relay_passes.expr.term import substitute
+from relay_passes.expr.scalar import Buffer, Checked
+from relay_passes.expr.term import Term, substitute
 from relay_passes.refusal import Refusal
 
 Argument = Size | Buffer | Packing
@@ -44,10 +44,13 @@ class KernelCall:
 class KernelTable:
     """The twelve layers of a BERT cost one: groups that differ only in buffers share code."""
 
-    def __init__(self, target: Target, staged: bool = False) -> None:
-        """`staged` keeps `functions` as they were before stitching. That is still tried, for its refusals."""
+    def __init__(self, target: Target, staged: bool = False, timed: bool = False) -> None:
+        """`staged` keeps `functions` as they were before stitching. That is still tried, for its refusals.
+
+        Kernels that are only `timed` run on made-up numbers, and so do not check their divisors.
+        """
         self.functions: dict[str, tirx.PrimFunc] = {}
-        self._target, self._staged = target, staged
+        self._target, self._staged, self._timed = target, staged, timed
         self._unstitched: dict[tirx.PrimFunc, tirx.PrimFunc] = {}
         self._lowered: dict[TileGroup, Scheduled | Refusal] = {}
         self._names: dict[Any, str | Refusal] = {}
@@ -56,7 +59,8 @@ class KernelTable:
         """Layers I and II. The result's buffers are those of `group`."""
         structure, own = anonymous([stage.mdh for stage in group.stages], group.outputs)
         stages = tuple(
-            replace(stage, mdh=mdh) for stage, mdh in zip(group.stages, structure.stages, strict=True)
+            replace(stage, mdh=mdh.rewritten(_unchecked) if self._timed else mdh)
+            for stage, mdh in zip(group.stages, structure.stages, strict=True)
         )
         key = TileGroup(stages, structure.outputs, group.parameters)
         if key not in self._lowered:
@@ -121,6 +125,10 @@ class KernelTable:
         return KernelCall(
             found, Launch(len(arguments) - len(reads), read, written, pairs), arguments, outputs
         )
+
+
+def _unchecked(term: Term) -> Term:
+    return term.value if isinstance(term, Checked) else term
 
 
 def _overwritable(groups: Sequence[TileGroup]) -> Iterator[tuple[Buffer, Buffer]]:

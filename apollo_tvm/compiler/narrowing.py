@@ -13,6 +13,7 @@ from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.compiler.formulas import follows_a_formula
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from relay_passes.bindings import Editor, as_constant, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
@@ -23,7 +24,7 @@ Widen = Callable[[Editor], Expr]
 
 
 def NarrowWeights(kind: str) -> tvm.transform.Pass:
-    """Those of matmuls, of ungrouped convolutions and of embedding tables. Activations stay float32."""
+    """Narrow the learned weights of matmuls, of ungrouped convolutions and of embedding tables."""
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         narrowed = cache(lambda weight, depth: _narrowed(weight.value.numpy(), depth, kind))
@@ -64,7 +65,9 @@ def _weight_of(call: Expr) -> tuple[Any, tuple[int, ...]]:
 
 
 def _narrowed(array: np.ndarray, depth: tuple[int, ...], kind: str) -> Widen | None:
-    """None for one that the type cannot hold."""
+    """None for one that was not learned, or that the type cannot hold."""
+    if follows_a_formula(array):
+        return None
     largest = max(array.max(), -array.min())
     if not largest <= (np.finfo("float16").max if kind == "float16" else np.finfo("float32").max / 2):
         return None

@@ -65,7 +65,7 @@ class Stopwatch:
 
     def build(self, choices: Sequence[Choice]) -> list[Entrant | None]:
         """None for one that a lower layer refuses. Python schedules the next while LLVM compiles the last."""
-        table, modules, planned = KernelTable(self._target), {}, []
+        table, modules, planned = KernelTable(self._target, timed=True), {}, []
         with ThreadPoolExecutor(core_count()) as pool:
             for choice in choices:
                 planned.append(calls := table.calls(choice))

@@ -28,6 +28,10 @@ def variants_of(source: OpenSource, state: Mapping[str, str]) -> Iterator[Varian
     if flag and whole.inputs.index(next(e for e in whole.inputs if e.name == flag[0])) in ties:
         module, flag = source.imported({}, None)[0], None
     tied = Tied(module, whole, ties)
+    if source.renamed and (names := tied.lengths_that_part()):
+        source = source.renamed(names)
+        module, whole = source.imported({}, flag)
+        tied = Tied(module, whole, ties)
     axes = tied.growing_axes()
     step, inputs = (
         tied.lengths_of_a_step(axes),

@@ -34,7 +34,7 @@ def bytes_moved(group: TileGroup) -> int:
         whole = tile_extents(TiledStage(stage.mdh, ()))
         for read in stage.mdh.loads:
             touched[read.buffer] = touched.get(read.buffer, 0) + bytes_touched(read, whole)
-    reads = sum(min(touched[buffer], buffer.byte_count) for buffer in group.inputs)
+    reads = sum(min(touched.get(buffer, 0), buffer.byte_count) for buffer in group.inputs)
     return reads + sum(buffer.byte_count for buffer in group.outputs)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
@@ -21,6 +21,7 @@ from apollo_tvm.frontend.relax.source import relax_signature, specialize
 from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.frontend.torch.source import import_torch, is_torch_source, torch_fingerprint
 from apollo_tvm.runtime.signature import Dimension, Signature
+from relay_passes.effects import CALLED_BY_MODEL
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +32,8 @@ Source: TypeAlias = (
 Examples = Sequence[Any] | Mapping[str, Any] | None
 Shapes = Mapping[str, Sequence[int]] | None
 Lengths = Mapping[Dimension, int]
+Names = Mapping[tuple[int, int], str]
+"""For an input's number and its axis."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class OpenSource:
     """With some open dimensions fixed. Its sizes are not yet checked."""
     flag: str | None = None
     """An input that is only one truth value, by which the graph branches."""
+    renamed: Callable[[Names], OpenSource] | None = None
+    """Where equal names of dimensions are only a hint, the same source with some of them changed."""
 
     def to_relax(self) -> tuple[tvm.IRModule, Signature]:
         module, signature = self.imported({}, None)
@@ -93,20 +98,33 @@ def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> Op
     signature = onnx_signature(model).fixed(examples, shapes)
     for each in signature.inputs:
         check_shape(each.name, each.shape or ())
+    return _onnx_source(model, signature)
 
+
+def _onnx_source(model: onnx.ModelProto, signature: Signature) -> OpenSource:
     def imported(lengths: Lengths, flag: Flag) -> tuple[tvm.IRModule, Signature]:
-        return import_onnx(model, narrow := signature.narrowed(lengths), flag), narrow
+        variant = 1 if lengths else 2 if flag and not flag[1] else 0
+        return import_onnx(model, narrow := signature.narrowed(lengths), flag, variant), narrow
+
+    def renamed(names: Names) -> OpenSource:
+        inputs = (
+            replace(each, shape=tuple(names.get((n, axis), d) for axis, d in enumerate(each.shape or ())))
+            for n, each in enumerate(signature.inputs)
+        )
+        return _onnx_source(model, replace(signature, inputs=tuple(inputs)))
 
     conditions = {node.input[0] for node in model.graph.node if node.op_type == "If" and node.input}
     flags = (
         each.name for each in signature.inputs if each.name in conditions and set(each.shape or ()) <= {1}
     )
-    return OpenSource(lambda: _onnx_fingerprint(model, signature), imported, next(flags, None))
+    return OpenSource(lambda: _onnx_fingerprint(model, signature), imported, next(flags, None), renamed)
 
 
 def checked(module: tvm.IRModule) -> tvm.IRModule:
     check_tensors(module)
-    return check_sizes(module, checked_by_caller="main")
+    module = check_sizes(module, checked_by_caller="main").clone()
+    module["main"] = module["main"].with_attr(CALLED_BY_MODEL, True)
+    return module
 
 
 def _onnx_fingerprint(model: onnx.ModelProto, signature: Signature) -> bytes:

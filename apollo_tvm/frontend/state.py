@@ -75,6 +75,17 @@ class Tied:
                     f"{signature.inputs[number].name!r}: their types or ranks differ"
                 )
 
+    def lengths_that_part(self) -> dict[tuple[int, int], str]:
+        """New names for the axes that start with another's open length, but end with one of their own."""
+        ends: dict[Index, list[Index]] = {}
+        names = {}
+        for number, (old, new) in self._pairs.items():
+            for axis, (start, end) in enumerate(zip(shape_of(old), shape_of(new), strict=True)):
+                if start.value is None and ZERO not in shape_of(new):
+                    ends.setdefault(start, []).append(end)
+                    names[number, axis] = str(start) + "'" * list(dict.fromkeys(ends[start])).index(end)
+        return {place: name for place, name in names.items() if name.endswith("'")}
+
     def growing_axes(self) -> dict[int, int]:
         """Tensors that start with one length grow in place only if they all can, to one new length."""
         found = {n: growth[0] for n, pair in self._pairs.items() if (growth := self._growth(*pair))}
@@ -199,8 +210,8 @@ class Tied:
                 write(number, new, position(builder, 0))
             else:
                 for own, given in zip(shape_of(old), shape_of(new), strict=True):
-                    if own.value is not None:
-                        require_equal(builder, given, own, f"the state's {old.name!r}")
+                    wanted = own if own.value is not None else lengths.setdefault(own, given)
+                    require_equal(builder, given, wanted, f"the state's {old.name!r}")
                 kept[number] = new
         return [kept[number] for number in held], lengths
 

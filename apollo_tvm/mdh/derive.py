@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from apollo_tvm.mdh.canonical import canonical
 from apollo_tvm.mdh.form import Mdh, Store, store
@@ -15,8 +15,11 @@ from relay_passes.placement import place
 from relay_passes.refusal import Refusal
 
 
-def derive(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> Mdh:
-    """Compose operations, given in topological order, into one canonical MDH."""
+def derive(operations: Sequence[Operation], outputs: Sequence[Buffer], shared: Collection[Buffer]) -> Mdh:
+    """Compose operations, given in topological order, into one canonical MDH.
+
+    `shared` has the tensors that several operations read, here or elsewhere.
+    """
     placement = place(operations, outputs)
     if isinstance(placement, Refusal):
         raise ValueError(f"these operations are no micro-graph: {placement}")
@@ -29,7 +32,7 @@ def derive(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> Mdh:
         for factor in factors(fold.operand) or ()
         if isinstance(factor, Load)
     }
-    rounded = multiplied | _seen_rounded(operations, outputs)
+    rounded = multiplied | _seen_rounded(operations, [*outputs, *(b for b in primitives if b in shared)])
 
     def producer(term: Term) -> Term | None:
         if not isinstance(term, Load) or term.buffer not in primitives:
@@ -54,13 +57,13 @@ def _in_place(each: Store) -> Store:
     return store(each.buffer, old.offset if isinstance(old, Load) else each.offset, new)  # or both are empty
 
 
-def _seen_rounded(operations: Sequence[Operation], outputs: Sequence[Buffer]) -> set[Buffer]:
+def _seen_rounded(operations: Sequence[Operation], shown: Sequence[Buffer]) -> set[Buffer]:
     """The half tensors that must have the same value here as in other kernels.
 
-    They are those that are stored or compared, and those that such a one only moves. Otherwise a
+    They are those that are stored, shared or compared, and those that such a one only moves. Otherwise a
     row's maximum might equal none of its elements.
     """
-    seen = set(outputs)
+    seen = set(shown)
     for operation in reversed(operations):
         result, primitive = operation.result, operation.primitive
         if not any(load.buffer.dtype in HALF_TYPES for load in primitive.loads):

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, product, unflatten
-from relay_passes.expr.scalar import FOLDED, TRUE, Buffer, Fold, Load, Scalar
+from relay_passes.expr.scalar import FOLDED, TRUE, Buffer, Fold, Load, Scalar, consulted_by
 from relay_passes.expr.term import Term, find, rewrite, substitute
 
 
@@ -73,7 +73,12 @@ class Mdh:
 
     @cached_property
     def inputs(self) -> list[Buffer]:
-        return list(dict.fromkeys(load.buffer for load in self.loads))
+        return list(dict.fromkeys([*(load.buffer for load in self.loads), *self.consulted]))
+
+    @cached_property
+    def consulted(self) -> list[Buffer]:
+        """The inputs that are read whole, but only for a result that is not finite."""
+        return consulted_by(self.stores)
 
     @cached_property
     def outputs(self) -> list[Buffer]:

@@ -27,6 +27,7 @@ def notation(mdh: Mdh, labels: Labels) -> tuple[str, str]:
     `labels` gives each buffer's name and shape. The arguments of `f` are the input views, in
     order: x1, x2 and so on.
     """
+    mdh = mdh.rewritten(scalar.without_rare_cases)
     mdh, axes = (mdh, list(mdh.axes)) if isinstance(mdh, Streamed) else _along_tensor_axes(mdh, labels)
     point = _tuple(axis.name for axis in axes)
 

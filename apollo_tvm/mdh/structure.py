@@ -9,11 +9,12 @@ from typing import Any
 
 from apollo_tvm.mdh.form import Mdh
 from relay_passes.expr.index import Index, Size
-from relay_passes.expr.scalar import Buffer
+from relay_passes.expr.scalar import Buffer, without_rare_cases
 from relay_passes.expr.term import Term, walk
 
 
 def structure_key(stages: Sequence[Mdh], outputs: Sequence[Buffer]) -> str:
+    stages = [mdh.rewritten(without_rare_cases) for mdh in stages]
     buffers = dict.fromkeys(buffer for mdh in stages for buffer in (*mdh.inputs, *mdh.outputs))
     numbers = {buffer: n for n, buffer in enumerate(buffers)}
     hashes: dict[Term, str] = {}

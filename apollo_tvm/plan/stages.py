@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,10 @@ def stages_of(
     graphs: Sequence[MicroGraph], hardware: Hardware, live: Collection[Buffer] | None = None
 ) -> list[Stage]:
     """Nothing is streamed unless `live` says which buffers are needed afterwards."""
-    whole = [Step(derive(graph.operations, graph.outputs), graph) for graph in graphs]
+    operations = {each.result: each for graph in graphs for each in graph.operations}
+    readers = Counter(buffer for each in operations.values() for buffer in each.inputs)
+    shared = {buffer for buffer, count in readers.items() if count > 1}
+    whole = [Step(derive(graph.operations, graph.outputs, shared), graph) for graph in graphs]
     steps = [
         (mdh, step)
         for step in (whole if live is None else with_streams(whole, live, hardware))

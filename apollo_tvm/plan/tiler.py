@@ -47,6 +47,8 @@ class Tiler:
             return Refusal("size", f"a kernel holds at most {MAX_STAGES} stages")
         if len(stages) > 1 and any(mdh.iterations == 0 for mdh in stages):
             return Refusal("empty", "there is nothing to compute")
+        if any(b in writer.outputs for reader in stages for b in reader.consulted for writer in stages):
+            return NEIGHBOUR
         if streams := [mdh for mdh in stages if isinstance(mdh, Streamed)]:
             if len(stages) > 1:
                 return Refusal("stream", "a stream sweeps its keys in a loop of its own")

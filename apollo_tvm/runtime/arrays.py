@@ -52,23 +52,39 @@ def value_range(array: Any) -> tuple[int, int]:
 
 
 class _Writable:
-    """TVM refuses a read-only array although it never writes an input, so hide the flag."""
+    """TVM refuses a read-only array even as an input that nothing writes, so hide the flag."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
         self.__array_interface__ = array.__array_interface__ | {"data": (array.ctypes.data, False)}
 
 
-def to_tvm(array: Any) -> Any:
+def to_tvm(array: Any, may_be_updated: bool = False) -> Any:
+    """The same memory as a TVM tensor, or else a dense copy."""
     if 0 in array.shape:  # TVM would object to its strides
         return native.empty(tuple(array.shape), dtype_name(array))
     if is_torch(array):
         return ffi.from_dlpack(array.detach().resolve_neg().contiguous())
     if array.dtype.kind not in "biuf" or array.dtype.isbuiltin == 2:  # DLPack lacks ml_dtypes
         return native.copy_from_numpy(array)
-    if not array.flags.c_contiguous:
-        array = np.ascontiguousarray(array)
+    if not array.flags.c_contiguous or (may_be_updated and not array.flags.writeable):
+        array = np.array(array, order="C")
     return ffi.from_dlpack(array if array.flags.writeable else np.asarray(_Writable(array)))
+
+
+def write_back(tensor: Any, array: Any, name: str) -> None:
+    """If `to_tvm` made a copy and the model has updated that, update the array too."""
+    if 0 in array.shape or tensor.data_ptr() == (array.data_ptr() if is_torch(array) else array.ctypes.data):
+        return
+    before = to_tvm(array)
+    if bytes(native.memory_of(tensor)) == bytes(native.memory_of(before)):
+        return
+    if is_torch(array):
+        array.detach().copy_(from_tvm(tensor, True))
+    elif array.flags.writeable:
+        array[...] = from_tvm(tensor, False)
+    else:
+        raise InputError(f"input {name!r} is read-only, but the model updates it")
 
 
 def items_of(array: Any) -> list[Any]:

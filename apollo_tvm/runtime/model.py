@@ -16,7 +16,15 @@ from typing import Any
 import numpy as np
 
 from apollo_tvm.errors import BAD_INDEX, InputError
-from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, to_tvm, value_range
+from apollo_tvm.runtime.arrays import (
+    as_array,
+    dtype_name,
+    from_tvm,
+    is_torch,
+    to_tvm,
+    value_range,
+    write_back,
+)
 from apollo_tvm.runtime.cuda import CudaCaller
 from apollo_tvm.runtime.forking import calls, gate
 from apollo_tvm.runtime.model_file import read_archive, read_program, write_archive, write_program
@@ -145,7 +153,23 @@ class Model:
     def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
         usual = _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual
         as_torch = not usual and any(map(is_torch, arrays))
-        return from_tvm(self._run(arrays if usual else self._on_cpu(self._checked(arrays)), arrays), as_torch)
+        return from_tvm(
+            self._run(arrays, arrays) if usual else self._run_checked(self._checked(arrays)), as_torch
+        )
+
+    def _run_checked(self, arrays: Sequence[Any], kept: Sequence[Any] = ()) -> Any:
+        """Run on the arrays, or on copies of those that kernels cannot take as they are."""
+        for each, array in zip(self._signature.inputs, arrays, strict=True):
+            if is_torch(array) and not array.is_cpu:
+                raise InputError(f"input {each.name!r}: expected a CPU tensor, got one on {array.device}")
+        tensors = [
+            to_tvm(x, each.may_be_updated) for each, x in zip(self._signature.inputs, arrays, strict=True)
+        ]
+        results = self._run([*tensors, *kept], arrays)
+        for each, array, tensor in zip(self._signature.inputs, arrays, tensors, strict=True):
+            if each.may_be_updated:
+                write_back(tensor, array, each.name)
+        return results
 
     def _run(self, tensors: Sequence[Any], arrays: Sequence[Any]) -> Any:
         """`tensors` are checked. `arrays` are the inputs as they were given, for messages."""
@@ -211,12 +235,6 @@ class Model:
                         f"holds {value}, and only {low} to {high} are valid"
                     ) from None
         return arrays
-
-    def _on_cpu(self, arrays: Sequence[Any]) -> list[Any]:
-        for each, array in zip(self._signature.inputs, arrays, strict=True):
-            if is_torch(array) and not array.is_cpu:
-                raise InputError(f"input {each.name!r}: expected a CPU tensor, got one on {array.device}")
-        return list(map(to_tvm, arrays))
 
     def _integer_ranges(self, arrays: Sequence[Any]) -> str:
         inputs = zip(self._signature.inputs, arrays, strict=True)

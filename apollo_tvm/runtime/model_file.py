@@ -159,7 +159,7 @@ def _program(
         return native.view(raw, shape, dtype)
 
     signature, needs, machine = (manifest[part] for part in ("signature", "requirements", "machine"))
-    inputs = (Input(each["name"], each["dtype"], tuple(each["shape"])) for each in signature["inputs"])
+    inputs = (Input(**each | {"shape": tuple(each["shape"])}) for each in signature["inputs"])
     state = (Kept(**each) for each in signature.get("state", ()))
     variants = enumerate(manifest.get("variants", ()))
     conditions = [Condition(**each) for each in needs["conditions"]]

@@ -20,6 +20,8 @@ class Input:
     dtype: str
     shape: tuple[Dimension, ...] | None
     """None if not even the rank is known."""
+    may_be_updated: bool = False
+    """Whether a user's own function, which may write to it, is given its memory."""
 
     def made_up(self, shape: Sequence[int], generator: np.random.Generator) -> np.ndarray:
         """Floats are normal. Integers are ones, which serve as token ids and as masks."""

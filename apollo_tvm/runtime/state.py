@@ -47,7 +47,7 @@ class State:
             kept = self._tensors or self._first(arrays)
             self._checks[chosen](arrays, kept, whole=not self._tensors)
             try:
-                results = items_of(chosen._run([*model._on_cpu(arrays), *kept], arrays))
+                results = items_of(chosen._run_checked(arrays, kept))
             except RuntimeError as error:
                 refuse_for_memory(error)
                 raise

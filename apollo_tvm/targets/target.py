@@ -27,6 +27,7 @@ from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
+from apollo_tvm.targets.dl_tensor import AddByteOffsets
 from relay_passes.expr.index import Size
 from relay_passes.refusal import Refusal
 from relay_passes.scopes import one_at_a_time
@@ -58,6 +59,8 @@ class Target(Hardware, ABC):
     """Whether a kernel is one object file, which can be cached."""
     is_synchronous: ClassVar[bool]
     """Whether a kernel has ended when its launch returns, so that the host's clock can time it."""
+    alignment: ClassVar[int] = 1
+    """In bytes, of the tensors that its kernels take."""
     scatter_reductions: ClassVar[tuple[str, ...]] = ("add",)
     """Those of `scatter_nd` that `schedule_scatter` takes."""
     walks_lines: ClassVar[bool] = False
@@ -189,12 +192,14 @@ class Target(Hardware, ABC):
     def lower_kernel(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
         """Kernels are already flat and vectorised, so TVM's simplifier never sees their floats.
 
-        They check no argument: the Relax function checks shapes once, at its entry.
+        They check no argument: the Relax function checks shapes and strides.
         """
         T, (lowering, for_host) = tirx.transform, self.kernel_passes()
         module = tvm.IRModule({str(function.attrs["global_symbol"]): function})
         with tvm.transform.PassContext():
-            module = tvm.transform.Sequential([*lowering, T.MakePackedAPI(), T.SkipAssert()])(module)
+            module = tvm.transform.Sequential(
+                [*lowering, T.MakePackedAPI(), T.SkipAssert(), AddByteOffsets()]
+            )(module)
             host_code, device_code = split_host_device_mods(module)
             host_code = tvm.transform.Sequential([T.LowerTVMBuiltin(), *for_host])(host_code)
             with self.compiling():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
+
+from apollo_tvm.frontend.torch.checks import one_hot
+from apollo_tvm.frontend.torch.nearest import repeats_each
 
 
 def rewrite_before_autograd(module: torch.fx.GraphModule) -> None:
@@ -47,6 +51,9 @@ def _interpolate(
     whole = all(isinstance(factor, int | float) and factor >= 1 and factor % 1 == 0 for factor in factors)
     if mode not in ("nearest", "nearest-exact") or not whole:
         return usual
+    lengths = (old if isinstance(old, int) else None for old, _ in pairs)
+    if not all(map(partial(repeats_each, offset=0.5 * (mode != "nearest")), map(int, factors), lengths)):
+        return usual
     spaced = input[(slice(None), slice(None), *(slice(None), None) * len(pairs))]
     repeated = spaced.expand(-1, -1, *(length for factor in factors for length in (-1, int(factor))))
     result = repeated.clone(memory_format=torch.contiguous_format).view(usual.shape)
@@ -59,4 +66,8 @@ def _whole_ratio(old: Any, new: Any) -> int | None:
     return 2 if statically_known_true(new == 2 * old) else None
 
 
-RULES = {interpolate: _interpolate, adaptive_avg_pool2d: _adaptive_average}
+RULES = {
+    interpolate: _interpolate,
+    adaptive_avg_pool2d: _adaptive_average,
+    torch.nn.functional.one_hot: one_hot,
+}

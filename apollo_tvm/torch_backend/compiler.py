@@ -14,6 +14,7 @@ import tvm
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.frontend.sizes.conditions import uncertain_conditions
+from apollo_tvm.frontend.torch.traced import example
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.devices import Device, device_of
@@ -23,7 +24,7 @@ from apollo_tvm.torch_backend.launches import Given, MakeDense, SlottedLaunch
 from apollo_tvm.torch_backend.layouts import Layouts
 from apollo_tvm.torch_backend.roles import Role, Roles
 from apollo_tvm.torch_backend.segments import Segment, cut, donations
-from apollo_tvm.torch_backend.sizes import GraphSizes, example, shape_of_node
+from apollo_tvm.torch_backend.sizes import GraphSizes, shape_of_node
 from apollo_tvm.torch_backend.steps import Program, Step
 from apollo_tvm.torch_backend.torch_steps import TorchSteps
 from relay_passes.bindings import entry_functions

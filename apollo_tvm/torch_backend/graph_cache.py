@@ -44,27 +44,29 @@ class _Unpickler(pickle.Unpickler):
 class GraphCache:
     """For graphs on the CPU. Operators that PyTorch runs are kept by name, so they are never stale."""
 
-    def __init__(self, options: Options) -> None:
-        self._folder, self._options = open_cache(options.cache), options
+    def __init__(self, options: Options, graph: str | None) -> None:
+        """`graph` is a digest, or None for a graph that cannot be kept."""
+        self._folder = open_cache(options.cache) if graph else None
+        self._options, self._graph = options, str(graph)
 
-    def get(self, graph: str) -> Kept | None:
-        content = self._folder and self._folder.kernel(self._key(graph))
+    def get(self) -> Kept | None:
+        content = self._folder and self._folder.kernel(self._key())
         with suppress(AttributeError):  # an operator that this process has not registered
             return _Unpickler(io.BytesIO(content)).load() if content else None  # type: ignore[no-any-return]
         return None
 
-    def add(self, graph: str, kept: Kept) -> None:
+    def add(self, kept: Kept) -> None:
         if self._folder:
             _Pickler(content := io.BytesIO()).dump(kept)
-            self._folder.add_kernel(self._key(graph), content.getvalue())
+            self._folder.add_kernel(self._key(), content.getvalue())
 
-    def _key(self, graph: str) -> str:
+    def _key(self) -> str:
         """Whatever else comes to steer the compiler belongs in this list. None of it may need TVM."""
         options = self._options
         chosen = options.layers, options.library, options.measure, options.tuning
         trees = Path(options.cost_model).read_bytes() if options.cost_model else b""
         torchs = torch.__version__, torch.version.git_version, torch.get_num_threads(), precisions()
-        return digest([COMPILER, graph, repr((chosen, torchs, _passes_context())), trees, this_cpu()])
+        return digest([COMPILER, self._graph, repr((chosen, torchs, _passes_context())), trees, this_cpu()])
 
 
 def _passes_context() -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -12,8 +13,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from apollo_tvm.frontend.digest import digest
-from apollo_tvm.frontend.torch.symbols import expression
-from apollo_tvm.torch_backend.sizes import SYMBOLIC, example
+from apollo_tvm.frontend.torch.traced import SYMBOLIC, example, expression
 
 _PLAIN = bool | int | float | complex | str | torch.dtype | torch.device | torch.layout | torch.memory_format
 _OF_NUMBERS = ("_operator", "math", "builtins", "torch")
@@ -61,6 +61,8 @@ def _named(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_nested:
         sizes = [_named(each) for each in (*value.shape, *value.stride(), value.storage_offset())]
         return value.dtype, value.device, value.is_neg(), value.is_conj(), sizes
+    if isinstance(value, float):  # its text would be 0 for a subnormal, in a thread that flushes those
+        return "float", struct.pack("d", value)
     if value is not None and not isinstance(value, _PLAIN):
         raise _Unnamed
     return value

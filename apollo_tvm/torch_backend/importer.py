@@ -15,12 +15,13 @@ import relay_passes
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, shape_expr
 from apollo_tvm.frontend.torch.call import Converter
-from apollo_tvm.frontend.torch.graph import GraphConverter, dtype_name, operator_name
+from apollo_tvm.frontend.torch.graph import GraphConverter, dtype_name
 from apollo_tvm.frontend.torch.shaping import IN_PLACE
+from apollo_tvm.frontend.torch.traced import example, operator_name
 from apollo_tvm.plan.sizes import TYPICAL_SIZES
 from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.segments import Segment
-from apollo_tvm.torch_backend.sizes import GraphSizes, example
+from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.strides import Order, channels_last, inverse
 from relay_passes.bindings import op_name
 from relay_passes.effects import DONATED

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from apollo_tvm.frontend.torch.graph import operator_name
-from apollo_tvm.frontend.torch.symbols import expression
+from apollo_tvm.frontend.torch.traced import example, expression, operator_name
 from apollo_tvm.torch_backend.roles import Role, Roles
-from apollo_tvm.torch_backend.sizes import GraphSizes, example
+from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.strides import Order, channels_last
 
 CONVOLUTIONS = ("convolution", "convolution_backward")

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache, FXGraphCacheMiss
-from torch._inductor.output_code import OutputCode
 
+from apollo_tvm.build.legalizations import legalizations_are_stock
 from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.graph_cache import UNFIT, GraphCache, Kept
+from apollo_tvm.torch_backend.graph_digest import graph_digest
 from apollo_tvm.torch_backend.report import report
 from apollo_tvm.torch_backend.steps import Program, UnfitSizes
 
@@ -22,28 +20,13 @@ USERS_RESULTS = "apollo.users_results"  # of a forward graph; those after them a
 _compiling = threading.RLock()
 
 
-@dataclass
-class Request:
-    """One call of the back end."""
-
-    options: Options
-    is_traced_before: bool = False
-
-
-request: ContextVar[Request] = ContextVar("request")
-
-
-class LazyGraph(OutputCode):  # type: ignore[misc]
+class LazyGraph:
     """Only real tensors tell the layouts in which the forward graph has saved its activations.
 
-    AOTAutograd's cache keeps only its digest. If ours lacks that, the graph is traced again.
-    Only then is the compiler imported, which takes seconds and 180 MB.
+    The compiler, which takes seconds and 180 MB, is imported only if the cache lacks the graph.
     """
 
-    def __init__(self, options: Options, module: Any, _examples: Sequence[Any]) -> None:
-        from apollo_tvm.torch_backend.graph_digest import graph_digest
-
-        super().__init__()
+    def __init__(self, module: Any, options: Options) -> None:
         self._boxed_call = True  # so each activation is freed after its last use
         self._module, self._visible, self._options = module, module.meta.get(USERS_RESULTS), options
         may_keep = options.cache is not False and type(device_of(module.graph.nodes)) is Device
@@ -60,21 +43,6 @@ class LazyGraph(OutputCode):  # type: ignore[misc]
                 broken = str(unfit)
             return self._program(arguments, broken)(arguments)
 
-    def prepare_for_serialization(self) -> None:
-        if self._digest is None or request.get().is_traced_before:
-            raise BypassAOTAutogradCache("apollo-tvm does not keep this graph, or its trace is kept already")
-        self.__dict__ = {"_digest": self._digest, "_boxed_call": True}
-
-    def post_compile(self, *_: Any) -> None:
-        self._options, self._programs = request.get().options, {}
-        self._kept = GraphCache(self._options).get(str(self._digest))
-        if self._kept is None:
-            request.get().is_traced_before = True
-            raise FXGraphCacheMiss
-
-    def set_triton_bundle(self, _: Any) -> None:
-        """There is none."""
-
     def _program(self, arguments: Sequence[Any], broken: str | None) -> Program:
         with _compiling:
             if broken not in self._programs:
@@ -86,6 +54,9 @@ class LazyGraph(OutputCode):  # type: ignore[misc]
         return self._programs[broken]
 
     def _compile(self, arguments: Sequence[Any]) -> Kept:
+        cache = GraphCache(self._options, self._digest if legalizations_are_stock() else None)
+        if kept := cache.get():
+            return kept
         from apollo_tvm.torch_backend.retreat import compile_and_keep
 
-        return compile_and_keep(self._module, arguments, self._options, self._visible, self._digest)
+        return compile_and_keep(self._module, arguments, self._options, self._visible, cache)

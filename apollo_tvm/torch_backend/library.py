@@ -7,7 +7,6 @@ import operator
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,14 +16,14 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.release import COMPILER
 from apollo_tvm.frontend.digest import digest
-from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.frontend.torch.traced import example, operator_name
 from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.compiler import LibraryChooser, compile_graph
 from apollo_tvm.torch_backend.devices import Device, precisions
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts
 from apollo_tvm.torch_backend.report import LIBRARY
 from apollo_tvm.torch_backend.roles import picks
-from apollo_tvm.torch_backend.sizes import GraphSizes, example
+from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.strides import dense_strides
 from apollo_tvm.torch_backend.torch_calls import with_channels_last
 from relay_passes.refusal import Refusal
@@ -33,22 +32,6 @@ aten = torch.ops.aten
 WORTH_MEASURING = 1 << 25  # multiplications; below this, fusion gains more than the library can
 FUSION_GAIN = 1.15  # alone, our kernel is timed without the neighbours that it would absorb
 ROUNDS = 5
-
-
-def _separate_gradients(gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
-    """One call for each gradient, so that each goes to whichever is faster for it."""
-    *options, wanted = rest
-    if list(wanted) in ([True, False, False], [False, True, False]):
-        return NotImplemented
-    single = partial(aten.convolution_backward, gradient, x, weight, *options)
-    return (
-        single([True, False, False])[0] if wanted[0] else None,
-        single([False, True, False])[1] if wanted[1] else None,
-        gradient.sum([0, *range(2, gradient.ndim)]) if wanted[2] else None,
-    )
-
-
-SEPARATE_GRADIENTS = {aten.convolution_backward.default: _separate_gradients}
 
 
 def library_chooser(options: Options) -> LibraryChooser:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from apollo_tvm.frontend.ops.random import KEYS, MIXER, RANDOM_BITS
+from apollo_tvm.frontend.ops.random_bits import KEYS, MIXER, RANDOM_BITS
 
 aten = torch.ops.aten
 SEED = aten.randint.low  # from torch's generator, so torch.manual_seed decides everything

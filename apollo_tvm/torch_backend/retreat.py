@@ -28,18 +28,15 @@ _log = logging.getLogger("apollo_tvm")
 
 
 def compile_and_keep(
-    module: Any, arguments: Sequence[Any], options: Options, visible: int | None, digest: str | None
+    module: Any, arguments: Sequence[Any], options: Options, visible: int | None, cache: GraphCache
 ) -> Kept:
     """A failure of ours is not kept: it may have been the machine's."""
-    cache, given = GraphCache(options), (module, arguments, options, visible)
-    if digest and (kept := cache.get(digest)):
-        return kept
-    resident = resident_bytes()
+    given, resident = (module, arguments, options, visible), resident_bytes()
     ours = compile_what_we_can(*given)
     kept = Kept(ours, all_in_torch(*given, Refusal("opaque", UNFIT)) if ours.slacks else None)
     has_failed = any(str(each.fallback).startswith(FAILED) for each in ours.plan.fallbacks)
-    if digest and not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
-        cache.add(digest, kept)
+    if not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
+        cache.add(kept)
     return_freed_memory(resident, forget=True)
     return kept
 

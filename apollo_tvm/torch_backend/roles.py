@@ -11,8 +11,9 @@ import torch
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from apollo_tvm.frontend.torch.graph import CONVERTERS, operator_name
-from apollo_tvm.torch_backend.sizes import SYMBOLIC, GraphSizes, example
+from apollo_tvm.frontend.torch.graph import CONVERTERS
+from apollo_tvm.frontend.torch.traced import SYMBOLIC, example, operator_name
+from apollo_tvm.torch_backend.sizes import GraphSizes
 from relay_passes.refusal import Refusal
 
 _KEEP_STORAGE = ("copy", "slice_scatter", "select_scatter")  # they clone all the memory of their operand

@@ -40,7 +40,7 @@ def cut(graph: Any, roles: Roles) -> list[Segment | Any]:
 def donations(graph: Any, parts: Sequence[Segment | Any], roles: Roles) -> dict[Any, Any]:
     """For the result that the graph finally copies over an input, that input, if it may be written at once.
 
-    Nothing later may read the input, and nothing that leaves the graph may be a view of the result.
+    Nothing later may read the input, and PyTorch may take a view of neither it nor the result.
     """
     readers: dict[Any, list[Any]] = defaultdict(list)
     for part in (*parts, graph.output_node()):
@@ -49,7 +49,8 @@ def donations(graph: Any, parts: Sequence[Segment | Any], roles: Roles) -> dict[
 
     def may_alias(reader: Segment | Any) -> bool:
         schema = getattr(getattr(reader, "target", None), "_schema", None)
-        return not isinstance(reader, Segment) and (not schema or any(r.alias_info for r in schema.returns))
+        is_plain = schema and not any(r.alias_info for r in schema.returns) and "unsafe" not in schema.name
+        return not isinstance(reader, Segment) and not is_plain
 
     found = {}
     for copy in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
@@ -59,7 +60,7 @@ def donations(graph: Any, parts: Sequence[Segment | Any], roles: Roles) -> dict[
         if (
             target.op == "placeholder"
             and is_last
-            and not any(may_alias(r) for r in readers[source] if r is not copy)
+            and not any(may_alias(r) for r in (*readers[source], *others) if r is not copy)
         ):
             found[source] = target
     return found

@@ -11,18 +11,12 @@ from tvm import tirx
 
 from apollo_tvm.frontend.sizes.conditions import Requirement
 from apollo_tvm.frontend.sizes.requirements import formula_of
-from apollo_tvm.frontend.torch.symbols import Symbols, expression
+from apollo_tvm.frontend.torch.symbols import Symbols
+from apollo_tvm.frontend.torch.traced import SYMBOLIC, example, expression
 from apollo_tvm.runtime.requirements import Formula
 from apollo_tvm.torch_backend.steps import Sources, Symbolic, Values
 from relay_passes.expr.index import Index, Size
 from relay_passes.expr.term import find
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-
-
-def example(node: Any) -> Any:
-    """What the node gave when it was traced: fake tensors and symbolic numbers."""
-    return node.meta.get("val")
 
 
 class GraphSizes:

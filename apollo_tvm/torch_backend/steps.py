@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
+from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.plan import Kernel, Plan
 from apollo_tvm.runtime.requirements import Formula, value_of
 from apollo_tvm.torch_backend.devices import Device
@@ -99,14 +100,17 @@ class Program:
         actions, watch = self._actions(self.sources.values(arguments)), watcher()
         slots = arguments + self.slots[len(arguments) :]
         arguments.clear()
-        with self.device.entered():
-            for action, kernel, dead in actions:
-                if watch and kernel:
-                    watch(kernel, self.device.wait, action, slots)
-                else:
-                    action(slots)
-                for slot in dead:
-                    slots[slot] = None
+        try:
+            with self.device.entered():
+                for action, kernel, dead in actions:
+                    if watch and kernel:
+                        watch(kernel, self.device.wait, action, slots)
+                    else:
+                        action(slots)
+                    for slot in dead:
+                        slots[slot] = None
+        except InputError as error:  # a kernel has refused a value, for which eager mode raises this
+            raise RuntimeError(str(error)) from None
         return slots[self.result]
 
     def with_reason(self, old: str, new: str) -> Program:

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.fx.node import map_arg
 
-from apollo_tvm.frontend.torch.graph import operator_name
+from apollo_tvm.frontend.torch.traced import example, operator_name
 from apollo_tvm.runtime.plan import Kernel, Operator
 from apollo_tvm.torch_backend.fetches import Called, Fill, Fixed, InSlot, Listed, Source, ViewOfResult
 from apollo_tvm.torch_backend.layouts import CONVOLUTIONS, PRODUCTS, Layouts
 from apollo_tvm.torch_backend.random import SEED
 from apollo_tvm.torch_backend.roles import Role, Roles
-from apollo_tvm.torch_backend.sizes import GraphSizes, detached, example, shape_of_node
+from apollo_tvm.torch_backend.sizes import GraphSizes, detached, shape_of_node
 from apollo_tvm.torch_backend.steps import Step
 from apollo_tvm.torch_backend.torch_calls import copy_unless_there, with_channels_last
 from relay_passes.refusal import Refusal

@@ -61,7 +61,7 @@ class Builder:
     def __init__(self, site: Site, target: Target, folder: Path) -> None:
         self._target, self._folder = target, folder / site.key
         self._folder.mkdir(exist_ok=True)
-        self._table = KernelTable(target)
+        self._table = KernelTable(target, timed=True)
         self._written = {buffer for stage in site.stages for buffer in stage.mdh.outputs}
         self._tensors: dict[Buffer | Packing, Tensor] = {}
         self._built: dict[tuple[str, ...], Runnable] = {}

@@ -104,6 +104,10 @@ def _node(term: Term, values: list[Any], arrays: Mapping[Buffer, np.ndarray]) ->
             if np.any(guard & ((position < 0) | (position >= limit))):
                 raise IndexError(f"a constant gather index lies outside an axis of length {limit}")
             return position
+        case scalar.Checked():
+            if np.any(values[2] & ~values[1]):
+                raise ArithmeticError(term.complaint)
+            return values[0]
         case scalar.Constant():
             return np.array(term.value, term.dtype)
         case scalar.IndexValue():

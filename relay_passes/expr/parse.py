@@ -10,9 +10,9 @@ import tvm_ffi
 from tvm import tirx
 
 from relay_passes.expr import scalar
-from relay_passes.expr.index import Index, Size, as_index, flatten
+from relay_passes.expr.index import Axis, Index, Size, as_index, flatten
 from relay_passes.expr.scalar import TRUE, Buffer, Scalar
-from relay_passes.expr.term import find
+from relay_passes.expr.term import find, walk
 
 _OPERATORS = {
     tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div", tirx.Mod: "mod",
@@ -26,6 +26,11 @@ VALUE_TYPES = frozenset(
 )
 PUT = "put"  # `put(base[i], value)` as a primitive's value: that is stored in `base[i]`, and not in a result
 BELOW = "below"  # `below(i, limit)` is `i`, checked
+CHECKED = "checked"  # `checked(value, holds, complaint)` is a `Checked`
+RESUMMED = "resummed"  # `resummed(value, summand)` is a `Resummed`
+SUMMED = "summed"  # `summed(name, extent)` is an axis of such a summand
+ZERO_DIVISOR = "an integer is divided by zero"
+_DIVISIONS = ("div", "mod", "floordiv", "floormod")
 
 
 class Unreadable(Exception):
@@ -54,6 +59,7 @@ class Parser:
         self._variables = variables
         self._buffers = buffers
         self._bound: dict[Any, Scalar] = {}
+        self._summed: dict[Axis, None] = {}
         self._done: dict[tuple[Any, Scalar], Scalar] = {}
 
     def index(self, expr: Any) -> Index:
@@ -78,6 +84,8 @@ class Parser:
             return self.scalar(part, guard)
 
         if op := _OPERATORS.get(type(expr)):
+            if op in _DIVISIONS and not scalar.is_float(dtype_of(expr)):
+                return scalar.apply(op, read(expr.a), _divisor(read(expr.b), guard))
             return (scalar.shift if op.startswith("shift") else scalar.apply)(op, read(expr.a), read(expr.b))
         match expr:
             case tirx.IntImm() | tirx.FloatImm():
@@ -113,8 +121,13 @@ class Parser:
         raise Unreadable(f"it uses {type(expr).__name__}")
 
     def _side(self, expr: Any, taken: Scalar, guard: Scalar) -> Scalar:
-        """TVM simplifies a side's indices as if it were taken, so elsewhere they may leave the tensor."""
+        """One side of a `Select`. Its checks count only where it is taken.
+
+        TVM also simplifies a side's indices as if it were taken, so elsewhere they may leave the tensor.
+        """
         value = self.scalar(expr, guard)
+        if any(isinstance(term, scalar.Lookup | scalar.Checked) for term in walk([value])):
+            return self.scalar(expr, guard & taken)
         if find([taken], scalar.Load) or not find([value], scalar.Load):
             return value
         reads: list[Any] = []
@@ -140,11 +153,8 @@ class Parser:
             condition = self.scalar(arguments[0], guard)
             if_true = self.scalar(arguments[1], guard & condition)
             return scalar.select(condition, if_true, self.scalar(arguments[2], guard & ~condition))
-        if name == "call_pure_extern" and arguments[0].value == PUT:
-            return scalar.apply(PUT, *(self.scalar(argument, guard) for argument in arguments[1:]))
-        if name == "call_pure_extern" and arguments[0].value == BELOW:
-            position = scalar.coordinate(self.scalar(arguments[1], guard), self.index(arguments[2]), guard)
-            return scalar.index_value(position)
+        if name == "call_pure_extern" and arguments[0].value in (PUT, BELOW, CHECKED, RESUMMED, SUMMED):
+            return self._ours(arguments[0].value, arguments[1:], guard)
         if name not in scalar.MATH_FUNCTIONS | scalar.EXACT_FUNCTIONS | {"likely", "rsqrt", "round"}:
             raise Unreadable(f"it calls {name}")
         operands = [self.scalar(argument, guard) for argument in arguments]
@@ -155,3 +165,25 @@ class Parser:
         if name == "rsqrt":
             return 1 / scalar.apply("sqrt", operands[0])
         return scalar.apply("nearbyint" if name == "round" else name, *operands)
+
+    def _ours(self, name: str, arguments: Sequence[Any], guard: Scalar) -> Scalar:
+        """A call that stands for one of our terms, which TIR lacks."""
+        if name == SUMMED:
+            self._summed[axis := Axis(arguments[0].value, self.index(arguments[1]))] = None
+            return scalar.index_value(axis.index)
+        first = self.scalar(arguments[0], guard)
+        if name == BELOW:
+            return scalar.index_value(scalar.coordinate(first, self.index(arguments[1]), guard))
+        if name == RESUMMED:
+            return scalar.resummed(first, self.scalar(arguments[1]), sorted(self._summed, key=str), guard)
+        second = self.scalar(arguments[1], guard)
+        if name == CHECKED:
+            return scalar.checked(first, second, guard, arguments[2].value)
+        return scalar.apply(PUT, first, second)
+
+
+def _divisor(value: Scalar, guard: Scalar) -> Scalar:
+    """An integer divisor, checked. A size is 0 only in the indices of a tensor that nothing reads."""
+    if isinstance(value, scalar.IndexValue):
+        return value
+    return scalar.checked(value, scalar.cast(value, "bool"), guard, ZERO_DIVISOR)

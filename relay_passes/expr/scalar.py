@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from relay_passes.expr.index import Atom, Index, Interval, as_index, greatest, least
-from relay_passes.expr.term import T, Term, rewrite, walk
+from relay_passes.expr.index import Atom, Axis, Index, Interval, Size, as_index, greatest, least
+from relay_passes.expr.term import T, Term, find, rewrite, substitute, walk
 
 HALF_TYPES = ("float16", "bfloat16")
 MATH_FUNCTIONS = frozenset(
@@ -235,7 +235,9 @@ class Lookup(Atom):
         return self.value, self.limit, self.guard
 
     def rebuild(self, children: Sequence[Any]) -> Term:
-        return coordinate(*children)
+        """It stays an atom if it must still be checked, so that `guarded` finds it."""
+        rebuilt = coordinate(*children)
+        return rebuilt if rebuilt is index_of(children[0]) else rebuilt.children[0]
 
     def dependencies(self) -> frozenset[Term]:
         return super().dependencies() or frozenset([self])
@@ -254,6 +256,82 @@ class Lookup(Atom):
     def __str__(self) -> str:
         sources = (term.name for term in self.varies_with if isinstance(term, Buffer))
         return f"lookup({', '.join(sorted(sources))})"
+
+
+@dataclass(frozen=True, eq=False)
+class Checked(Scalar):
+    """`value`, unless `holds` is false where `guard` is true. The call then fails with the `complaint`."""
+
+    value: Scalar
+    holds: Scalar
+    guard: Scalar
+    complaint: str
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.value, self.holds, self.guard
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        return checked(children[0], children[1], children[2], self.complaint)
+
+
+@dataclass(frozen=True, eq=False)
+class Resummed(Scalar):
+    """`value` where that is finite, and elsewhere the sum of `summand` over `axes`.
+
+    The sum is almost never taken, so it must not steer the choice of loops and tiles. `summand` is therefore
+    no child: it is written in terms of `parameters`, for which the `arguments` stand. Its tensors must be
+    whole and in memory. Where `guard` is false they are not read.
+    """
+
+    value: Scalar
+    guard: Scalar
+    arguments: tuple[Term, ...]
+    parameters: tuple[Term, ...]
+    axes: tuple[Axis, ...]
+    summand: Scalar
+
+    @property
+    def dtype(self) -> str:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> Sequence[Term]:
+        return self.value, self.guard, *self.arguments
+
+    def rebuild(self, children: Sequence[Any]) -> Term:
+        value, guard, *arguments = children
+        return Resummed(value, guard, tuple(arguments), self.parameters, self.axes, self.summand)
+
+    def summand_at(self, point: Sequence[Index]) -> Scalar:
+        """One term of the sum, over the real tensors."""
+        meanings = zip((*self.parameters, *self.axes), (*self.arguments, *point), strict=True)
+        return guarded(substitute([self.summand], dict(meanings))[0], self.guard)
+
+
+def checked(value: Scalar, holds: Scalar, guard: Scalar, complaint: str) -> Scalar:
+    return value if holds is TRUE or guard is FALSE else Checked(value, holds, guard, complaint)
+
+
+def resummed(value: Scalar, summand: Scalar, axes: Sequence[Axis], guard: Scalar) -> Scalar:
+    free = [t for t in walk([summand]) if isinstance(t, Buffer | Axis | Size) and t not in axes]
+    arguments = (each.index if isinstance(each, Atom) else each for each in free)
+    return Resummed(value, guard, tuple(arguments), tuple(free), tuple(axes), summand)
+
+
+def consulted_by(roots: Sequence[Term]) -> list[Buffer]:
+    """The tensors that a sum reads if it is taken again."""
+    arguments = (each for term in find(roots, Resummed) for each in term.arguments)
+    return list(dict.fromkeys(each for each in arguments if isinstance(each, Buffer)))
+
+
+def without_rare_cases(term: Term) -> Term:
+    """For `rewrite`. It leaves what is computed when every check passes and every value is finite."""
+    return term.value if isinstance(term, Checked | Resummed) else term
 
 
 def constant(value: Any, dtype: str) -> Scalar:
@@ -310,6 +388,10 @@ def guarded(value: T, guard: Scalar, along: Term | None = None) -> T:
             return load(term.buffer, term.offset, guard & term.guard)
         if isinstance(term, Lookup):
             return Lookup(term.value, term.limit, guard & term.guard)
+        if isinstance(term, Checked):
+            return checked(term.value, term.holds, guard & term.guard, term.complaint)
+        if isinstance(term, Resummed):
+            return term.rebuild([term.value, guard & term.guard, *term.arguments])
         return term
 
     return rewrite([value], protect)[0]

@@ -10,6 +10,7 @@ from tvm.relax import op as R
 
 from relay_passes.bindings import (
     Editor,
+    entry_functions,
     is_constant,
     module_bindings,
     op_name,
@@ -25,13 +26,15 @@ _ARITHMETIC = frozenset(
     "nn.relu nn.gelu nn.gelu_tanh nn.silu nn.softmax nn.layer_norm nn.rms_norm".split()
 )
 _VIEWS = frozenset("reshape permute_dims expand_dims squeeze strided_slice".split())
+_SELECTIONS = ("negative", "nn.relu")  # arithmetic whose results are its operands' elements, or 0
 
 
 def WideActivations() -> tvm.transform.Pass:
     """Before: `h = half(x @ w); y = half(h + b)`. After: `h = wide(x) @ wide(w); y = half(h + wide(b))`.
 
     Only beside large weights, where the products take the time: there rounding every step would cost
-    accuracy and save nothing. A cast to a half type still rounds, and other operators read rounded values.
+    accuracy and save nothing. A cast to a half type still rounds. So does a value that any other operator
+    reads, and then all its readers see it rounded.
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -39,6 +42,7 @@ def WideActivations() -> tvm.transform.Pass:
         if not any(map(_has_large_weight, calls)) or exposed_variables(module):
             return module
         wide: dict[relax.Expr, relax.Expr] = {}
+        rounded = _seen_rounded(module)
 
         def widened(operand: relax.Expr) -> relax.Expr:
             if operand in wide:
@@ -55,12 +59,35 @@ def WideActivations() -> tvm.transform.Pass:
                 return None
             operands = list(map(widened, call.args))
             value = R.matmul(*operands) if name == "matmul" else relax.Call(call.op, operands, call.attrs)
-            wide[variable] = editor.emit(value, variable.name)
-            return R.astype(wide[variable], dtype_of(variable))
+            exact = editor.emit(value, variable.name)
+            if variable not in rounded:
+                wide[variable] = exact
+            return R.astype(exact, dtype_of(variable))
 
         return relax.transform.DeadCodeElimination()(rewrite_bindings(module, rewrite))
 
     return tvm.transform.module_pass(run, 0, "WideActivations")
+
+
+def _seen_rounded(module: tvm.IRModule) -> set[relax.Var]:
+    """The values that something reads in their own type, and those that such a value only passes on."""
+    bindings = module_bindings(module)
+    bodies = [function.body for _, function in entry_functions(module)]
+    seen = {variable for body in bodies for variable in relax.analysis.free_vars(body.body)}
+    branches = (each.value for each in bindings if isinstance(each.value, relax.If))
+    ends = (side.body for each in branches for side in (each.true_branch, each.false_branch))
+    seen.update(variable for end in ends for variable in relax.analysis.free_vars(end))
+    for binding in reversed(bindings):
+        name = op_name(binding.value)
+        if name == "astype":
+            reads_wide = dtype_of(binding.var) == "float32"
+        elif name in (*_VIEWS, *_SELECTIONS):
+            reads_wide = binding.var not in seen
+        else:
+            reads_wide = name in _ARITHMETIC and _is_half(binding.var)
+        if not reads_wide:
+            seen.update(relax.analysis.free_vars(binding.value))
+    return seen
 
 
 def _is_half(value: relax.Expr) -> bool:

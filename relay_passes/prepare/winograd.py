@@ -1,6 +1,8 @@
 """Large 3×3 convolutions by Winograd's F(2×2, 3×3): 16 products for four results, in place of 36.
 
 Larger tiles save more, but lose a digit, and spread a NaN beyond the results that it belongs in.
+The transforms subtract samples, so an infinite or huge one can give NaN where the direct sum gives none.
+A result that is not finite is therefore summed again, directly.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name, rewrite_bindings
-from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.parse import RESUMMED, SUMMED, dtype_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS, IMAGE_CHANNEL_AXIS
 
 LEAST_CHANNELS = 32  # below this, the transforms cost what the products save
@@ -53,16 +55,13 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
     tiles, (top, left) = [(int(side) + 1) // 2 for side in sides], map(int, call.attrs.padding[:2])
 
     def differences(x: te.Tensor) -> te.Tensor:
-        def sample(n: Any, c: Any, row: Any, column: Any) -> Any:
-            inside = tirx.all(row >= 0, row < x.shape[2], column >= 0, column < x.shape[3])
-            return tirx.if_then_else(inside, x[n, c, row, column], tirx.FloatImm("float32", 0))
-
         def element(i: Any, j: Any, n: Any, y: Any, z: Any, c: Any) -> Any:
             rows, columns = (
                 [at + tirx.min(k, 1), at + tirx.max(k, 2)] for at, k in ((2 * y - top, i), (2 * z - left, j))
             )
             first, second = (
-                sample(n, c, r, columns[0]) + _sign(j == 1) * sample(n, c, r, columns[1]) for r in rows
+                _sample(x, n, c, r, columns[0]) + _sign(j == 1) * _sample(x, n, c, r, columns[1])
+                for r in rows
             )
             return first + _sign(i == 1) * second
 
@@ -74,14 +73,18 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
             [*v.shape[:-1], kernels], lambda i, j, n, y, z, k: te.sum(v[i, j, n, y, z, c] * w[i, j, c, k], c)
         )
 
-    def sums(m: te.Tensor) -> te.Tensor:
+    def sums(m: te.Tensor, x: te.Tensor, w: te.Tensor) -> te.Tensor:
         def element(n: Any, k: Any, y: Any, z: Any) -> Any:
             at = {
                 (i, j): m[y % 2 + i, z % 2 + j, n, y // 2, z // 2, k]
                 for i, j in itertools.product(range(3), repeat=2)
             }
             a, b, c = (at[i, 0] + _sign(z % 2 == 0) * (at[i, 1] + at[i, 2]) for i in range(3))
-            return a + _sign(y % 2 == 0) * (b + c)
+            row, column, channel = (
+                tirx.call_pure_extern("int64", SUMMED, f"s{axis}", w.shape[axis]) for axis in range(3)
+            )
+            direct = _sample(x, n, channel, y + row - top, z + column - left) * w[row, column, channel, k]
+            return tirx.call_pure_extern("float32", RESUMMED, a + _sign(y % 2 == 0) * (b + c), direct)
 
         return te.compute([batch, kernels, *sides], element, "sums")
 
@@ -92,7 +95,13 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
         f"{variable.name}/differences",
     )
     m = editor.emit(editor.builder.call_te(products, v, filters), f"{variable.name}/products")
-    return editor.builder.call_te(sums, m, primfunc_attrs={CHANNEL_AXIS: 1})
+    taps = as_constant(call.args[1].value.numpy().transpose(2, 3, 1, 0))
+    return editor.builder.call_te(sums, m, call.args[0], taps, primfunc_attrs={CHANNEL_AXIS: 1})
+
+
+def _sample(x: te.Tensor, n: Any, c: Any, row: Any, column: Any) -> Any:
+    inside = tirx.all(row >= 0, row < x.shape[2], column >= 0, column < x.shape[3])
+    return tirx.if_then_else(inside, x[n, c, row, column], tirx.FloatImm("float32", 0))
 
 
 def _sign(positive: Any) -> Any:

@@ -8,13 +8,14 @@ import numpy as np
 import onnx
 import pytest
 import tvm
-from tvm import relax
+from tvm import relax, topi
 from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.build import cache, keys
 from apollo_tvm.build import program as building
 from apollo_tvm.build.cache import Cache, default_folder
+from apollo_tvm.build.legalizations import legalizations_are_stock
 from apollo_tvm.build.release import package_files
 from apollo_tvm.frontend import sources
 from apollo_tvm.targets.target import Target
@@ -175,3 +176,17 @@ def test_compiling_keeps_the_bound(default_cache):
         for factor in range(4):
             imports(scaled(factor))
     assert 0 < sum(path.stat().st_size for path in default_cache.iterdir()) <= 50_000
+
+
+def test_a_users_own_legalization_is_never_answered_from_the_cache():
+    module, sinh = relax_module(lambda _, x: relax.op.sinh(x), (4,)), tvm.ir.Op.get("relax.sinh")
+    stock = sinh.get_attr("FLegalize")
+    apollo_tvm.compile(module)
+    try:
+        sinh.reset_attr("FLegalize")
+        sinh.set_attr("FLegalize", lambda builder, call: builder.call_te(topi.negative, call.args[0]))
+        assert_close(apollo_tvm.compile(module)(normal(4)), -normal(4))
+    finally:
+        sinh.reset_attr("FLegalize")
+        sinh.set_attr("FLegalize", stock)
+    assert legalizations_are_stock()

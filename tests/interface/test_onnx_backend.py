@@ -13,7 +13,9 @@ import apollo_tvm
 from apollo_tvm import onnx_backend
 from tests.helpers import assert_close, normal, onnx_text
 
-SAMPLE, LEAST_RIGHT = 40, 0.65
+SAMPLE = 40
+# Every other test of the sample must give the right result.
+REFUSED = set()
 RANDOM = ("bernoulli", "random", "training_dropout")
 
 
@@ -42,7 +44,7 @@ def test_a_sample_of_onnx_node_tests_is_right_or_refused(monkeypatch):
             getattr(suite(name), name)()
         except apollo_tvm.ModelError as error:
             refused[name] = str(error)
-    assert len(refused) <= (1 - LEAST_RIGHT) * SAMPLE, refused
+    assert set(refused) == REFUSED, refused
 
 
 def test_inputs_go_by_position_or_name_and_results_too():

@@ -14,7 +14,7 @@ from tvm.script import tirx as T
 from tvm.target import Target
 
 import apollo_tvm
-from tests.helpers import assert_close, normal, relax_module, through_pipeline
+from tests.helpers import assert_close, normal, relax_module, run_stock, through_pipeline
 
 
 def log_softmax():
@@ -172,3 +172,71 @@ def test_equal_caches_are_two_objects():
 def test_ctrl_c_inside_a_pass_stays_a_keyboard_interrupt(entry, place):
     with mock.patch(place, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         entry(log_softmax())
+
+
+def test_an_updated_parameter_is_returned_itself():
+    main, x = through_pipeline(relax_module(bumped, (3,)))["main"], tvm.runtime.tensor(normal(3))
+    main(main(main(x)))
+    assert_close(x.numpy(), normal(3) + 3)
+
+
+def test_a_model_updates_an_input_unless_that_is_read_only():
+    model, whole = apollo_tvm.compile(relax_module(bumped, (3,))), np.zeros(6, np.float32)
+    for part in (whole[:3], whole[::2]):
+        assert not np.shares_memory(model(part), whole)
+    assert whole.tolist() == [2, 1, 2, 0, 1, 0]
+    with pytest.raises(apollo_tvm.InputError, match="'x0' is read-only"):
+        model(np.frombuffer(constant := bytes(12), np.float32))
+    assert not any(constant)
+
+
+@pytest.mark.parametrize("result", [relax.TupleType([]), relax.TensorType((3,), "float32")])
+def test_a_callback_is_called_though_its_result_is_unused(result):
+    x = relax.Var("x", relax.TensorType((3,), "float32"))
+    report, builder, seen = relax.Var("report", relax.FuncType([x.ty], result)), relax.BlockBuilder(), []
+    with builder.function("main", [x, report]):
+        for _ in range(2):
+            builder.emit(relax.Call(report, [builder.emit(R.exp(x))]))
+        builder.emit_func_output(R.negative(x))
+    through_pipeline(builder.get())["main"](
+        tvm.runtime.tensor(normal(3)), lambda y: seen.append(y.numpy()) or y
+    )
+    assert_close(np.stack(seen), np.exp([normal(3)] * 2))
+
+
+def test_a_view_is_read_from_its_offset_and_a_strided_tensor_is_refused():
+    module = relax_module(lambda _, x: R.negative(R.memory.view(x, (2, 4), relative_byte_offset=64)), (8, 4))
+    main, x = through_pipeline(module)["main"], normal(8, 4)
+    assert_close(main(tvm.runtime.tensor(x)).numpy(), -x[4:6])
+    main = through_pipeline(relax_module(lambda _, x: R.negative(x), (4, 8)))["main"]
+    with pytest.raises(apollo_tvm.InputError, match="strided"):
+        main(tvm_ffi.from_dlpack(x.T))
+
+
+def _suppressed(_, boxes, scores):
+    limits = relax.const(3, "int64"), relax.const(0.5), relax.const(0.1)
+    return R.vision.all_class_non_max_suppression(boxes, scores, *limits)[0]
+
+
+CORNERS = np.arange(12, dtype="float32")[None, :, None] * 2 + np.float32([0, 0, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("graph", "arrays"),
+    [
+        (lambda _, x, part: R.slice_scatter(x, part, 1, 9, 2, 1), [normal(3, 12), normal(3, 4)]),
+        (lambda _, x, lengths: R.reverse_sequence(x, lengths), [normal(3, 12), np.array([2, 5, 12])]),
+        (_suppressed, [CORNERS, np.linspace(0.3, 0.9, 12, dtype="float32")[None, None]]),
+    ],
+)
+def test_an_operator_gives_what_stock_tvm_does(graph, arrays):
+    module = relax_module(graph, *arrays)
+    ours = through_pipeline(module)["main"](*map(tvm.runtime.tensor, arrays)).numpy()
+    np.testing.assert_array_equal(ours, run_stock(module, *arrays))
+
+
+def test_a_shape_of_unknown_rank_becomes_a_tensor():
+    shape, builder = relax.Var("shape", relax.ShapeType()), relax.BlockBuilder()
+    with builder.function("main", [shape]):
+        builder.emit_func_output(R.shape_to_tensor(shape))
+    assert through_pipeline(builder.get())["main"](tvm_ffi.Shape([4, 7])).numpy().tolist() == [4, 7]

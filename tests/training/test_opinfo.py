@@ -5,17 +5,17 @@ import pytest
 from devtools.fuzz.findings import IN_TORCH, RIGHT
 from devtools.fuzz.opinfo import Sample, attempt
 
-FOUND = [
-    Sample("cumprod", "float32", 6, False),
-    Sample("index_select", "float32", 0, False),
-    Sample("min.reduction_with_dim", "bool", 2, False),
-    Sample("native_batch_norm", "bfloat16", 2, False),
-    Sample("native_dropout_backward", "int32", 7, False),
-    Sample("neg", "uint8", 0, False),
-    Sample("sign", "bool", 0, True),
-]
+SAMPLES = {
+    Sample("cumprod", "float32", 6, False): IN_TORCH,
+    Sample("index_select", "float32", 0, False): RIGHT,
+    Sample("min.reduction_with_dim", "bool", 2, False): RIGHT,
+    Sample("native_batch_norm", "bfloat16", 2, False): RIGHT,
+    Sample("native_dropout_backward", "int32", 7, False): RIGHT,
+    Sample("neg", "uint8", 0, False): RIGHT,
+    Sample("sign", "bool", 0, True): RIGHT,
+}
 
 
-@pytest.mark.parametrize("sample", FOUND, ids=str)
-def test_a_sample_gives_what_eager_mode_does(sample):
-    assert attempt(sample) in (RIGHT, IN_TORCH)
+@pytest.mark.parametrize("sample", SAMPLES, ids=str)
+def test_a_sample_gives_what_eager_mode_does_and_runs_where_it_should(sample):
+    assert attempt(sample) == SAMPLES[sample]

@@ -25,6 +25,7 @@ BROADCASTING = frozenset(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max "
     "Min Mod Mul Or Pow Sub Where Xor".split()
 )
+DIVISIONS = ("Div", "Mod")
 _FOLDED = SIZE_OPERATORS | frozenset(
     "And CastLike Ceil Clip Constant ConstantOfShape Floor Not Or Pow Range Reciprocal ReduceMax ReduceMin "
     "Sqrt Xor".split()
@@ -48,6 +49,8 @@ def evaluate(
     if any(array is None for array in arrays.values()):
         return None
     if _elements(node.op_type, [arrays[name] for name in node.input if name]) > SMALL:
+        return None
+    if node.op_type in DIVISIONS and any(each == 0 for each in arrays[node.input[1]].flat):
         return None
     if not any(map(is_symbolic, arrays.values())):
         return run_node(node, arrays, opset)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -17,8 +18,9 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.onnx import functions
-from apollo_tvm.frontend.onnx.folding import BROADCASTING, SMALL, broadcast_shape, evaluate
-from apollo_tvm.frontend.onnx.node import Node, results
+from apollo_tvm.frontend.onnx.attributes import MICROSOFT_DOMAIN, attributes_of, check_attributes
+from apollo_tvm.frontend.onnx.folding import BROADCASTING, DIVISIONS, SMALL, broadcast_shape, evaluate
+from apollo_tvm.frontend.onnx.node import Converter, Node, results
 from apollo_tvm.frontend.onnx.open_dimensions import Meeting, meetings, unified
 from apollo_tvm.frontend.onnx.ops import CONVERTERS, MICROSOFT
 from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
@@ -27,7 +29,7 @@ from apollo_tvm.frontend.onnx.size_arithmetic import is_symbolic
 from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
-from apollo_tvm.frontend.sizes.lengths import emit_named, size_tensor, with_named_lengths
+from apollo_tvm.frontend.sizes.lengths import emit_named, require, size_tensor, with_named_lengths
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
 from relay_passes.expr.index import Index
@@ -39,8 +41,12 @@ T = TypeVar("T")
 Flag = tuple[str, bool] | None
 """An input that is taken to have this value."""
 DEEPEST_NESTING = 64
-_MICROSOFT = "com.microsoft"
-_TVM_OPERATORS = frozenset(onnx_frontend._get_convert_map())
+# ONNX's Attention and RotaryEmbedding are opened by their definitions. TVM's converters are Microsoft's.
+_TVM_OPERATORS = frozenset(filter(onnx.defs.has, onnx_frontend._get_convert_map())) - {
+    "Attention",
+    "RotaryEmbedding",
+}
+_PRODUCTS = re.compile("MatMul|Conv|Gemm|Einsum|Attention|LSTM|GRU|RNN|Loop|Scan|If")
 _TAKE_FOUR_BITS = ("DequantizeLinear", "GatherBlockQuantized")
 _UNKNOWN = object()  # the value of whatever follows a refused node
 
@@ -53,13 +59,15 @@ class _TooLarge(Exception):
     """It ends the import of the whole outermost node."""
 
 
-def import_onnx(model: onnx.ModelProto, signature: Signature, flag: Flag = None) -> tvm.IRModule:
-    """`ModelError` lists every node that cannot be imported."""
+def import_onnx(
+    model: onnx.ModelProto, signature: Signature, flag: Flag = None, variant: int = 0
+) -> tvm.IRModule:
+    """`ModelError` lists every node that cannot be imported. Each `variant` draws other random numbers."""
     # TVM's importer prints and warns about things that we report, or have already handled.
     with ignoring(Warning), mock.patch.object(onnx_frontend, "print", lambda *_: None, create=True):
         sizes, derived = {}, DerivedSizes()  # type: ignore[var-annotated]
         while True:  # again, as long as later nodes tell something about the sizes of earlier ones
-            importer, settled = _Importer(model, signature, sizes, derived), len(derived.settled)
+            importer, settled = _Importer(model, signature, sizes, derived, variant), len(derived.settled)
             try:
                 module = importer.module(flag)
                 if not importer.meetings and len(derived.settled) == settled:
@@ -75,10 +83,15 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     """What each name in scope stands for. An initializer that we cannot hold stands for the reason."""
 
     def __init__(
-        self, model: onnx.ModelProto, signature: Signature, sizes: dict[str, tirx.Var], derived: DerivedSizes
+        self,
+        model: onnx.ModelProto,
+        signature: Signature,
+        sizes: dict[str, tirx.Var],
+        derived: DerivedSizes,
+        variant: int,
     ) -> None:
         super().__init__({}, "float32", sanitize=False)
-        self._model, self._signature = model, signature
+        self._model, self._signature, self.variant = model, signature, variant
         self._opsets = {"": 1} | functions.opsets_of(model)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._sizes: dict[Any, np.ndarray] = {}
@@ -132,10 +145,31 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         return self._run(graph, inputs, self._nodes)
 
-    def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
-        attrs["tvm_custom"] = {"name": operator, "num_outputs": 1}
-        operands = onnx_frontend.onnx_input(x if x is None else self.bb.normalize(x) for x in inputs)
-        return self._convert_operator(operator, operands, attrs, self.opset)
+    def convert(
+        self, operator: str, *inputs: Any, as_of: int | None = None, outputs: int = 1, **attrs: Any
+    ) -> relax.Expr:
+        attrs["tvm_custom"] = {"name": operator, "num_outputs": outputs}
+        operands = [x if x is None else self.bb.normalize(x) for x in inputs]
+        return self._converted(CONVERTERS, operator, operands, attrs, as_of or self.opset)
+
+    @property
+    def place(self) -> str:
+        return "/".join(node.output[0] for node in self._path)
+
+    def feeds_a_product(self) -> bool:
+        return len(self._path) > 1 or self._path[0].output[0] in self._before_products
+
+    @cached_property
+    def _before_products(self) -> set[str]:
+        names: set[str] = set()
+        for node in reversed(self._model.graph.node):
+            if (
+                _PRODUCTS.search(node.op_type)
+                or _key(node) in self._functions
+                or not names.isdisjoint(node.output)
+            ):
+                names.update(name for inner in functions.all_nodes([node]) for name in inner.input)
+        return names
 
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         if not self._branches:
@@ -273,6 +307,9 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 _check_type(self._nodes[name])
         if not self._branches:
             self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
+        if _key(node) not in self._functions:
+            first = getattr(self._nodes.get(node.input[0] if node.input else ""), "ty", None)
+            check_attributes(node, self.opset, first.ndim if isinstance(first, relax.TensorType) else None)
         if _key(node) in self._functions:
             self._call(node, self._functions[_key(node)])
         elif not _has_converter(node):
@@ -283,6 +320,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self._convert_or_open(node)
         for name in filter(None, node.output):
             _check_type(self._nodes[name])
+            _check_lengths(self._nodes[name])
             self._nodes[name] = with_named_lengths(self.bb, self._nodes[name], name)
 
     def _convert_or_open(self, node: onnx.NodeProto) -> None:
@@ -329,11 +367,14 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         else:
             if condition.ty.ndim:
                 condition = self.bb.emit(relax.op.reshape(condition, []))
-            scopes = list(map(self._scope, branches))
-            if None in scopes:
+            scopes = [scope for scope in map(self._scope, branches) if scope is not None]
+            if len(scopes) < 2:
                 raise _AlreadyRefused
             chosen, count = self.bb.emit(relax.If(condition, *scopes)), len(node.output)
             outputs = [chosen] if count == 1 else [self.bb.emit(chosen[n]) for n in range(count)]
+            types = zip(*([s.body.ty] if count == 1 else s.body.ty.fields for s in scopes), strict=True)
+            made = zip(outputs, node.output, types, strict=True)
+            outputs = [with_named_lengths(self.bb, *each) for each in made]
         self._nodes.update(zip(node.output, outputs, strict=True))
 
     def _scope(self, branch: onnx.GraphProto) -> relax.SeqExpr | None:
@@ -349,9 +390,15 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def _fold(self, node: onnx.NodeProto) -> bool:
         """Shapes must be known by the time that a Reshape or a Slice is converted."""
-        arrays = None if node.domain == _MICROSOFT else evaluate(node, self._nodes, self._sizes, self.opset)
+        arrays = (
+            None if node.domain == MICROSOFT_DOMAIN else evaluate(node, self._nodes, self._sizes, self.opset)
+        )
         if arrays is None:
             return False
+        for divisor in (
+            self._sizes.get(self._nodes[node.input[1]], np.empty(0)).flat if node.op_type in DIVISIONS else ()
+        ):
+            require(self.bb, 1, divisor, _describe(node), "a divisor other than 0")
         for name, array in zip(node.output, arrays, strict=True):
             if is_symbolic(array) and node.op_type != "Constant":  # whose objects are strings
                 # The tensor is dead code, unless the graph computes with it.
@@ -371,19 +418,27 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def opset(self, _: int | None) -> None:
         """It follows the function that is being imported."""
 
-    def _parse_attr(self, attributes: Sequence[onnx.AttributeProto]) -> dict[str, Any]:
-        """An empty list, which TVM refuses, says no more than a missing one."""
-        values = {each.name: onnx.helper.get_attribute_value(each) for each in attributes}
-        return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v != []}
+    def _parse_attr(self, _: Sequence[onnx.AttributeProto]) -> dict[str, Any]:
+        return attributes_of(self._path[-1])
 
     def _convert_operator(self, op_name: str, inputs: Any, attrs: dict[str, Any], opset: int) -> relax.Expr:
+        return self._converted(_converters_for(self._path[-1]), op_name, inputs, attrs, opset)
+
+    def _converted(
+        self,
+        converters: Mapping[str, Converter],
+        op_name: str,
+        inputs: Any,
+        attrs: dict[str, Any],
+        opset: int,
+    ) -> relax.Expr:
         inputs = onnx_frontend.onnx_input(map(_constant_if_empty, inputs))
         if _grows(op_name, inputs):  # TVM's converters would fold it, whatever its size
             inputs = onnx_frontend.onnx_input(map(self.bb.emit, inputs))
         if op_name in (*BROADCASTING, "Sum", "Mean", "PRelu"):
             inputs = aligned(self.bb, self.derived, inputs)
         node = Node(self.bb, list(inputs), attrs, opset, self._sizes, self, _describe(self._path[-1]))
-        if op_name in CONVERTERS and (result := CONVERTERS[op_name](node)) is not None:
+        if op_name in converters and (result := converters[op_name](node)) is not None:
             return self.bb.normalize(result)
         return super()._convert_operator(op_name, onnx_frontend.onnx_input(node.inputs), attrs, opset)
 
@@ -396,12 +451,14 @@ def _describe(node: onnx.NodeProto) -> str:
     return f"{node.op_type} {node.name or (node.output[0] if node.output else '')!r}"
 
 
+def _converters_for(node: onnx.NodeProto) -> Mapping[str, Converter]:
+    """Operators of two domains may have only their names in common."""
+    return {"": CONVERTERS, MICROSOFT_DOMAIN: MICROSOFT}.get(functions.domain_of(node), {})
+
+
 def _has_converter(node: onnx.NodeProto) -> bool:
-    """Microsoft's Attention and RotaryEmbedding have only their names in common with ONNX's."""
-    if node.domain == _MICROSOFT:
-        return node.op_type in _TVM_OPERATORS or node.op_type in MICROSOFT
-    known = node.op_type in _TVM_OPERATORS or node.op_type in CONVERTERS or node.op_type == "If"
-    return known and not functions.domain_of(node) and node.op_type not in ("Attention", "RotaryEmbedding")
+    by_tvm = not functions.domain_of(node) and node.op_type in (*_TVM_OPERATORS, "If")
+    return by_tvm or node.op_type in _converters_for(node)
 
 
 def _initial_value(tensor: onnx.TensorProto) -> Any:
@@ -438,6 +495,13 @@ def _check_type(value: Any) -> None:
     typed = isinstance(getattr(value, "ty", None), relax.TensorType) and value.ty.dtype is not None
     if isinstance(value, str) or (typed and dtype_of(value) not in VALUE_TYPES):
         raise NotImplementedError(f"{dtype_of(value) if typed else value} is not supported")
+
+
+def _check_lengths(value: Any) -> None:
+    """TVM infers a negative length for a window that is larger than its image, and fails only later."""
+    lengths = getattr(getattr(value.ty, "shape", None), "values", None) or ()
+    if any(isinstance(length, tirx.IntImm) and length.value < 0 for length in lengths):
+        raise ValueError(f"its result would have the shape {list(lengths)}")
 
 
 def _reason(error: Exception) -> str:

@@ -32,12 +32,22 @@ T = TypeVar("T")
 
 class Importer(Protocol):
     derived: DerivedSizes
+    variant: int
+
+    @property
+    def place(self) -> str:
+        """Names the node, and is the same in every step of an unrolled loop."""
+
+    def feeds_a_product(self) -> bool:
+        """Whether the node's result may reach a matmul or a convolution."""
 
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         """The node needs the two shapes to hold equally many elements."""
 
-    def convert(self, operator: str, *inputs: Any, **attrs: Any) -> relax.Expr:
-        """Another ONNX operator, of the node's own opset."""
+    def convert(
+        self, operator: str, *inputs: Any, as_of: int | None = None, outputs: int = 1, **attrs: Any
+    ) -> relax.Expr:
+        """One of ONNX's own operators, as of an opset. By default that is the node's."""
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What many nodes need alike, and no later pass would merge: a check at run time."""

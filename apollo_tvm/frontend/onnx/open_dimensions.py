@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 from tvm import relax, tirx
 
+from apollo_tvm.frontend.onnx.functions import domain_of
 from apollo_tvm.runtime.signature import Dimension, Signature
 from relay_passes.bindings import known_shape
 
@@ -21,7 +22,7 @@ Meeting = tuple[Dimension, Dimension]
 def meetings(node: onnx.NodeProto, operands: Sequence[Any], signature: Signature) -> Iterator[Meeting]:
     """Pairs of different dimensions, one of them open, that lie along one axis of `node`."""
     names = {d for each in signature.inputs for d in each.shape or () if isinstance(d, str)}
-    if not names or node.op_type != "Concat":
+    if not names or node.op_type != "Concat" or domain_of(node):
         return
     shapes = [(known_shape(each) or [])[::-1] for each in operands if isinstance(each, relax.Expr)]
     rank = max(map(len, shapes), default=0)

@@ -7,6 +7,8 @@ from typing import Any
 
 import onnx
 
+from apollo_tvm.frontend.onnx.attributes import attributes_of
+from apollo_tvm.frontend.onnx.functions import domain_of
 from apollo_tvm.frontend.onnx.node import named_type
 from relay_passes.expr.parse import VALUE_TYPES
 
@@ -19,8 +21,9 @@ _OTHER_REDUCTION: _Rule = (
 )
 _ANY: _Rule = "the operator", lambda *_: True
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys("Add And Div Equal Greater Less Mul Or Sub Xor".split(), _OLD_BROADCAST),
-    **dict.fromkeys(("NonMaxSuppression", "AllClassNMS"), _ANY),
+    **dict.fromkeys("Add And Div Equal Greater Less Mul Or Pow Sub Xor".split(), _OLD_BROADCAST),
+    "NonMaxSuppression": _ANY,
+    "BatchNormalization": ("spatial=0", lambda attrs, _: attrs.get("spatial") == 0),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _OTHER_REDUCTION),
     "AveragePool": (  # ONNX and ONNX Runtime count the last window differently
         "ceil_mode with count_include_pad and dilations",
@@ -37,11 +40,9 @@ _CASTS = {
 
 
 def refusal_of(node: onnx.NodeProto, opset: int) -> str | None:
-    if node.op_type not in (*_RULES, "Cast"):
+    if node.op_type not in (*_RULES, "Cast") or domain_of(node):
         return None
-    attrs = {
-        each.name: onnx.helper.get_attribute_value(each) for each in node.attribute if not each.ref_attr_name
-    }
+    attrs = attributes_of(node)
     if node.op_type == "Cast":
         return _CASTS.get(attrs.get("to", 0))
     what, applies = _RULES[node.op_type]

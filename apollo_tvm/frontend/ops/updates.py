@@ -25,7 +25,7 @@ def written_at(
 ) -> Expr:
     """`base`, with `new` from `start` on: one int64, or one for each sample. The caller checks that it fits.
 
-    With a `length`, the axis is first filled up to that with zeros.
+    With a `length`, the axis gets that length, and all that follows the new rows is 0.
     """
     shape = shape_of(base)
     shape[axis] = shape[axis] if length is None else as_index(length)
@@ -34,7 +34,9 @@ def written_at(
         def element(*i: Any) -> Any:
             offset, kept = i[axis] - first(*i[: first.ndim]), old(*i)
             if length is not None:
-                kept = tirx.if_then_else(i[axis] < old.shape[axis], kept, tirx.const(0, old.dtype))
+                kept = tirx.if_then_else(
+                    tirx.all(offset < 0, i[axis] < old.shape[axis]), kept, tirx.const(0, old.dtype)
+                )
             hit = tirx.all(offset >= 0, offset // step < rows.shape[axis], offset % step == 0)
             return tirx.if_then_else(hit, rows(*i[:axis], offset // step, *i[axis + 1 :]), kept)
 

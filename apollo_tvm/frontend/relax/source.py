@@ -8,13 +8,14 @@ from tvm import relax, tirx
 from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime.signature import Dimension, Input, Signature
 from relay_passes.bindings import known_shape
+from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 
 
 def relax_signature(module: tvm.IRModule) -> Signature:
     if "main" not in module or not isinstance(module["main"], relax.Function):
         raise ModelError("the module has no Relax function named main")
-    inputs = []
+    inputs, exposed = [], exposed_variables(module)
     for parameter in module["main"].params:
         shape = known_shape(parameter)
         if shape is None:
@@ -22,7 +23,8 @@ def relax_signature(module: tvm.IRModule) -> Signature:
                 f"parameter {parameter.name!r} of main is not a tensor of known shape; "
                 "use apollo_tvm.pipeline"
             )
-        inputs.append(Input(parameter.name, dtype_of(parameter), tuple(map(_dimension, shape))))
+        dimensions = tuple(map(_dimension, shape))
+        inputs.append(Input(parameter.name, dtype_of(parameter), dimensions, parameter in exposed))
     result = module["main"].ret_ty
     count = len(result.fields) if isinstance(result, relax.TupleType) else 1
     return Signature(tuple(inputs), tuple(f"output{n}" for n in range(count)))

@@ -133,11 +133,18 @@ def _state(builder: relax.BlockBuilder, need: Requirement) -> None:
     )
 
 
-def with_named_lengths(builder: relax.BlockBuilder, value: Any, name: str) -> Any:
-    """A tensor of which only the rank is known, such as an `If`'s result, gets sizes of its own."""
+def with_named_lengths(builder: relax.BlockBuilder, value: Any, name: str, either: Sequence[Any] = ()) -> Any:
+    """A tensor of which only the rank is known gets sizes of its own.
+
+    An `If`'s result has `either` of its branches' types, and keeps the lengths in which those agree.
+    """
     if not isinstance(value.ty, relax.TensorType) or value.ty.ndim < 0 or known_shape(value) is not None:
         return value
     lengths = [tirx.Var(f"{name}[{axis}]", "int64") for axis in range(value.ty.ndim)]
+    shapes = [known_shape(relax.Var(name, ty)) for ty in either]
+    if shapes and None not in shapes:
+        by_axis = zip(*map(parse_shape, shapes), lengths, strict=True)  # type: ignore[arg-type]
+        lengths = [size_expr(first) if first is second else own for first, second, own in by_axis]
     return builder.match_cast(value, relax.TensorType(lengths, value.ty.dtype), name)
 
 

@@ -33,6 +33,7 @@ class Call:
     """Of the first result, according to torch."""
     common_dtype: Callable[[], str]
     """What torch promotes the first two operands to."""
+    is_on_cpu: bool = True
 
     @property
     def shape(self) -> list[Index]:

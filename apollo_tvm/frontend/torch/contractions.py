@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 from tvm.relax import Expr
@@ -12,6 +13,7 @@ from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.sizes.lengths import shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter
 from apollo_tvm.frontend.torch.reductions import softmax_or_zeros
+from relay_passes import compounds
 from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
@@ -47,15 +49,20 @@ def _attention(c: Call, q: Expr, k: Expr, v: Expr, mask: Expr | None, *options: 
     if scale is None:
         scale = R.rsqrt(c.operand(depth)) if depth.value is None else depth.value**-0.5
     swapped = [*range(len(leading)), len(leading) + 1, len(leading)]
-    scores = R.multiply(_matmul(c, q, R.permute_dims(k, swapped)), c.operand(scale))
-    hidden = c.operand(-math.inf)
-    if causal:
-        query, key = (c.emit(views.arange(c.builder, 0, 1, count)) for count in (queries, keys))
-        scores = R.where(R.less_equal(key, R.expand_dims(query, 1)), scores, hidden)
-    if mask is None:
-        return _matmul(c, R.nn.softmax(scores), c.operand(v))
-    bias = R.where(mask, c.operand(0), hidden) if dtype_of(mask) == "bool" else c.operand(mask)
-    return _matmul(c, softmax_or_zeros(c, c.emit(R.add(scores, bias))), c.operand(v))
+    weigh = partial(
+        compounds.attention_weights, _matmul(c, q, R.permute_dims(k, swapped)), c.operand(scale), c.operand
+    )
+    if mask is not None:
+        bias = (
+            R.where(mask, c.operand(0), c.operand(-math.inf)) if dtype_of(mask) == "bool" else c.operand(mask)
+        )
+        weigh = partial(weigh, biases=[bias], softmax=partial(softmax_or_zeros, c))
+    if not causal:
+        return _matmul(c, weigh(), c.operand(v))
+    query, key = (c.emit(views.arange(c.builder, 0, 1, count)) for count in (queries, keys))
+    weights = weigh(visible=R.less_equal(key, R.expand_dims(query, 1)))
+    columns = (R.expand_dims(R.astype(each, "int32"), 1) for each in (key, query))
+    return compounds.causal_product(weights, c.operand(v), next(columns), next(columns), c.operand, c.emit)
 
 
 CONTRACTIONS: dict[str, Converter] = {

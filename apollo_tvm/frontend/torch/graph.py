@@ -17,6 +17,7 @@ from tvm.relax import op as R
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, require, shape_expr, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter
+from apollo_tvm.frontend.torch.checks import CHECKS, one_hot
 from apollo_tvm.frontend.torch.contractions import CONTRACTIONS
 from apollo_tvm.frontend.torch.convolution import CONVOLUTIONS
 from apollo_tvm.frontend.torch.pointwise import POINTWISE
@@ -24,6 +25,7 @@ from apollo_tvm.frontend.torch.random import RANDOM
 from apollo_tvm.frontend.torch.reductions import REDUCTIONS
 from apollo_tvm.frontend.torch.shaping import SHAPING
 from apollo_tvm.frontend.torch.symbols import Symbols
+from apollo_tvm.frontend.torch.traced import operator_name
 from apollo_tvm.frontend.torch.windows import WINDOWS
 from relay_passes.bindings import as_constant
 from relay_passes.expr.index import ZERO, Index
@@ -34,11 +36,6 @@ CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | CONVOLUTIONS | WI
 _NO_EFFECT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 _BROADCASTING = ("copy", "expand")
 _UNKNOWN = object()  # the value of what follows a refused operator, if not even its shape is known
-
-
-def operator_name(target: Any) -> str:
-    """`add.Tensor` for `aten.add.Tensor`, and `relu` for `aten.relu.default`."""
-    return str(target).removeprefix("aten.").removesuffix(".default")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -53,6 +50,7 @@ def decompositions() -> Any:
     table = torch.export.default_decompositions()
     for target in [target for target in table.keys() if operator_name(target) in CONVERTERS]:  # noqa: SIM118
         table.pop(target)
+    table.update(CHECKS | {torch.ops.aten.one_hot.default: one_hot})
     return table
 
 
@@ -160,7 +158,7 @@ class GraphConverter:
             return dtype_name(torch.result_type(*(1 if isinstance(x, torch.SymInt) else x for x in operands)))
 
         shapes = [self._shape(each) for each in examples]
-        call = Call(self._builder, shapes, dtype_name(examples[0].dtype), common_dtype)
+        call = Call(self._builder, shapes, dtype_name(examples[0].dtype), common_dtype, examples[0].is_cpu)
         if all(ZERO in shape for shape in shapes):
             results = [None] * len(shapes)
         else:

@@ -11,7 +11,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.torch.call import Call, Converter
 from relay_passes import compounds
-from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.parse import CHECKED, dtype_of
 from relay_passes.expr.scalar import is_float
 
 
@@ -58,8 +58,28 @@ def _scaled(operator: Converter) -> Converter:
 _multiply = _plain(R.multiply, R.logical_and)
 
 
+def _divisor(c: Call, value: Any) -> Expr:
+    """On a GPU, PyTorch lets an integer be divided by 0. Our check would end the CUDA context there."""
+    value = c.operand(value)
+    return (
+        value
+        if is_float(c.dtype) or c.is_on_cpu
+        else R.where(R.equal(value, c.operand(0)), c.operand(1), value)
+    )
+
+
+def _checked(c: Call, x: Expr, holds: Expr, complaint: str) -> Expr:
+    def checked(values: te.Tensor, tests: te.Tensor) -> te.Tensor:
+        return te.compute(
+            values.shape,
+            lambda *i: tirx.call_pure_extern(values.dtype, CHECKED, values(*i), tests(*i), complaint),
+        )
+
+    return c.builder.call_te(checked, c.emit(x), c.fitted(holds))
+
+
 def _divide(c: Call, a: Any, b: Any, rounding: str | None = None) -> Expr:
-    a, b = c.operand(a), c.operand(b)
+    a, b = c.operand(a), _divisor(c, b)
     if not is_float(c.dtype):
         return R.floor_divide(a, b) if rounding == "floor" else R.divide(a, b)
     quotient = c.emit(R.divide(a, b))
@@ -154,9 +174,9 @@ POINTWISE: dict[str, Converter] = {
             "sub": _scaled(_plain(R.subtract)),
             "mul": _multiply,
             "div": _divide,
-            "fmod": _plain(R.mod),
+            "fmod": lambda c, a, b: R.mod(c.operand(a), _divisor(c, b)),
             "remainder": lambda c, a, b: compounds.floored_remainder(
-                c.operand(a), c.operand(b), c.operand, c.emit
+                c.operand(a), _divisor(c, b), c.operand, c.emit
             ),
             "bitwise_and": _plain(R.bitwise_and, R.logical_and),
             "bitwise_or": _plain(R.bitwise_or, R.logical_or),
@@ -191,6 +211,7 @@ POINTWISE: dict[str, Converter] = {
     "log2": _by_element(tirx.log2),
     "log10": _by_element(tirx.log10),
     "sign": _sign,
+    "apollo.checked": _checked,
     "isnan": _float_test(R.isnan),
     "isinf": _float_test(R.isinf),
     "where.self": lambda c, test, a, b: R.where(c.cast(test, "bool"), c.cast(a, c.dtype), c.cast(b, c.dtype)),

@@ -13,7 +13,8 @@ from tvm import relax, tirx
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.frontend.sizes.lengths import shape_expr
 from apollo_tvm.frontend.torch.graph import GraphConverter, decompositions, dtype_name, require_condition
-from apollo_tvm.frontend.torch.symbols import Symbols, conditions, expression
+from apollo_tvm.frontend.torch.symbols import Symbols, conditions
+from apollo_tvm.frontend.torch.traced import expression
 from apollo_tvm.runtime.signature import Dimension, Input, Signature
 from relay_passes.expr.index import Index, Size, as_index
 from relay_passes.scopes import function_scope

@@ -6,7 +6,8 @@ from typing import Any
 
 from tvm.relax import Expr
 
-from apollo_tvm.frontend.ops.random import RANDOM_BITS, uniform
+from apollo_tvm.frontend.ops.random import uniform
+from apollo_tvm.frontend.ops.random_bits import RANDOM_BITS
 from apollo_tvm.frontend.torch.call import Call, Converter
 
 

@@ -72,11 +72,8 @@ def _variance_and_mean(c: Call, x: Expr, dims: Dims, correction: float | None, k
 
 
 def softmax_or_zeros(c: Call, scores: Expr, axis: int = -1) -> Expr:
-    """A row that is masked throughout gives zeros. Both guards cost one step a row, not an element."""
-    lowest = c.operand(float(np.finfo(dtype_of(scores)).min))
-    weights = c.emit(R.exp(R.subtract(scores, R.maximum(R.max(scores, [axis], True), lowest))))
-    one = c.operand(1)  # which the sum of any other row reaches
-    return R.multiply(weights, R.divide(one, R.maximum(R.sum(weights, [axis], True), one)))
+    lowest = c.operand(float(np.finfo(dtype_of(scores := c.emit(scores))).min))
+    return compounds.softmax_or_zeros(scores, lowest, c.operand, c.emit, axis)
 
 
 def _along_rows(operator: Converter) -> Converter:

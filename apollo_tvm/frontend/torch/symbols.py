@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind
 
+from apollo_tvm.frontend.torch.traced import expression
 from relay_passes.expr.index import Index, as_index, greatest, least, product, total
 
 
@@ -33,11 +34,6 @@ _FUNCTIONS = {
     **dict.fromkeys(("Mod", "PythonMod"), lambda pair: pair[0] - _floor_divide(pair) * pair[1]),
 }
 _ASSUMED = 2  # torch traces as if no size were 0 or 1, and yet lets a program run at those sizes
-
-
-def expression(size: Any) -> Any:
-    symbolic = isinstance(size, torch.SymInt | torch.SymBool | torch.SymFloat)
-    return size.node.expr if symbolic else sympy.sympify(size)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.ops import resize, views
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter, per_axis
+from apollo_tvm.frontend.torch.nearest import repeats_each
 from apollo_tvm.frontend.torch.pooling import POOLING_GRADIENTS, positions_of_maxima
 from relay_passes.expr.index import ZERO, as_index
 
@@ -83,7 +84,10 @@ def _adaptive_average(c: Call, x: Expr, size: Sequence[int]) -> Expr:
 def _nearest(offset: float, c: Call, x: Expr, size: Any, factors: Sequence[float] | None) -> Expr:
     spatial = range(2, x.ty.ndim)
     times = [(c.shape[axis].exact_quotient(shape_of(x)[axis]) or as_index(0)).value for axis in spatial]
-    if all(times) and (factors is None or list(factors) == times):  # which suits any image size
+    is_whole = all(times) and (factors is None or list(factors) == times)
+    if is_whole and all(
+        repeats_each(n or 1, old.value, offset) for n, old in zip(times, shape_of(x)[2:], strict=True)
+    ):
         return functools.reduce(lambda y, pair: R.repeat(y, *pair), zip(times, spatial, strict=True), x)
     for axis, old, new in _changed_axes(c, x, len(spatial)):
         step = np.float32(1 / factors[axis - 2] if factors else old / new)

@@ -24,7 +24,7 @@ from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
 from apollo_tvm.runtime import cuda_driver as driver
-from apollo_tvm.runtime.cuda import current_index, present_architecture, require_gpu
+from apollo_tvm.runtime.cuda import KERNEL_ALIGNMENT, current_index, present_architecture, require_gpu
 from apollo_tvm.runtime.library import compiling_with, source_hash
 from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.plan import Plan
@@ -79,6 +79,7 @@ def _as_present(gpu: Gpu) -> Gpu:
 class CudaTarget(Target):
     name, languages, has_object_files, is_synchronous = "cuda", ("cuda",), False, False
     multiplies_halves = True
+    alignment = KERNEL_ALIGNMENT
     hardware: Gpu
     _runs_nvcc = True
 

@@ -26,10 +26,30 @@ def _scale(query: Tensor, given: float | None) -> float:
     return int(query.shape[-1]) ** -0.5 if given is None else given
 
 
+def _up_to_the_diagonal(x: Tensor, beyond: float) -> Tensor:
+    rows, columns = (torch.arange(count, device=x.device) for count in x.shape[-2:])
+    return torch.where(columns <= rows.unsqueeze(1), x, beyond)
+
+
+def _finite(x: Tensor) -> Tensor:
+    return torch.where(x.abs() < math.inf, x, 0.0)
+
+
+def _causal_product(weights: Tensor, values: Tensor) -> Tensor:
+    """As `relay_passes.compounds.causal_product`: a value past the diagonal counts for nothing, even NaN."""
+    rows, keys = (
+        torch.arange(n, dtype=torch.int32, device=values.device)[:, None] for n in weights.shape[-2:]
+    )
+    result = weights.bmm(_finite(values))
+    for is_fine, extreme in ((values < math.inf, math.inf), (values > -math.inf, -math.inf)):
+        first = torch.where(is_fine, 2**31 - 1, keys).amin(-2, keepdim=True)
+        result = result + torch.where(first <= rows, extreme, 0.0)
+    return result
+
+
 def _masked(scores: Tensor, query: Tensor, causal: bool, mask: Tensor | None) -> Tensor:
     if causal:
-        rows, columns = (torch.arange(count, device=query.device) for count in scores.shape[-2:])
-        scores = torch.where(columns <= rows.unsqueeze(1), scores, -math.inf)
+        scores = _up_to_the_diagonal(scores, -math.inf)
     return scores if mask is None else (_by_head(scores, query) + mask).flatten(0, 1)
 
 
@@ -60,7 +80,8 @@ def _forward(
         return NotImplemented
     q, k, v = (_matrices(x, query) for x in (query, key, value))
     weights, log_total = _softmax(_masked(q.bmm(k.mT) * _scale(query, scale), query, is_causal, attn_mask))
-    result, log_total = _by_head(weights.bmm(v), query), _by_head(log_total.squeeze(-1), query)
+    result = _causal_product(weights, v) if is_causal else weights.bmm(v)
+    result, log_total = _by_head(result, query), _by_head(log_total.squeeze(-1), query)
     return stored_like(result, query), stored_in_order(log_total, (0, 2, 1))
 
 
@@ -86,6 +107,8 @@ def _backward(
     scores = _masked(aten.alias(q).bmm(k.mT) * scale, query, is_causal, attn_mask)
     weights, _ = _softmax(scores)  # `log_total` cancels only against scores with the very same bits
     of_scores = weights * (grad.bmm(v.mT) - expected) * scale
+    if is_causal:  # a key that is not finite has already spoilt the rows that see it
+        of_scores, k = _up_to_the_diagonal(of_scores, 0.0), _finite(aten.alias(k))
 
     def finished(gradient: Tensor, x: Tensor) -> Tensor:
         gradient = _by_head(gradient, query)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from apollo_tvm.frontend.torch.checks import probability
 from apollo_tvm.torch_backend.decompositions.layouts import widened
 
 aten = torch.ops.aten
@@ -31,7 +32,8 @@ def _dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
 def _bernoulli(x: Tensor, p: Tensor | float | None = None, *, generator: Any = None) -> Any:
     if generator is not None:
         return NotImplemented
-    return _with_chance(x, x if p is None else p).to(x.dtype)
+    chance = x if p is None else p
+    return _with_chance(x, probability(chance, "p") if isinstance(chance, Tensor) else chance).to(x.dtype)
 
 
 DROPOUT: dict[Any, Callable[..., Any]] = {

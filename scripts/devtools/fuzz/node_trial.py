@@ -16,9 +16,10 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 import apollo_tvm
-from devtools.fuzz.findings import REFUSED, RIGHT, WRONG, Failure
+from devtools.fuzz.contrib_nodes import CONTRIB_NODES
+from devtools.fuzz.findings import REFUSED, RIGHT, UNTESTED, WRONG, Failure
 from devtools.fuzz.graphs import Feed
-from devtools.fuzz.nodes import NODES, Data, Draw
+from devtools.fuzz.nodes import NODES, Data, Draw, Given
 
 onnxruntime.set_default_logger_severity(4)
 _OPSETS = range(7, 24)
@@ -26,7 +27,10 @@ _TYPES = {"float": "float32", "double": "float64"} | {
     name: name for name in "float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
 }
 # We give these a meaning at sizes that ONNX Runtime refuses, such as reflecting further than an axis is long.
-_LENIENT = ("Pad", "AveragePool", "LpPool", "MaxPool", "EmbedLayerNormalization", "SkipLayerNormalization")
+_LENIENT = frozenset(
+    "Pad AveragePool LpPool MaxPool QLinearAveragePool FusedConv EmbedLayerNormalization "
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization".split()
+)
 _TOLERANCE = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-6}
 
 
@@ -45,10 +49,10 @@ class NodeCase:
         """A model, and some inputs with ONNX Runtime's results. It takes the first, and may refuse others."""
         for attempt in itertools.count():
             model, feeds = _draw(self.operator, np.random.default_rng([self.seed, attempt]))
-            if (first := _by_onnx_runtime(model, feeds[0])) is not None:
+            if (first := by_onnx_runtime(model, feeds[0])) is not None:
                 return model, [
                     (feeds[0], first),
-                    *((feed, _by_onnx_runtime(model, feed)) for feed in feeds[1:]),
+                    *((feed, by_onnx_runtime(model, feed)) for feed in feeds[1:]),
                 ]
             if attempt > 200:
                 raise ValueError(f"ONNX Runtime runs none of the nodes drawn for {self.operator}")
@@ -63,6 +67,40 @@ class NodeCase:
             fault = next(filter(None, faults), None)
         except apollo_tvm.ModelError as refusal:
             return f"{REFUSED}: {refusal}"
+        except Exception as error:  # any other is a finding
+            return Failure(Failure.of(error).kind, f"{outline}\n{Failure.of(error).detail}")
+        return Failure(WRONG, f"{outline}\n{fault}") if fault else RIGHT
+
+
+@dataclass(frozen=True)
+class MalformedCase(NodeCase):
+    """One attribute is spoilt. The node must then be refused by name, or give what a reference gives."""
+
+    def attempt(self) -> str | Failure:
+        (model, ((feed, _), *_)), random = self.drawn(), np.random.default_rng(self.seed)
+        if not (attributes := model.graph.node[0].attribute):
+            return UNTESTED
+        spoilt, number = attributes[random.integers(len(attributes))], int(random.choice([-9, -1, 0, 2, 9]))
+        if spoilt.ints:
+            spoilt.ints[:] = [[*spoilt.ints[1:], number], spoilt.ints[1:], [*spoilt.ints, 1]][
+                random.integers(3)
+            ]
+        elif spoilt.type in (spoilt.INT, spoilt.STRING):
+            spoilt.CopyFrom(
+                helper.make_attribute(spoilt.name, number if spoilt.type == spoilt.INT else "other")
+            )
+        else:
+            spoilt.name += "s"
+        outline = onnx.printer.to_text(model)[:3000]
+        try:
+            compiled = apollo_tvm.compile(model, cache=False)
+            fault = _fault(model, compiled, feed, by_onnx_runtime(model, feed))
+        except apollo_tvm.ModelError as refusal:
+            return (
+                REFUSED
+                if model.graph.node[0].op_type in str(refusal)
+                else Failure("unnamed", f"{outline}\n{refusal}")
+            )
         except Exception as error:  # any other is a finding
             return Failure(Failure.of(error).kind, f"{outline}\n{Failure.of(error).detail}")
         return Failure(WRONG, f"{outline}\n{fault}") if fault else RIGHT
@@ -86,15 +124,19 @@ def _fault(
         return None
     # An interpolated integer may fall on either side of a whole number.
     modes = (each.s for each in model.graph.node[0].attribute if each.name == "mode")
-    slack = int(next(modes, b"") in (b"linear", b"cubic"))
     got = list(results) if isinstance(results, tuple) else [results]
-    difference = "it takes sizes that ONNX Runtime refuses" if want is None else _difference(got, want, slack)
-    if difference and (other := _by_reference(model, feed)) is not None and not _difference(got, other):
+    slack = float(model.doc_string) or int(
+        next(modes, b"") in (b"linear", b"cubic") and got[0].dtype.kind != "f"
+    )
+    difference = (
+        "it takes sizes that ONNX Runtime refuses" if want is None else difference_of(got, want, slack)
+    )
+    if difference and (other := _by_reference(model, feed)) is not None and not difference_of(got, other):
         return None
     return difference and f"at {shapes}: {difference}"
 
 
-def _difference(got: Sequence[np.ndarray], want: Sequence[np.ndarray], slack: int = 0) -> str | None:
+def difference_of(got: Sequence[np.ndarray], want: Sequence[np.ndarray], slack: float = 0) -> str | None:
     for number, (ours, theirs) in enumerate(zip(got, want, strict=True)):
         if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
             return f"y{number} is {ours.dtype}{list(ours.shape)}, not {theirs.dtype}{list(theirs.shape)}"
@@ -102,7 +144,7 @@ def _difference(got: Sequence[np.ndarray], want: Sequence[np.ndarray], slack: in
         sizes = np.abs(theirs[np.isfinite(theirs)].astype(float))
         typical = max(np.median(sizes), 1) if sizes.size else 1
         wrong = ~np.isclose(
-            ours.astype(float), theirs, tolerance, tolerance * typical or slack, equal_nan=True
+            ours.astype(float), theirs, tolerance, max(tolerance * typical, slack), equal_nan=True
         )
         if wrong.any():
             first = f"{ours[wrong][0]}, not {theirs[wrong][0]}"
@@ -110,7 +152,7 @@ def _difference(got: Sequence[np.ndarray], want: Sequence[np.ndarray], slack: in
     return None
 
 
-def _by_onnx_runtime(model: onnx.ModelProto, feed: Feed) -> list[np.ndarray] | None:
+def by_onnx_runtime(model: onnx.ModelProto, feed: Feed) -> list[np.ndarray] | None:
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     try:
@@ -136,6 +178,7 @@ def _schemas(operator: str) -> list[Any]:
 
 
 def _draw(operator: str, random: np.random.Generator) -> tuple[onnx.ModelProto, list[Feed]]:
+    """The model's `doc_string` holds the slack of its results."""
     domain, _, name = operator.rpartition(".")
     versions = [each.since_version for each in _schemas(operator) if not each.deprecated]
     opset = int(np.clip(random.choice(versions), _OPSETS[0], _OPSETS[-1]))
@@ -143,20 +186,22 @@ def _draw(operator: str, random: np.random.Generator) -> tuple[onnx.ModelProto, 
     allowed = sorted(text[len("tensor(") : -1] for text in schema.inputs[name == "Where"].types)
     types = [_TYPES[each] for each in allowed if each in _TYPES]
     g = Draw(random, opset, str(random.choice(types + ["float32"] * len(types) * ("float32" in types))))
-    operands = NODES[operator](g)[: schema.max_input]
+    operands = (NODES | CONTRIB_NODES)[operator](g)[: schema.max_input]
     while operands[-1] is None:
         operands = operands[:-1]
     names = ["" if x is None else f"x{n}" for n, x in enumerate(operands)]
     outputs = [f"y{n}" for n in range(min(g.outputs, schema.max_output))]
     attrs = {key: value for key, value in g.attrs.items() if key in schema.attributes}
     data = {n: x for n, x in zip(names, operands, strict=True) if isinstance(x, Data)}
-    dims = _dimensions(g, data)
+    given = {n: x.values for n, x in zip(names, operands, strict=True) if isinstance(x, Given)}
+    dims = _dimensions(g, data) | {n: list(x.shape) for n, x in given.items()}
+    typed: dict[str, Data | np.ndarray] = {**data, **given}
     graph = helper.make_graph(
         [helper.make_node(name, names, outputs, domain=domain, **attrs)],
         "node",
         [
             helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), dims[n])
-            for n, x in data.items()
+            for n, x in typed.items()
         ],
         [onnx.ValueInfoProto(name=each) for each in outputs],
         [
@@ -176,10 +221,10 @@ def _draw(operator: str, random: np.random.Generator) -> tuple[onnx.ModelProto, 
         *({(d := g.pick(*opened)): g.pick(1, sizes[d] + 1, sizes[d] + 3)} for _ in range(4 * bool(opened))),
     ]
     feeds = [
-        {n: _values(g, x, [(sizes | change)[d] for d in dims[n]]) for n, x in data.items()}
+        {n: _values(g, x, [(sizes | change)[d] for d in dims[n]]) for n, x in data.items()} | given
         for change in changes
     ]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10, doc_string=str(g.slack)), feeds
 
 
 def _dimensions(g: Draw, data: dict[str, Data]) -> dict[str, list[int | str]]:

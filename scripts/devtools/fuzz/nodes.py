@@ -24,6 +24,13 @@ class Data:
     high: float = 4
 
 
+@dataclass(frozen=True)
+class Given:
+    """An input that has these very values in every call."""
+
+    values: np.ndarray
+
+
 @dataclass
 class Draw:
     random: np.random.Generator
@@ -31,6 +38,8 @@ class Draw:
     dtype: str
     attrs: dict[str, Any] = field(default_factory=dict)
     outputs: int = 1
+    slack: float = 0
+    """How far a result may lie from ONNX Runtime's, for an operator that rounds on the way."""
 
     def pick(self, *options: T) -> T:
         return options[self.number(0, len(options) - 1)]
@@ -79,7 +88,7 @@ class Draw:
         return []
 
 
-Operands = Sequence[Data | np.ndarray | None]
+Operands = Sequence[Data | Given | np.ndarray | None]
 
 
 def _unary(g: Draw) -> Operands:
@@ -472,80 +481,36 @@ def _trilu(g: Draw) -> Operands:
     return [g.data(g.shape(2)), g.optional(np.array(g.number(-3, 3)))]
 
 
-def _fused_gelu(g: Draw) -> Operands:
-    return [g.data(shape := g.shape(1)), g.constant(shape[-1:])]
-
-
-def _skip_layer_norm(g: Draw) -> Operands:
-    shape = [*g.shape(2, 2), width := g.pick(4, 6)]
-    g.maybe(epsilon=0.01)
-    g.outputs = g.pick(1, 4)
-    return [
-        g.data(shape),
-        g.data(shape),
-        g.constant([width]),
-        g.optional(g.constant([width])),
-        g.optional(g.constant([width])),
-    ]
-
-
-def _embed_layer_norm(g: Draw) -> Operands:
-    ids, width = Data(g.shape(2, 2), "int32", 0, 2), g.pick(4, 6)
-    g.maybe(epsilon=0.01)
-    g.outputs, g.dtype, segments = 2, "float32", g.number(0, 1)
-    tables = [g.constant([3, width]), g.constant([16, width]), g.constant([3, width]) if segments else None]
-    mask = _int32(np.arange(ids.shape[1]) < g.random.integers(1, 9, (ids.shape[0], 1)))
-    return [
-        ids,
-        ids if segments else None,
-        *tables,
-        g.constant([width]),
-        g.constant([width]),
-        g.optional(mask),
-    ]
-
-
-def _fused_attention(g: Draw) -> Operands:
-    (batch, length), width = g.shape(2, 2), 8
-    g.attrs["num_heads"] = g.pick(1, 2)
-    g.maybe(scale=0.3, unidirectional=g.pick(0, 0, 1), mask_filter_value=-50.0)
-    lengths = g.random.integers(1, length + 1, batch)
-    masks = [None, _int32(lengths), _int32(np.arange(length) < lengths[:, None])]
-    bias = g.pick(None, g.constant([batch, g.attrs["num_heads"], length, length]))
-    weights = [g.constant([width, 3 * width], -0.5, 0.5), g.constant([3 * width])]
-    return [g.data([batch, length, width], -1, 1), *weights, g.pick(*masks), None, bias]
-
-
-def _each(names: str, draw: Callable[[Draw], Operands]) -> dict[str, Callable[[Draw], Operands]]:
+def each_of(names: str, draw: Callable[[Draw], Operands]) -> dict[str, Callable[[Draw], Operands]]:
     return dict.fromkeys(names.split(), draw)
 
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 NODES = {
-    **_each(
+    **each_of(
         "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Celu Cos Cosh Elu Erf Exp Floor Gelu", _unary
     ),
-    **_each(
+    **each_of(
         "HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg NonZero Not Reciprocal Relu",
         _unary,
     ),
-    **_each(
+    **each_of(
         "Round Selu Shape Shrink Sigmoid Sign Sin Sinh Size Softplus Softsign Sqrt Tan Tanh ThresholdedRelu",
         _unary,
     ),
-    **_each("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual", _broadcasting(2, 2)),
-    **_each("Less LessOrEqual Mul Or Sub Xor", _broadcasting(2, 2)),
-    **_each("BitShift Div Mod Pow", _broadcasting(2, 2, low=1)),
-    **_each("Max Mean Min Sum", _broadcasting(1, 3)),
-    **_each("ArgMax ArgMin Flatten Hardmax LogSoftmax LpNormalization Softmax", _along_axis),
+    **each_of("Add And BitwiseAnd BitwiseOr BitwiseXor Equal Greater GreaterOrEqual", _broadcasting(2, 2)),
+    **each_of("Less LessOrEqual Mul Or Sub Xor", _broadcasting(2, 2)),
+    **each_of("BitShift Div Mod Pow", _broadcasting(2, 2, low=1)),
+    **each_of("Max Mean Min Sum", _broadcasting(1, 3)),
+    **each_of("ArgMax ArgMin Flatten Hardmax LogSoftmax LpNormalization Softmax", _along_axis),
     **{f"Reduce{name}": _reduction(name) for name in _REDUCTIONS.split()},
-    **_each("AveragePool LpPool MaxPool", _pool),
-    **_each("GlobalAveragePool GlobalLpPool GlobalMaxPool LRN MeanVarianceNormalization", _of_images),
-    **_each("GroupNormalization InstanceNormalization", _channel_norm(2)),
-    **_each("LayerNormalization RMSNormalization", _layer_norm),
-    **_each("Resize Upsample", _resize),
-    **_each("DepthToSpace SpaceToDepth", _blocks),
-    **_each("Scatter ScatterElements", _scatter),
+    **each_of("AveragePool LpPool MaxPool", _pool),
+    **each_of("GlobalAveragePool GlobalLpPool GlobalMaxPool LRN MeanVarianceNormalization", _of_images),
+    **each_of("GroupNormalization InstanceNormalization", _channel_norm(2)),
+    **each_of("LayerNormalization RMSNormalization", _layer_norm),
+    **each_of("Resize Upsample", _resize),
+    **each_of("DepthToSpace SpaceToDepth", _blocks),
+    **each_of("Scatter ScatterElements", _scatter),
     "AffineGrid": _affine_grid,
     "BatchNormalization": _channel_norm(4),
     "Cast": _cast,
@@ -581,11 +546,5 @@ NODES = {
     "Unique": _unique,
     "Unsqueeze": _unsqueeze,
     "Where": _where,
-    **_each("com.microsoft.BiasGelu com.microsoft.FastGelu", _fused_gelu),
-    "com.microsoft.Attention": _fused_attention,
-    "com.microsoft.EmbedLayerNormalization": _embed_layer_norm,
-    "com.microsoft.Gelu": _unary,
-    "com.microsoft.MatMulInteger16": lambda g: _matmul_integer(g)[:2],
-    "com.microsoft.SkipLayerNormalization": _skip_layer_norm,
 }
 """Attributes, operands and results that an operator's schema lacks at the opset are dropped afterwards."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import pkgutil
 import time
 import warnings
 from collections import Counter
@@ -12,24 +13,27 @@ from typing import Any
 from devtools.fuzz.findings import Failure
 from devtools.fuzz.worker import Worker
 
-KINDS = ("torch", "open", "operators")
+_PROGRAMS = {
+    "torch": "torch_programs:TorchCase",
+    "sequences": "torch_sequences:SequenceCase",
+    "open": "open_programs:OpenCase",
+    "state": "state_programs:StateCase",
+    "half": "half_programs:HalfCase",
+}
+KINDS = (*_PROGRAMS, "operators", "contrib", "malformed")
 SHRINK_SECONDS = 60
 
 
 def case_of(kind: str, seed: int) -> Any:
     """Each kind imports only its own framework."""
-    if kind == "torch":
-        from devtools.fuzz.torch_programs import TorchCase
-
-        return TorchCase.drawn(seed)
-    if kind == "open":
-        from devtools.fuzz.open_programs import OpenCase
-
-        return OpenCase.drawn(seed)
-    from devtools.fuzz.node_trial import NodeCase
+    if kind in _PROGRAMS:
+        return pkgutil.resolve_name(f"devtools.fuzz.{_PROGRAMS[kind]}").drawn(seed)
+    from devtools.fuzz.contrib_nodes import CONTRIB_NODES
+    from devtools.fuzz.node_trial import MalformedCase, NodeCase
     from devtools.fuzz.nodes import NODES
 
-    return NodeCase(list(NODES)[seed % len(NODES)], seed // len(NODES))
+    names = list({"operators": NODES, "contrib": CONTRIB_NODES}.get(kind, NODES | CONTRIB_NODES))
+    return (MalformedCase if kind == "malformed" else NodeCase)(names[seed % len(names)], seed // len(names))
 
 
 def attempt(case: Any) -> str | Failure:

@@ -13,16 +13,14 @@ from apollo_tvm.frontend.onnx.ops.pooling import POOLING
 from apollo_tvm.frontend.onnx.ops.products import PRODUCTS
 from apollo_tvm.frontend.onnx.ops.quantized import QUANTIZED, QUANTIZED_CONTRIB
 from apollo_tvm.frontend.onnx.ops.random import RANDOM
-from apollo_tvm.frontend.onnx.ops.recurrent import RECURRENT
+from apollo_tvm.frontend.onnx.ops.recurrent import RECURRENT, RECURRENT_CONTRIB
 from apollo_tvm.frontend.onnx.ops.reductions import REDUCTIONS
 from apollo_tvm.frontend.onnx.ops.resize import RESIZE
 from apollo_tvm.frontend.onnx.ops.shaping import SHAPING
 from apollo_tvm.frontend.onnx.ops.signals import SIGNALS
 from apollo_tvm.frontend.onnx.ops.vision import VISION
 
-MICROSOFT = {**ATTENTION, **BLOCKWISE, **CONTRIB, **DECODING, **QUANTIZED_CONTRIB}
 FAMILIES = (
-    MICROSOFT,
     CONTROL,
     CREATION,
     ELEMENTWISE,
@@ -40,3 +38,6 @@ FAMILIES = (
     VISION,
 )
 CONVERTERS = {name: converter for family in FAMILIES for name, converter in family.items()}
+MICROSOFT = {**ATTENTION, **BLOCKWISE, **CONTRIB, **DECODING, **QUANTIZED_CONTRIB, **RECURRENT_CONTRIB}
+"""Those of the domain com.microsoft. ONNX Runtime keeps one of them in ONNX's own domain."""
+CONVERTERS["SimplifiedLayerNormalization"] = MICROSOFT["SimplifiedLayerNormalization"]

@@ -14,6 +14,7 @@ from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized, saturated, scale_for
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
+from apollo_tvm.frontend.ops.updates import position
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.index import ONE, ZERO, as_index, product
@@ -119,17 +120,36 @@ def _rounded_to_bytes(node: Node, a: Expr, block: int) -> Expr:
 
 
 def _gather(node: Node) -> Expr:
+    """As in ONNX Runtime, an index outside its axis gives zeros."""
     data, indices, scales, zeros = map(node.optional, range(4))
-    (bits, block), axis = _bits_and_block(node), node.attrs.get("quantize_axis", 1)
     if isinstance(data, FourBits):
-        table = dequantized(node, data, scales, zeros, Spread(axis, block))
+        spread = Spread(node.attrs.get("quantize_axis", 1), _bits_and_block(node)[1])
+        table = node.builder.normalize(dequantized(node, data, scales, zeros, spread))
     else:
-        *rows, length = (each.hint for each in shape_of(data))
-        if axis % data.ty.ndim != len(rows) or length * 8 // bits % block:
-            raise NotImplementedError("bytes must be quantized along their last axis, in whole blocks")
-        table = _decoded(node, data, scales, zeros, rows, length * 8 // bits // block)
-    rows = node.importer.convert("Gather", table, indices, axis=node.attrs.get("gather_axis", 0))
-    return R.astype(rows, dtype_of(scales))
+        table = _table_of_bytes(node, data, scales, zeros)
+    axis = range(table.ty.ndim)[node.attrs.get("gather_axis", 0)]
+    count, indices = position(node.builder, shape_of(table)[axis]), R.astype(indices, "int64")
+    exists = node.builder.emit(
+        R.logical_and(R.less(indices, count), R.greater_equal(indices, R.negative(count)))
+    )
+    rows = node.importer.convert(
+        "Gather", table, R.where(exists, indices, relax.const(0, "int64")), axis=axis
+    )
+    exists = R.expand_dims(exists, list(range(exists.ty.ndim, rows.ty.ndim - axis)))
+    return R.astype(R.where(exists, rows, relax.const(0, "float32")), dtype_of(scales))
+
+
+def _table_of_bytes(node: Node, data: Expr, scales: Expr, zeros: Expr | None) -> Expr:
+    (bits, block), (*rows, length) = _bits_and_block(node), (each.hint for each in shape_of(data))
+    if range(data.ty.ndim)[node.attrs.get("quantize_axis", 1)] != len(rows):
+        raise NotImplementedError("bytes must be quantized along their last axis")
+    width = length * 8 // bits
+    blocks = -(-width // block)
+    if width == blocks * block:
+        return _decoded(node, data, scales, zeros, rows, blocks)
+    whole = views.framed(node.builder, data, [0] * data.ty.ndim, [*rows, blocks * block * bits // 8])
+    table = _decoded(node, node.builder.emit(whole), scales, zeros, rows, blocks)
+    return node.builder.emit(views.take_range(table, len(rows), ZERO, as_index(width)))
 
 
 BLOCKWISE: dict[str, Converter] = {"MatMulNBits": _matmul, "GatherBlockQuantized": _gather}

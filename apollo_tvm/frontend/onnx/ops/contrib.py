@@ -15,8 +15,14 @@ from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import stretched
 from apollo_tvm.frontend.sizes.lengths import shape_of
 from relay_passes import compounds
+from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
+
+_ACTIVATIONS = frozenset(
+    "Celu Clip Elu HardSigmoid HardSwish LeakyRelu Relu Selu Sigmoid Softplus Softsign Tanh "
+    "ThresholdedRelu".split()
+)
 
 
 def _plus(node: Node, x: Expr, number: int) -> Expr:
@@ -96,6 +102,8 @@ def _fused_matmul(node: Node) -> Expr:
 
 
 def _activated(node: Node, x: Expr, name: bytes | None, parameters: Sequence[float | None]) -> Expr:
+    if name is not None and name.decode() not in _ACTIVATIONS:
+        raise NotImplementedError(f"the activation {name.decode()} is not supported")
     if name == b"Clip":
         low, high = (node.number(each or 0) for each in parameters)
         return R.minimum(R.maximum(x, low), high)
@@ -123,7 +131,42 @@ def _quick_gelu(node: Node, x: Expr, number: Callable[[float], Expr]) -> Expr:
     return R.multiply(x, R.sigmoid(R.multiply(x, number(node.attrs.get("alpha", 1.702)))))
 
 
+def _same_as(name: str, opset: int) -> Converter:
+    """For one that ONNX has since taken over."""
+    return lambda node: node.importer.convert(name, *node.inputs, as_of=opset, **node.attrs)
+
+
+def _flat(node: Node, number: int) -> Expr:
+    x = node.inputs[number]
+    return as_constant(x.value.numpy().ravel()) if is_constant(x) else R.flatten(x)
+
+
+def _pad(node: Node) -> Expr:
+    """Its pads may be a matrix of one row."""
+    return node.importer.convert(
+        "Pad", node.inputs[0], _flat(node, 1), node.optional(2), as_of=13, **node.attrs
+    )
+
+
+def _range(node: Node) -> Expr:
+    step = node.number(1) if node.optional(2) is None else node.inputs[2]
+    return node.importer.convert("Range", *node.inputs[:2], step, as_of=11)
+
+
+def _unique(node: Node) -> Expr:
+    """The values are in the order in which they first occur."""
+    found = node.builder.emit(node.importer.convert("Unique", node.inputs[0], as_of=11, outputs=4, sorted=0))
+    return relax.Tuple([node.builder.emit(found[n]) for n in (0, 2, 3)])
+
+
 CONTRIB: dict[str, Converter] = {
+    "Gelu": lambda node: R.nn.gelu(node.inputs[0]),
+    "GatherND": _same_as("GatherND", 13),
+    "GridSample": _same_as("GridSample", 16),
+    "Trilu": _same_as("Trilu", 14),
+    "Pad": _pad,
+    "Range": _range,
+    "Unique": _unique,
     "BiasGelu": lambda node: R.nn.gelu(_plus(node, node.inputs[0], 1)),
     "FastGelu": lambda node: R.nn.gelu_tanh(_plus(node, node.inputs[0], 1)),
     "QuickGelu": widened(_quick_gelu),

@@ -12,9 +12,10 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
+from apollo_tvm.frontend.onnx.size_arithmetic import plain_if_fixed
 from apollo_tvm.frontend.ops.loop import at_step, emit_loop
 from apollo_tvm.frontend.sizes.lengths import require_equal, shape_of, size_tensor
-from relay_passes.bindings import is_constant
+from relay_passes.bindings import as_constant, is_constant
 from relay_passes.expr.index import Index, as_index
 from relay_passes.limits import MAX_ELEMENTS
 
@@ -46,7 +47,8 @@ def _scan(node: Node) -> Expr:
         return node.attrs.get(name) or [0] * count
 
     axes = [
-        a % x.ty.ndim for a, x in zip(per_tensor("scan_input_axes", len(sequences)), sequences, strict=True)
+        range(x.ty.ndim)[a]
+        for a, x in zip(per_tensor("scan_input_axes", len(sequences)), sequences, strict=True)
     ]
     count, *others = (shape_of(x)[axis] for x, axis in zip(sequences, axes, strict=True))
     for other in others:
@@ -74,7 +76,7 @@ def _scan(node: Node) -> Expr:
 
 def _laid_out(stack: Expr, axis: int, backward: int) -> Expr:
     order = list(range(1, stack.ty.ndim))
-    order.insert(axis % stack.ty.ndim, 0)
+    order.insert(range(stack.ty.ndim)[axis], 0)
     return R.permute_dims(R.flip(stack, 0) if backward else stack, order)
 
 
@@ -86,41 +88,45 @@ def _looped(
 
 
 def _loop(node: Node) -> Expr:
-    """With no condition as an input, the body's is passed on but ends nothing."""
-    limit, given, states, builder = node.optional(0), node.optional(1), node.inputs[2:], node.builder
+    """As in ONNX Runtime, the body's condition ends it even if it has none among its inputs."""
+    limit, states, builder = node.optional(0), node.inputs[2:], node.builder
     body, true = node.attrs["body"], relax.const(True, "bool")
-    most = max(_known(limit), 0) if is_constant(limit) else None
+    given = true if node.optional(1) is None else node.inputs[1]
+    is_counted = is_constant(given) and _known(given) and _stays_true(body)
+
+    def run(at: Index, before: Sequence[Expr]) -> list[Expr]:
+        """The body may declare the step's number and the condition as scalars, or as vectors of one."""
+        shapes = ([1] * bool(each.type.tensor_type.shape.dim) for each in body.input[:2])
+        number, going = (np.full(shape, value) for shape, value in zip(shapes, (at, True), strict=True))
+        step = size_tensor(builder, number) if at.value is None else as_constant(plain_if_fixed(number))
+        return node.importer.run(body, [step, as_constant(going), *before])
 
     def unrolled() -> list[Expr]:
-        going, made = true if given is None else given, list(states)
+        going, made = given, list(states)
         rows: list[list[Expr]] = []
-        while len(rows) != (_known(limit) if limit is not None else -1) and (given is None or _known(going)):
+        while (limit is None or len(rows) < _known(limit)) and _known(going):
             if len(rows) >= min(MOST_STEPS, MOST_NODES // max(len(body.node), 1)):
                 raise NotImplementedError("it takes too many steps to be unrolled")
-            going, *made = node.importer.run(
-                body, [relax.const(len(rows), "int64"), going, *made[: len(states)]]
-            )
+            going, *made = run(as_index(len(rows)), made[: len(states)])
+            going = true if is_counted else going
             rows.append(made[len(states) :])
         if not rows:
             raise NotImplementedError("it takes no step")
         return [*made[: len(states)], *(stacked(steps, 0) for steps in zip(*rows, strict=True))]
 
     def looped() -> list[Expr]:
-        def run(at: Index, going: Expr, before: Sequence[Expr]) -> list[Expr]:
-            return node.importer.run(body, [size_tensor(builder, np.array(at, object)), going, *before])
-
         def step(at: Index, before: Sequence[Expr]) -> list[Expr]:
-            going, *made = run(at, before[0] if given is None else true, before[1:])
+            going, *made = run(at, before[1:])
             return [R.reshape(going, []), *made]
 
         count = _step_count(node, limit)
-        if (given is None or (is_constant(given) and _known(given))) and _stays_true(body):
-            return _looped(node, count, states, lambda at, before: run(at, true, before)[1:])
-        first = true if given is None else R.reshape(given, [])
-        return _looped(node, count, [first, *states], step, ends_early=given is not None)[1:]
+        if is_counted:
+            return _looped(node, count, states, lambda at, before: run(at, before)[1:])
+        return _looped(node, count, [R.reshape(given, []), *states], step, ends_early=True)[1:]
 
+    most = max(_known(limit), 0) if is_constant(limit) else None
     return results(
-        *_either(node, most if most is None or given is None else min(most, MOST_STEPS), unrolled, looped)
+        *_either(node, most if most is None or is_counted else min(most, MOST_STEPS), unrolled, looped)
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,11 @@ from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import equalized, stretched
 from apollo_tvm.frontend.ops.updates import position, written_at
 from apollo_tvm.frontend.sizes.lengths import require, shape_expr, shape_of
+from relay_passes import compounds
 from relay_passes.bindings import op_name
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
-
-_ANY_VALUE = frozenset(
-    "tvm_custom num_heads kv_num_heads scale softcap local_window_size do_rotary rotary_interleaved "
-    "smooth_softmax q_norm_epsilon k_norm_epsilon qk_norm_epsilon".split()
-)
-_PLAIN = {"causal": 1, "k_quant_type": b"NONE", "v_quant_type": b"NONE"}  # any other attribute must be 0
 
 
 def _rotated(node: Node, x: Expr, places: Expr, cos: Expr, sin: Expr, interleaved: bool) -> Expr:
@@ -60,8 +56,6 @@ def _from(node: Node, start: Expr, batch: Index, count: Index) -> Expr:
 
 def _rotary_embedding(node: Node) -> Expr:
     (x, places, cos, sin), attrs, builder = node.inputs, node.attrs, node.builder
-    if attrs.get("is_packed_batching") or attrs.get("scale", 1) != 1:
-        raise NotImplementedError("packed batches and a scale are not supported")
     shape, turned = shape_of(x), attrs.get("rotary_embedding_dim", 0)
     if x.ty.ndim == 3:
         x = by_head(node, x, attrs.get("num_heads") or shape[2].hint // max(2 * shape_of(cos)[1].hint, 1))
@@ -92,7 +86,9 @@ def _total_length(node: Node) -> Index:
     ]
 
 
-def _starts(node: Node, batch: Index, count: Index, past: Index, total: Index) -> tuple[Expr, Expr]:
+def _starts(
+    node: Node, batch: Index, count: Index, fresh: Index, past: Index, total: Index
+) -> tuple[Expr, Expr]:
     """Where each sample's new positions start, and the last that is no padding."""
     emit, builder = node.builder.emit, node.builder
     if node.inputs[5].ty.ndim == 2:
@@ -105,7 +101,7 @@ def _starts(node: Node, batch: Index, count: Index, past: Index, total: Index) -
     start = emit(R.where(is_prompt, relax.const(0, "int64"), start))
     require(builder, count, total, node.title)
     needs = "seqlens_k to put its new positions after the past, and within total_sequence_length"
-    room = position(builder, least(past, total - count))
+    room = position(builder, least(past + fresh - count, total - count))
     fits = R.logical_and(R.greater_equal(start, relax.const(0, "int64")), R.less_equal(start, room))
     fits = R.logical_and(fits, R.greater_equal(last, relax.const(0, "int64")))
     node.computed_lengths(lambda _, fine: ([], [fine[0] > 0]), needs, R.min(R.astype(fits, "int32")))
@@ -122,9 +118,6 @@ def _given_places(node: Node, batch: Index, count: Index, total: Index) -> Expr:
 
 
 def _refuse_extensions(node: Node) -> None:
-    unknown = [k for k, v in node.attrs.items() if k not in _ANY_VALUE and v != _PLAIN.get(k, 0)]
-    if unknown:
-        raise NotImplementedError(f"its {unknown[0]} is not supported")
     if node.output_count > 3 or any(each is not None for each in node.inputs[12:]):
         raise NotImplementedError(
             "a quantized cache, norms of heads, and the output of scores are not supported"
@@ -143,70 +136,99 @@ def _operands(node: Node) -> list[Expr]:
         spans = ((as_index(ends[n]), as_index(ends[n + 1])) for n in range(3))
         return [node.builder.emit(views.take_range(packed, 1, *span)) for span in spans]
     batch, _, count, depth = shape_of(q := by_head(node, node.inputs[0], heads))
-    return [q, *(by_head(node, node.shaped(n, [batch, count, groups * depth]), groups) for n in (1, 2))]
+    fresh = shape_of(node.inputs[1])[1]
+    require(
+        node.builder,
+        (fresh * (fresh - count)) * (fresh * (fresh - count)),
+        0,
+        node.title,
+        "a key for each query, or none",
+    )
+    fresh = count if fresh.value else fresh
+    return [q, *(by_head(node, node.shaped(n, [batch, fresh, groups * depth]), groups) for n in (1, 2))]
 
 
 def _group_query_attention(node: Node) -> Expr:
+    """With no new keys, it attends to the cache as an earlier layer has filled it."""
     _refuse_extensions(node)
     (q, k, v), builder, importer = _operands(node), node.builder, node.importer
-    batch, groups, count, depth = shape_of(k)
+    (batch, groups, fresh, depth), count = shape_of(k), shape_of(q)[2]
     total, past = importer.once(("total", node.inputs[6]), lambda: _total_length(node)), ZERO
     if node.optional(3) is not None:
         _, _, past, width = shape_of(node.inputs[3])
         importer.fix(width, depth.hint)
-    key = (node.inputs[5], batch, count, past, total)
+    key = (node.inputs[5], batch, count, fresh, past, total)
     start, last = importer.once(key, lambda: _starts(node, *key[1:]))
     places = _from(node, start, batch, count)
     if node.attrs.get("do_rotary"):
         at = places if node.optional(9) is None else _given_places(node, batch, count, total)
         tables, interleaved = (node.inputs[7], node.inputs[8]), bool(node.attrs.get("rotary_interleaved"))
-        q, k = (_rotated(node, x, at, *tables, interleaved) for x in (q, k))
+        of_keys = (
+            at if fresh is count else builder.emit(views.window(builder, at, [0, 0], [1, 1], [batch, fresh]))
+        )
+        q, k = (_rotated(node, x, where, *tables, interleaved) for x, where in ((q, at), (k, of_keys)))
     length, shape = node.derived.named(greatest(total, past)), [batch, groups, past, depth]
+    if fresh is not count:
+        start = builder.emit(R.add(start, position(builder, count - fresh)))
     present = []
     for number, new in ((3, k), (4, v)):
         empty = node.optional(3) is None
         old = builder.emit(views.take_range(new, 2, ZERO, ZERO)) if empty else node.shaped(number, shape)
         present.append(written_at(builder, old, new, 2, start, length=length))
     k, v = (views.window(builder, x, [0] * 4, [1] * 4, [batch, groups, total, depth]) for x in present)
-    mixed = _attend(node, q, builder.emit(k), builder.emit(v), R.minimum(places, R.expand_dims(last, 1)))
+    mixed = _attend(node, q, builder.emit(k), builder.emit(v), places, last)
     return results(*[mixed, *present][: node.output_count])
 
 
-def _attend(node: Node, q: Expr, k: Expr, v: Expr, latest: Expr) -> Expr:
-    """The heads that share keys are the rows of one product. `latest` is the last key that a query sees."""
+def _attend(node: Node, q: Expr, k: Expr, v: Expr, places: Expr, last: Expr) -> Expr:
+    """The heads that share keys are the rows of one product.
+
+    A query sees the keys up to its own place, and up to its sample's `last`. The cache's rows past that one
+    may hold anything.
+    """
     (batch, heads, count, depth), (_, groups, total, _) = shape_of(q), shape_of(k)
     attrs, builder, dtype = node.attrs, node.builder, dtype_of(q)
     wide, grouped = value_type(dtype), [batch, groups, heads // groups, count]
+    number, keys = partial(relax.const, dtype=wide), builder.emit(views.arange(builder, 0, 1, total))
     q = views.reshape(builder, R.astype(q, wide), [*grouped, depth])
     k, v = (R.expand_dims(R.astype(x, wide), 2) for x in (k, v))
-    scale = relax.const(attrs.get("scale") or depth.hint**-0.5, wide)
-    scores = R.multiply(R.matmul(q, R.permute_dims(k, [0, 1, 2, 4, 3])), scale)
-    if (cap := attrs.get("softcap", 0)) > 0:
-        scores = R.multiply(R.tanh(R.divide(scores, relax.const(cap, wide))), relax.const(cap, wide))
+    biases, whole = [], [batch, heads, count, total]
     if (bias := node.optional(10)) is not None:
-        whole = [batch, heads, count, total]
         bias = R.broadcast_to(stretched(builder, bias, whole), shape_expr(whole))
-        scores = R.add(scores, views.reshape(builder, R.astype(bias, wide), [*grouped, total]))
-    keys, latest = builder.emit(views.arange(builder, 0, 1, total)), R.expand_dims(latest, [1, 2, 4])
+        biases.append(views.reshape(builder, R.astype(bias, wide), [*grouped, total]))
+    latest = R.expand_dims(R.minimum(places, R.expand_dims(last, 1)), [1, 2, 4])
     visible = R.less_equal(keys, latest)
     if (window := attrs.get("local_window_size", -1)) > 0:
         visible = R.logical_and(visible, R.greater(keys, R.subtract(latest, relax.const(window, "int64"))))
-    scores = builder.emit(R.where(visible, scores, relax.const(-np.inf, wide)))
-    mixed = R.matmul(_softmax(node, scores), v)
+    weights = compounds.attention_weights(
+        R.matmul(q, R.permute_dims(k, [0, 1, 2, 4, 3])),
+        number(attrs.get("scale") or depth.hint**-0.5),
+        number,
+        cap=attrs.get("softcap", 0),
+        biases=biases,
+        visible=visible,
+        softmax=lambda scores: _softmax(node, builder.emit(scores)),
+    )
+    in_use = R.less_equal(R.expand_dims(keys, 1), R.expand_dims(last, [1, 2, 3, 4]))
+    mixed = R.matmul(weights, R.where(in_use, v, number(0)))
     mixed = R.permute_dims(views.reshape(builder, mixed, [batch, heads, count, depth]), [0, 2, 1, 3])
     return R.astype(views.reshape(builder, mixed, [batch, count, heads * depth]), dtype)
 
 
 def _softmax(node: Node, scores: Expr) -> Expr:
-    """A sink is one more score for each head, of a key without a value."""
+    """A sink is one more score for each head, of a key without a value. A row that a bias hides gives 0."""
+    number, emit = partial(relax.const, dtype=dtype_of(scores)), node.builder.emit
     if node.optional(11) is None and node.attrs.get("smooth_softmax", 0) != 1:
-        return R.nn.softmax(scores)
-    (_, groups, sharing, _, _), sink = shape_of(scores), relax.const(0, dtype_of(scores))
+        if node.optional(10) is None:
+            return R.nn.softmax(scores)
+        lowest = np.nextafter(np.finfo(dtype_of(scores)).min, 0)  # so that the lowest score vanishes too
+        return compounds.softmax_or_zeros(scores, number(lowest), number, emit)
+    (_, groups, sharing, _, _), sink = shape_of(scores), number(0)
     if node.optional(11) is not None:
         given = R.astype(node.shaped(11, [groups * sharing]), dtype_of(scores))
         sink = views.reshape(node.builder, given, [groups, sharing, 1, 1])
-    peak = node.builder.emit(R.maximum(R.max(scores, [-1], keepdims=True), sink))
-    weights = node.builder.emit(R.exp(R.subtract(scores, peak)))
+    peak = emit(R.maximum(R.max(scores, [-1], keepdims=True), sink))
+    weights = emit(R.exp(R.subtract(scores, peak)))
     return R.divide(weights, R.add(R.sum(weights, [-1], keepdims=True), R.exp(R.subtract(sink, peak))))
 
 

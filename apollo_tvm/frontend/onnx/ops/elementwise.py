@@ -10,7 +10,7 @@ from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.frontend.onnx.node import Converter, Node, named_type, widened
+from apollo_tvm.frontend.onnx.node import Converter, Node, first_of, named_type, widened
 from relay_passes import compounds
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
@@ -39,6 +39,13 @@ def _pow(node: Node) -> Expr | None:
     if is_constant(exponent) and exponent.ty.ndim == 0 and exponent.value.numpy() in (2, 3):
         return functools.reduce(R.multiply, [base] * int(exponent.value.numpy()))
     return R.astype(R.power(R.astype(base, "float64"), R.astype(exponent, "float64")), dtype)
+
+
+def _division(node: Node) -> None:
+    """TVM's converter would fold an integer over a constant 0 into a number."""
+    divisor = node.inputs[1]
+    if is_constant(divisor) and not is_float(dtype_of(divisor)) and not divisor.value.numpy().all():
+        node.inputs[:] = map(node.builder.emit, node.inputs)
 
 
 def _mod(node: Node) -> Expr | None:
@@ -136,7 +143,8 @@ ELEMENTWISE: dict[str, Converter] = {
     "Sum": _chain(R.add),
     "Mean": _mean,
     "Pow": _pow,
-    "Mod": _mod,
+    "Div": _division,
+    "Mod": first_of(_division, _mod),
     "Ceil": _rounding,
     "Floor": _rounding,
     "Sign": _sign,

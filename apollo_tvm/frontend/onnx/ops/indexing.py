@@ -22,6 +22,7 @@ from apollo_tvm.frontend.sizes.lengths import (
 from relay_passes.bindings import is_constant
 from relay_passes.expr.index import ZERO, Size, as_index
 from relay_passes.expr.term import find
+from relay_passes.limits import MAX_ELEMENTS
 
 
 def _slice(node: Node) -> relax.Expr | None:
@@ -73,6 +74,8 @@ def _gather_nd(node: Node) -> Expr | None:
         return _gather_nd_in_batches(node)
     (x, indices), last = node.inputs, node.inputs[1].ty.ndim - 1
     count = shape_of(indices)[last].value
+    if count is None:
+        raise NotImplementedError("its indices must name a fixed number of axes")
     if not count:
         return None
     columns = (views.take_range(indices, last, as_index(n), as_index(n + 1)) for n in range(count))
@@ -166,13 +169,26 @@ def _scatter_elements(node: Node) -> Expr:
 def _tensor_scatter(node: Node) -> Expr:
     base, builder = node.inputs[0], node.builder
     shape, axis = shape_of(base), range(base.ty.ndim)[node.attrs.get("axis", -2)]
-    if axis == 0 or node.attrs.get("mode", b"linear") != b"linear":
-        raise NotImplementedError("only the linear mode is supported, on another axis than the batch")
+    if axis == 0:
+        raise ValueError("its axis must not be the batch")
     count = shape_of(node.inputs[1])[axis]
     require(builder, count, shape[axis], node.title)
     start = relax.const(0, "int64") if node.optional(2) is None else node.shaped(2, shape[:1])
-    node.require_positions(start, shape[axis] - count + 1, False, "its write_indices")
-    return written_at(builder, base, node.shaped(1, [*shape[:axis], count, *shape[axis + 1 :]]), axis, start)
+    new = node.shaped(1, [*shape[:axis], count, *shape[axis + 1 :]])
+    if node.attrs.get("mode") != b"circular" or node.optional(2) is None:
+        node.require_positions(start, shape[axis] - count + 1, False, "its write_indices")
+        return written_at(builder, base, new, axis, start)
+    node.require_positions(start, as_index(MAX_ELEMENTS), False, "its write_indices")
+
+    def places(first: te.Tensor, lengths: Any, ring: Any) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            own = [*i[:axis], (first[i[0]] + i[axis]) % ring[0]]
+            return sum(at * (i[-1] == n).astype("int64") for n, at in enumerate(own))
+
+        return te.compute([*lengths, axis + 1], element, "places")
+
+    rows = builder.emit_te(places, start, shape_expr([*shape[:axis], count]), shape_expr([shape[axis]]))
+    return R.scatter_nd(base, rows, new, "update")
 
 
 INDEXING: dict[str, Converter] = {

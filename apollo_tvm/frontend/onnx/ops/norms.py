@@ -55,6 +55,8 @@ def _with_channel_vectors(node: Node) -> None:
 
 def _batch_norm(node: Node) -> None:
     """ONNX's momentum weighs the old statistics, and Relax's the new."""
+    if node.opset < 14 and node.output_count > 1:
+        raise NotImplementedError("its training outputs, from before opset 14, are not supported")
     node.attrs["momentum"] = 1 - node.attrs.get("momentum", 0.9)
     _with_channel_vectors(node)
 

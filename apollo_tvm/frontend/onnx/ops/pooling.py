@@ -107,6 +107,11 @@ def _average_pool(node: Node) -> Expr | None:
     return R.astype(R.divide(_sums(node, R.astype(x, wide), windows), divisor), dtype_of(x))
 
 
+def mean_of_whole_windows(node: Node) -> Expr:
+    kernel = node.attrs["kernel_shape"]
+    return R.divide(_sums(node, node.inputs[0], windows_of(node, kernel)), node.number(math.prod(kernel)))
+
+
 def _lp_pool(node: Node) -> Expr:
     dtype, order = dtype_of(node.inputs[0]), node.attrs.get("p", 2)
     wide = value_type(dtype)

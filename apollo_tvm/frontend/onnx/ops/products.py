@@ -87,7 +87,6 @@ def _transposed_convolution(node: Node) -> Expr | None:
 
 PRODUCTS: dict[str, Converter] = {
     "MatMul": _matmul,
-    "MatMulInteger16": _matmul,
     "Gemm": _gemm,
     "Einsum": _einsum,
     "Conv": _convolution,

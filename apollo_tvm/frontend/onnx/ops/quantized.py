@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tvm import relax
@@ -10,6 +11,7 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node, named_type
+from apollo_tvm.frontend.onnx.ops.pooling import mean_of_whole_windows
 from apollo_tvm.frontend.onnx.quantization import (
     Spread,
     dequantized,
@@ -80,11 +82,20 @@ def _both_scales(node: Node, a: Expr, b: Expr, a_scale: Expr, b_scale: Expr) -> 
 def scaled_matmul(
     node: Node, a: Expr, b: Expr, a_scale: Expr, b_scale: Expr, a_zero: Any, b_zero: Any, bias: Any = None
 ) -> Expr:
-    total = R.astype(_integer_matmul(node, a, b, a_zero, b_zero), "float32")
-    result = node.builder.emit(R.multiply(total, _both_scales(node, a, b, a_scale, b_scale)))
+    """Both scales are broadcast against the result, as the `Mul` was that ONNX Runtime took them from."""
+    total = node.builder.normalize(R.astype(_integer_matmul(node, a, b, a_zero, b_zero), "float32"))
+    scales = (
+        _matrix_scale(node, total, scale, COLUMNS, name) for scale, name in ((a_scale, "A"), (b_scale, "B"))
+    )
+    result = node.builder.emit(R.multiply(total, R.multiply(*scales)))
     if bias is not None:
         result = R.add(result, R.astype(stretched(node.builder, bias, shape_of(result)), "float32"))
     return R.astype(result, dtype_of(b_scale))
+
+
+def _matmul_of_words(node: Node) -> Expr:
+    dtype = "uint32" if {dtype_of(x) for x in node.inputs} == {"uint16"} else "int32"
+    return node.importer.convert("MatMul", *(R.astype(x, dtype) for x in node.inputs))
 
 
 def _dynamic_matmul(node: Node) -> Expr:
@@ -164,12 +175,19 @@ def _as_onnx(name: str) -> Callable[..., Expr]:
     return lambda node, *operands: node.importer.convert(name, *operands, **node.attrs)
 
 
-def _pool(name: str) -> Callable[..., Expr]:
+def _average(node: Node, x: Expr) -> Expr:
+    """With `count_include_pad`, this pool counts even what a last window covers past the padding."""
+    if node.attrs.get("ceil_mode") and node.attrs.get("count_include_pad"):
+        return mean_of_whole_windows(replace(node, inputs=[node.builder.normalize(x)]))
+    return _as_onnx("AveragePool")(node, x)
+
+
+def _pool(over_image: Callable[..., Expr]) -> Callable[..., Expr]:
     def pool(node: Node, x: Expr) -> Expr:
         if not node.attrs.pop("channels_last", 0):
-            return _as_onnx(name)(node, x)
+            return over_image(node, x)
         inner = list(range(2, x.ty.ndim))
-        pooled = _as_onnx(name)(node, R.permute_dims(x, [0, x.ty.ndim - 1, *(n - 1 for n in inner)]))
+        pooled = over_image(node, R.permute_dims(x, [0, x.ty.ndim - 1, *(n - 1 for n in inner)]))
         return R.permute_dims(pooled, [0, *inner, 1])
 
     return pool
@@ -203,6 +221,9 @@ QUANTIZED: dict[str, Converter] = {
 QUANTIZED_CONTRIB: dict[str, Converter] = {
     "DynamicQuantizeMatMul": _dynamic_matmul,
     "MatMulIntegerToFloat": lambda node: scaled_matmul(node, *map(node.optional, range(7))),
+    "MatMulInteger16": _matmul_of_words,
+    "QuantizeLinear": _quantize,
+    "DequantizeLinear": _dequantize,
     "QGemm": _linear_gemm,
     "QLinearAdd": _between(_as_onnx("Add"), 2),
     "QLinearMul": _between(_as_onnx("Mul"), 2),
@@ -210,7 +231,7 @@ QUANTIZED_CONTRIB: dict[str, Converter] = {
     "QLinearSigmoid": _between(_as_onnx("Sigmoid")),
     "QLinearLeakyRelu": _between(_as_onnx("LeakyRelu")),
     "QLinearSoftmax": _between(_softmax),
-    "QLinearAveragePool": _between(_pool("AveragePool")),
-    "QLinearGlobalAveragePool": _between(_pool("GlobalAveragePool")),
+    "QLinearAveragePool": _between(_pool(_average)),
+    "QLinearGlobalAveragePool": _between(_pool(_as_onnx("GlobalAveragePool"))),
     "QLinearConcat": _concat,
 }

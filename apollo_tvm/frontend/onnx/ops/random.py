@@ -1,4 +1,4 @@
-"""Random numbers. With a `seed` they are the same in every call, and without one they never are."""
+"""Random numbers, new in each call. With a `seed`, every model that is opened draws the same series."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node, named_type
-from apollo_tvm.frontend.ops.random import KEYS, RANDOM_BITS, fresh_keys, uniform
+from apollo_tvm.frontend.ops.random import counted_keys, fresh_keys, uniform
+from apollo_tvm.frontend.ops.random_bits import KEYS, RANDOM_BITS
 from apollo_tvm.frontend.sizes.lengths import Length, shape_of
 from relay_passes.expr.parse import dtype_of
 
@@ -19,7 +20,9 @@ from relay_passes.expr.parse import dtype_of
 def _unit(node: Node, shape: Sequence[Length], draw: int = 0, dtype: str = "float32") -> Expr:
     if "seed" in node.attrs:
         seed = int(np.float32(node.attrs["seed"]).view(np.uint32))
-        keys = relax.ShapeExpr(np.random.SeedSequence([seed, draw]).generate_state(KEYS).tolist())
+        entropy = [seed, draw, *[node.importer.variant] * bool(node.importer.variant)]
+        first = np.random.SeedSequence(entropy).generate_state(KEYS).tolist()
+        keys = counted_keys(node.builder, first, f"{node.importer.place} {draw}")
     else:
         keys = fresh_keys(node.builder)
     return node.builder.emit(

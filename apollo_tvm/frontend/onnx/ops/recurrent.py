@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import te
+from tvm import relax, te
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -18,9 +18,43 @@ from apollo_tvm.frontend.onnx.node import Converter, Node, results
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.loop import emit_loop
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of, size_tensor
-from relay_passes.expr.index import Index, as_index
+from relay_passes.bindings import as_constant, is_constant
+from relay_passes.expr.index import Index, as_index, product
+from relay_passes.expr.parse import dtype_of
 
-_ACTIVATIONS = {b"sigmoid": R.sigmoid, b"tanh": R.tanh, b"relu": R.nn.relu}
+Activation = tuple[bytes, tuple[float, ...]]
+"""A name in lower case, with the alpha and the beta that it takes."""
+_DEFAULTS: dict[bytes, tuple[float, ...]] = {
+    **dict.fromkeys((b"sigmoid", b"tanh", b"relu", b"softsign", b"softplus"), ()),
+    b"leakyrelu": (0.01,),
+    b"thresholdedrelu": (1.0,),
+    b"elu": (1.0,),
+    b"hardsigmoid": (0.2, 0.5),
+    b"affine": (1.0, 0.0),
+    b"scaledtanh": (1.0, 1.0),
+}
+_AS_OPERATORS = "Sigmoid Tanh Relu Softsign Softplus LeakyRelu ThresholdedRelu Elu HardSigmoid".split()
+
+
+def _activations(node: Node, usual: Sequence[bytes]) -> list[Activation]:
+    """Each takes the next alpha and beta, if it has any."""
+    lists, found = [iter(node.attrs.get(f"activation_{each}", ())) for each in ("alpha", "beta")], []
+    for name in node.attrs.get("activations", usual):
+        if name.lower() not in _DEFAULTS:
+            raise NotImplementedError(f"the activation {name.decode()} is not supported")
+        found.append((name.lower(), tuple(map(next, lists, _DEFAULTS[name.lower()]))))
+    if len(found) < len(usual):
+        raise ValueError(f"it needs {len(usual)} activations, not {len(found)}")
+    return found
+
+
+def _activated(node: Node, x: Expr, name: bytes, numbers: Sequence[float]) -> Expr:
+    if name == b"affine":
+        return R.add(R.multiply(x, node.number(numbers[0])), node.number(numbers[1]))
+    if name == b"scaledtanh":
+        return R.multiply(R.tanh(R.multiply(x, node.number(numbers[1]))), node.number(numbers[0]))
+    operator = next(each for each in _AS_OPERATORS if each.lower() == name.decode())
+    return node.importer.convert(operator, x, as_of=13, **dict(zip(("alpha", "beta"), numbers, strict=False)))
 
 
 @dataclass(frozen=True)
@@ -30,7 +64,7 @@ class _Directions:
     node: Node
     first: int
     backward: Sequence[bool]
-    activations: Sequence[bytes]
+    activations: Sequence[Activation]
 
     @property
     def width(self) -> int:
@@ -55,7 +89,7 @@ class _Directions:
     def activate(self, number: int, x: Expr, clipped: bool = True) -> Expr:
         if clipped and (limit := self.node.attrs.get("clip")) is not None:
             x = R.minimum(R.maximum(x, self.node.number(-limit)), self.node.number(limit))
-        return self.node.builder.emit(_ACTIVATIONS[self.activations[number].lower()](x))
+        return self.node.builder.emit(_activated(self.node, x, *self.activations[number]))
 
     def recur(self, x: Expr, total: int, first: int, count: int) -> Expr:
         """Through the recurrent weights and bias of `count` of the `total` gates."""
@@ -142,6 +176,9 @@ def _run(d: _Directions, cell: Cell, gates: int, state_count: int) -> list[Expr]
 
     first = [zeros if node.optional(5 + n) is None else d.operand(5 + n) for n in range(state_count)]
     *last, outputs = emit_loop(node.builder, node.derived, count, first, step)
+    if lengths is not None:  # in ONNX Runtime, a sequence of no steps ends in states of 0
+        ran = emit(R.expand_dims(R.greater(lengths, relax.const(0, dtype_of(lengths))), 1))
+        last = [emit(R.where(ran, state, node.number(0))) for state in last]
     each = [d.part(outputs, 1, n, 1) for n in range(len(d.backward))]
     return [
         R.concat([R.flip(y, 0) if back else y for y, back in zip(each, d.backward, strict=True)], 1),
@@ -149,13 +186,37 @@ def _run(d: _Directions, cell: Cell, gates: int, state_count: int) -> list[Expr]
     ]
 
 
+def _check_operands(node: Node, ways: int, gates: int) -> None:
+    count, batch, depth = (
+        shape_of(node.inputs[0])[n] for n in ((1, 0, 2) if node.attrs.get("layout") else range(3))
+    )
+    width = as_index(node.attrs.get("hidden_size") or shape_of(node.inputs[2])[2])
+    state = [batch, ways, width] if node.attrs.get("layout") else [ways, batch, width]
+    rows = [ways, gates * width]
+    shapes: list[Any] = [
+        [*rows, depth],
+        [*rows, width],
+        [ways, 2 * gates * width],
+        [batch],
+        state,
+        state,
+        [ways, 3 * width],
+    ]
+    if (own := shape_of(node.inputs[1])[2]) is not depth:
+        node.inputs[0], shapes[0] = node.shaped(0, [*shape_of(node.inputs[0])[:2], own]), [*rows, own]
+    for number, shape in enumerate(shapes, 1):
+        if node.optional(number) is not None:
+            node.inputs[number] = node.shaped(number, shape)
+    if node.optional(4) is not None:
+        node.require_positions(node.inputs[4], count + 1, False, "its sequence_lens")
+
+
 def _layer(cell: Cell, gates: int, state_count: int, *usual: bytes) -> Converter:
     def convert(node: Node) -> Expr:
         direction = node.attrs.get("direction", b"forward")
         ways = {b"forward": [False], b"reverse": [True], b"bidirectional": [False, True]}[direction]
-        names = list(node.attrs.get("activations", usual * len(ways)))
-        if others := [name.decode() for name in names if name.lower() not in _ACTIVATIONS]:
-            raise NotImplementedError(f"the activation {others[0]} is not supported")
+        names = _activations(node, usual * len(ways))
+        _check_operands(node, len(ways), gates)
         groups = [_Directions(node, n, [way], names[n * len(usual) :]) for n, way in enumerate(ways)]
         if names[: len(usual)] == names[len(usual) :]:
             groups = [_Directions(node, 0, ways, names)]
@@ -168,6 +229,23 @@ def _layer(cell: Cell, gates: int, state_count: int, *usual: bytes) -> Converter
     return convert
 
 
+def _quantized_lstm(node: Node) -> Expr:
+    """Its weights are widened once, and its activations stay float32, where ONNX Runtime rounds them too."""
+
+    def widened(levels: Expr, scale: Expr, zero: Expr) -> Expr:
+        ways = shape_expr([shape_of(levels)[0], 1, product(shape_of(scale)[1:])])
+        if all(map(is_constant, (levels, scale, zero))):  # `Simplify` would leave it to each step
+            steps, factor, origin = (each.value.numpy().astype("float32") for each in (levels, scale, zero))
+            factor, origin = (each.reshape(len(steps), 1, -1) for each in (factor, origin))
+            return as_constant(((steps - origin) * factor).transpose(0, 2, 1))
+        steps = R.subtract(R.astype(levels, "float32"), R.reshape(R.astype(zero, "float32"), ways))
+        return R.permute_dims(R.multiply(steps, R.reshape(scale, ways)), [0, 2, 1])
+
+    weights = (widened(node.inputs[n], *node.inputs[6 + 2 * n : 8 + 2 * n]) for n in (1, 2))
+    return node.importer.convert("LSTM", node.inputs[0], *weights, *node.inputs[3:8], **node.attrs)
+
+
+RECURRENT_CONTRIB: dict[str, Converter] = {"DynamicQuantizeLSTM": _quantized_lstm}
 RECURRENT: dict[str, Converter] = {
     "RNN": _layer(_rnn, 1, 1, b"Tanh"),
     "GRU": _layer(_gru, 3, 1, b"Sigmoid", b"Tanh"),

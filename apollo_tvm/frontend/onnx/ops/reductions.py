@@ -14,6 +14,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.onnx.late_lengths import UNIT_LENGTH, ZERO_LENGTH, checked_axis, chosen_axes
 from apollo_tvm.frontend.onnx.node import Converter, Node, first_of, results, widened
 from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.updates import position
 from apollo_tvm.frontend.sizes.lengths import (
     Computed,
     require,
@@ -21,7 +22,7 @@ from apollo_tvm.frontend.sizes.lengths import (
 )
 from relay_passes import compounds
 from relay_passes.bindings import is_constant
-from relay_passes.expr.index import ZERO, as_index, product
+from relay_passes.expr.index import ZERO, as_index, greatest, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
 
@@ -76,12 +77,25 @@ def _of_no_axes(function: Callable[[Expr], Expr]) -> Converter:
 
 
 def _mean(node: Node) -> Expr | None:
-    """Over an open axis, TVM's mean of integers has the type of their count."""
-    dtype = dtype_of(node.inputs[0])
-    if is_float(dtype) or dtype == "int64":
+    """The mean of nothing is 0, as in ONNX Runtime.
+
+    Over an open axis, TVM's mean of integers would have the type of their count.
+    """
+    x, dtype = node.inputs[0], dtype_of(node.inputs[0])
+    if not is_float(dtype) and dtype != "int64":
+        wide = R.astype(x, "int64")
+        return R.astype(node.importer.convert("ReduceMean", wide, *node.inputs[1:], **node.attrs), dtype)
+    given = (
+        node.lengths(1) if node.optional(1) is not None else list(map(as_index, node.attrs.get("axes", ())))
+    )
+    if given is None or not node.shapes_known or (not given and node.attrs.get("noop_with_empty_axes")):
         return None
-    wide = R.astype(node.inputs[0], "int64")
-    return R.astype(node.importer.convert("ReduceMean", wide, *node.inputs[1:], **node.attrs), dtype)
+    axes = [axis.hint for axis in given] or list(range(x.ty.ndim))
+    if (count := product(shape_of(x)[axis] for axis in axes)).value:
+        return None
+    wide = value_type(dtype)
+    total = R.sum(R.astype(x, wide), axes, bool(node.attrs.get("keepdims", 1)))
+    return R.astype(R.divide(total, R.astype(position(node.builder, greatest(count, 1)), wide)), dtype)
 
 
 def _log_sum_exp(node: Node) -> Expr | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from functools import partial
 from typing import Any
 
 from tvm import relax, te, tirx
@@ -28,7 +29,7 @@ from apollo_tvm.frontend.sizes.lengths import (
     shape_expr,
     shape_of,
 )
-from relay_passes.expr.index import ZERO, Size, as_index, product
+from relay_passes.expr.index import ZERO, Index, Size, as_index, least, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.term import find
 
@@ -61,6 +62,8 @@ def _reshape(node: Node) -> Expr | None:
     own = shape_of(node.inputs[0])
     if not node.attrs.get("allowzero"):
         wanted = [own[axis] if length is ZERO else length for axis, length in enumerate(wanted)]
+        if as_index(-1) in wanted:
+            wanted[: len(own)] = map(partial(_unless_empty, node), wanted, own)
     node.importer.same_size(own, wanted)
     known = product(length for length in wanted if length.value != -1)
     rest = product(own).exact_quotient(known) or product(own) // known
@@ -69,6 +72,22 @@ def _reshape(node: Node) -> Expr | None:
         return R.reshape(node.inputs[0], shape_expr(shape))
     require(node.builder, product(own), 0, "an empty reshape")
     return R.zeros(shape_expr(shape), dtype_of(node.inputs[0]))
+
+
+def _unless_empty(node: Node, wanted: Index, own: Index) -> Index:
+    """An open length that turns out to be 0 stands for the input's `own`, and the -1 then makes up for it.
+
+    A length that says so cancels against no other, which would slow every later product. Before one, such a
+    call is refused.
+    """
+    if wanted.value is not None or own.exact_quotient(wanted) is not None or (wanted - 1).never_negative:
+        return wanted
+    if node.importer.feeds_a_product():
+        require(
+            node.builder, least(own, 1), wanted * wanted, node.title, f"{wanted} not to be 0, or allowzero=1"
+        )
+        return wanted
+    return node.derived.named(wanted + own * (1 - least(wanted, 1))) if wanted.never_negative else wanted
 
 
 def _expand(node: Node) -> Expr | None:

@@ -88,6 +88,11 @@ def _grid_sample(node: Node) -> None:
     node.inputs[1] = node.shaped(1, [batch, *points, len(image)])
     for length in image:
         require(node.builder, 1, length, node.title)
+    if node.attrs.get("align_corners") and node.attrs.get("padding_mode") == b"reflection":
+        # TVM would divide by the distance from a lone row to itself. Two equal rows give the same.
+        sides = [as_index(2) if length is ONE else length for length in image]
+        whole = shape_expr([*shape_of(node.inputs[0])[:2], *sides])
+        node.inputs[0] = node.builder.emit(R.broadcast_to(node.inputs[0], whole))
 
 
 def _roi_align(node: Node) -> Expr:
@@ -123,6 +128,10 @@ def _max_roi_pool(node: Node) -> None:
         else views.take_range(regions, 1, ZERO, ONE)
     )
     node.require_positions(images, shape_of(node.inputs[0])[0], False, "its batch indices")
+    # TVM rounds a corner's half upward, and ONNX Runtime away from 0.
+    scales = relax.const([1, *[node.attrs.pop("spatial_scale", 1)] * 4], dtype_of(regions))
+    half, scaled = node.number(0.5), node.builder.emit(R.multiply(regions, scales))
+    node.inputs[1] = node.builder.emit(R.multiply(R.sign(scaled), R.floor(R.add(R.abs(scaled), half))))
 
 
 def _blocks(to_depth: bool) -> Converter:

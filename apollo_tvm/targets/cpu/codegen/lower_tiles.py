@@ -25,11 +25,12 @@ def LowerCpuTiles() -> tvm.transform.Pass:
 
     def lower(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
         failed = tirx.decl_buffer((1,), "int32", "failed", scope="local", layout=None)
-        assertions = []
+        errors: dict[tuple[str, str], int] = {}
 
         def defer(assertion: tirx.AssertStmt) -> tirx.Stmt:
-            assertions.append(assertion)
-            return tirx.IfThenElse(tirx.Not(assertion.condition), tirx.BufferStore(failed, 1, [0]), None)
+            error = assertion.error_kind.value, assertion.message_parts[0].value
+            noted = tirx.BufferStore(failed, errors.setdefault(error, len(errors) + 1), [0])
+            return tirx.IfThenElse(tirx.Not(assertion.condition), noted, None)
 
         changes = [
             (tirx.AssertStmt, defer),
@@ -40,15 +41,18 @@ def LowerCpuTiles() -> tvm.transform.Pass:
         ]
         body = tvm_ffi.structural_map(function.body, (tirx.For, _hoist_lasting), order="pre")
         body = tvm_ffi.structural_map(body, changes)
-        if not assertions:
+        if not errors:
             return function.with_body(body)
-        kind, message = assertions[0].error_kind, assertions[0].message_parts[0]
-        report = tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", kind, message)
-        throw = tirx.SeqStmt([tirx.Evaluate(report), tirx.Evaluate(tirx.tvm_throw_last_error())])
         start = [_on_stack(tirx.AllocBuffer(failed)), tirx.BufferStore(failed, 0, [0])]
-        return function.with_body(tirx.stmt_seq(*start, body, tirx.IfThenElse(failed[0] > 0, throw, None)))
+        throws = (tirx.IfThenElse(failed[0] == n, _throw(*error), None) for error, n in errors.items())
+        return function.with_body(tirx.stmt_seq(*start, body, *throws))
 
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="LowerCpuTiles")
+
+
+def _throw(kind: str, message: str) -> tirx.Stmt:
+    report = tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", *map(tvm.ir.StringImm, (kind, message)))
+    return tirx.SeqStmt([tirx.Evaluate(report), tirx.Evaluate(tirx.tvm_throw_last_error())])
 
 
 def _hoist_lasting(loop: tirx.For) -> tirx.Stmt:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,9 +105,13 @@ class VectorWriter(Writer):
             return variable
         if ins.split_type(expr)[0] == "bool":  # TVM stores and loads a vector of bool differently
             return ins.convert(self._name(ins.convert(expr, "int32"), scope), "bool")
+        return tirx.BufferLoad(self._register(expr, scope, name), [0])
+
+    @staticmethod
+    def _register(expr: Expr, scope: Scope, name: str = "v") -> Any:
         register = tirx.decl_buffer((1,), dtype_of(expr), name, scope="local", layout=None)
         scope.statements += [tirx.AllocBuffer(register, ON_STACK), tirx.BufferStore(register, expr, [0])]
-        return tirx.BufferLoad(register, [0])
+        return register
 
     def _emit(self, term: Term, scope: Scope) -> Expr:
         def name(expr: Expr) -> Expr:
@@ -145,6 +151,14 @@ class VectorWriter(Writer):
                 return self._not_negative(term.index)
             case scalar.Lookup():
                 return self._lookup(scope, *operands())
+            case scalar.Checked():
+                value, holds, guard = operands()
+                fine = ins.across_lanes("and", name(tirx.Or(holds, tirx.Not(guard))), name)
+                scope.statements.append(ins.error_unless(fine, term.complaint))
+                return value
+            case scalar.Resummed():
+                with self._inside(scope):
+                    return self._resummed(term)
             case AcrossLanes():
                 return ins.across_lanes(term.op, self._get(term.vector), name)
             case Dotted():
@@ -205,6 +219,20 @@ class VectorWriter(Writer):
         fine = ins.across_lanes("and", fine, lambda expr: self._name(expr, scope))
         scope.statements.append(ins.index_error(fine))
         return tirx.Select(inside, position, number(0, "int64", ins.split_type(position)[1]))
+
+    def _resummed(self, term: scalar.Resummed) -> Expr:
+        width, usual = width_of(term), term.value
+        result = self._register(spread(self._get(usual), width), self._scopes[-1])
+        rare = ~(scalar.apply("fabs", usual) < math.inf) & term.guard
+        with self.when(AcrossLanes("or", rare) if width_of(rare) > 1 else rare, rarely=True):
+            total = self._register(number(0, term.dtype, width), self._scopes[-1])
+            with ExitStack() as loops:
+                point = [loops.enter_context(self.loop(axis.extent)) for axis in term.axes]
+                summand = spread(self.value(term.summand_at(point)), width)
+                self.add(tirx.BufferStore(total, tirx.Add(total[0], summand), [0]))
+            mended = tirx.Select(spread(self._get(rare), width), total[0], result[0])
+            self.add(tirx.BufferStore(result, mended, [0]))
+        return result[0]
 
     def _access(self, buffer: Buffer, offset: Index, guard: Scalar) -> Access:
         lane = lane_of(offset) or lane_of(guard)

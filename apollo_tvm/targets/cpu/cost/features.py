@@ -78,7 +78,8 @@ def features_of(group: TileGroup, cpu: Cpu) -> tuple[float, ...]:
     cost, tuned = tile_cost(group, cpu), with_blocking(group, cpu)
     seconds, size = cost.seconds, cost.footprint
     terms = (cost.multiplying, cost.packing, cost.sweeping, cost.entering, cost.l2, cost.l3, cost.memory)
-    tensors = sum(buffer.byte_count for buffer in (*group.inputs, *group.outputs))
+    read = {load.buffer for stage in group.stages for load in stage.mdh.loads}.intersection(group.inputs)
+    tensors = sum(buffer.byte_count for buffer in (*read, *group.outputs))
     loop = _Loop(  # type: ignore[misc]
         *(term / seconds for term in terms),
         stages=len(group.stages),

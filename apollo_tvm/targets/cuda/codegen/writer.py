@@ -227,6 +227,10 @@ class CudaWriter(Writer):
                 inside = self._name(tirx.LT(convert(position, "uint64"), convert(limit, "uint64")), scope)
                 scope.statements.append(index_error(tirx.Or(inside, tirx.Not(guard))))
                 return tirx.Select(inside, position, number(0, "int64"))
+            case scalar.Checked():
+                value, holds, guard = map(self._get, term.children)
+                scope.statements.append(ins.error_unless(tirx.Or(holds, tirx.Not(guard)), term.complaint))
+                return value
         raise TypeError(f"{term} has no value here")
 
     def _alike(self, *indices: Index) -> list[Expr]:

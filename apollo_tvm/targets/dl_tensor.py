@@ -1,0 +1,37 @@
+"""Read the fields of a DLPack tensor in TIR."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+
+class Field(enum.IntEnum):
+    """TVM's numbers for them."""
+
+    DATA, SHAPE, STRIDES, BYTE_OFFSET = 1, 2, 3, 8
+
+
+def field_of(tensor: Any, field: Field) -> Any:
+    return tirx.tvm_struct_get(tensor, 0, int(field), "uint64" if field is Field.BYTE_OFFSET else "handle")
+
+
+def first_element(tensor: Any) -> Any:
+    return tirx.handle_add_byte_offset(field_of(tensor, Field.DATA), field_of(tensor, Field.BYTE_OFFSET))
+
+
+def AddByteOffsets() -> tvm.transform.Pass:
+    """Start each buffer at its tensor's `byte_offset`. `MakePackedAPI` only asserts that this is 0."""
+
+    def with_offset(call: tvm.ir.Call) -> Any:
+        is_data = getattr(call.op, "name", "") == "tirx.tvm_struct_get" and call.args[2].value == Field.DATA
+        return first_element(call.args[0]) if is_data else call
+
+    def add(function: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
+        return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, with_offset)))
+
+    return tirx.transform.prim_func_pass(add, opt_level=0, name="AddByteOffsets")
