@@ -27,7 +27,7 @@ def _has_waves(table: np.ndarray, axis: int) -> bool:
         return False
     moved = np.moveaxis(table, axis, -1)[None]
     picked = np.unique(np.linspace(0, moved[..., 0].size - 1, LINES).astype(int))
-    lines = moved[(*np.unravel_index(picked, moved.shape[:-1]), slice(LONGEST_LINE))].astype(float)
+    lines = moved[..., :LONGEST_LINE][np.unravel_index(picked, moved.shape[:-1])].astype(float)
     middle, around = lines[:, 1:-1], lines[:, :-2] + lines[:, 2:]
     with np.errstate(all="ignore"):
         # Medians pass over the seam where a table turns from cosines to sines.

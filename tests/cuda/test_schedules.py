@@ -202,6 +202,15 @@ def test_a_gather_outside_its_table_traps():
         emulated(relax_module(lambda _, table, ids: R.take(table, ids, 0), table, ids))(table, ids)
 
 
+@needs_emulator
+def test_an_integer_divided_by_zero_traps():
+    a, b = np.array([7, -9], np.int32), np.array([2, 4], np.int32)
+    model = emulated(relax_module(lambda _, a, b: R.divide(a, b), a, b))
+    assert model(a, b).tolist() == [3, -2]
+    with pytest.raises(apollo_tvm.InputError):
+        model(a, 0 * b)
+
+
 def test_offsets_are_64_bit_only_where_they_must_be():
     small, huge = (text_of(lambda _, x: R.exp(x), (rows, 4096)) for rows in (64, 1 << 20))
     assert "int64_t i" not in small

@@ -82,8 +82,8 @@ def test_padding_never_wins_a_max_pool():
     assert np.isneginf(got).all()
 
 
-def test_integer_division_never_traps():
-    a, b = np.array([7, -(2**31), -7], np.int32), np.array([0, -1, 2], np.int32)
+def test_integer_division_that_overflows_wraps():
+    a, b = np.array([0, -(2**31), -7], np.int32), np.array([7, -1, 2], np.int32)
     (quotient, floor), _ = run_relax(
         lambda _, a, b: relax.Tuple([R.divide(a, b), R.floor_divide(a, b)]), a, b
     )

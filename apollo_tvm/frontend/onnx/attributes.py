@@ -115,7 +115,7 @@ def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:
         if each.name not in known:
             if not each.name.startswith("__"):  # ONNX keeps such names for tools
                 raise ValueError(f"it has no attribute {each.name!r}")
-        elif each.type != (wanted := int(known[each.name].type)):
+        elif each.type != (wanted := known[each.name].type.value):
             raise ValueError(
                 f"its {each.name} must be of type {kinds.Name(wanted)}, not {kinds.Name(each.type)}"
             )

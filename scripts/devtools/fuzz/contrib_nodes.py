@@ -14,7 +14,7 @@ _ACTIVATIONS = (
 )
 
 
-def _int32(g: Draw, values: Any) -> Given | np.ndarray:
+def _int32(g: Draw, values: Any) -> Any:
     array = np.asarray(values, np.int32)
     return g.pick(Given(array), Given(array), array)
 
@@ -123,7 +123,7 @@ def _grouped_attention(g: Draw) -> Operands:
     for sample, end in enumerate(last):
         caches[:, sample, :, max(end + 1 - count, 0) :] = np.nan
     operands = [g.data([batch, count, n * depth], -1, 1) for n in (heads, groups, groups)]
-    packed = [g.data([batch, count, (heads + 2 * groups) * depth], -1, 1), None, None]
+    packed: list[Any] = [g.data([batch, count, (heads + 2 * groups) * depth], -1, 1), None, None]
     bias = np.where(
         g.random.random(shape := (g.pick(1, batch), g.pick(1, heads), count, total)) < 0.3,
         -np.inf,

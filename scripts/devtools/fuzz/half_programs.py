@@ -79,14 +79,12 @@ class HalfCase:
         model = model_of(
             f"(float16[n,{width}] x) => (float16[] y{', float16[] h' * self.returns_it})",
             " ".join([*(_chained(*each) for each in chains), self.meeting]),
-            **{
-                "w": w / 8,
-                "bias": bias,
-                "last": [-1],
-                "first": [0],
-                "width": [width],
-                "every": np.arange(width),
-            },
+            w=w / 8,
+            bias=bias,
+            last=[-1],
+            first=[0],
+            width=[width],
+            every=np.arange(width),
         )
         try:
             results = apollo_tvm.compile(model, cache=False, measure=False)(x)

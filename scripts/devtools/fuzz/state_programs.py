@@ -72,7 +72,7 @@ class StateCase:
             state = apollo_tvm.compile(model, cache=False, state={"old*": "new*"}).new_state(ROOM, kept)
             for number, count in enumerate(self.steps):
                 x = noise.standard_normal((self.batch, 2, count, 16), np.float32)
-                feed = {"x": x, "at": np.arange(self.batch) + sum(self.steps[:number])}
+                feed: dict[str, np.ndarray] = {"x": x, "at": np.arange(self.batch) + sum(self.steps[:number])}
                 if (wanted := by_onnx_runtime(model, feed | kept)) is None:
                     return UNTESTED
                 state = copy.copy(state) if number == 3 else state

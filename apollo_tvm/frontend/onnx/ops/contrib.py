@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from tvm import relax
 from tvm.relax import Expr
@@ -107,7 +108,7 @@ def _activated(node: Node, x: Expr, name: bytes | None, parameters: Sequence[flo
     if name == b"Clip":
         low, high = (node.number(each or 0) for each in parameters)
         return R.minimum(R.maximum(x, low), high)
-    named = {
+    named: dict[str, Any] = {
         key: value
         for key, value in zip(("alpha", "beta", "gamma"), parameters, strict=False)
         if value is not None

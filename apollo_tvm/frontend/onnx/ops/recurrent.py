@@ -54,7 +54,8 @@ def _activated(node: Node, x: Expr, name: bytes, numbers: Sequence[float]) -> Ex
     if name == b"scaledtanh":
         return R.multiply(R.tanh(R.multiply(x, node.number(numbers[1]))), node.number(numbers[0]))
     operator = next(each for each in _AS_OPERATORS if each.lower() == name.decode())
-    return node.importer.convert(operator, x, as_of=13, **dict(zip(("alpha", "beta"), numbers, strict=False)))
+    attrs: dict[str, Any] = dict(zip(("alpha", "beta"), numbers, strict=False))
+    return node.importer.convert(operator, x, as_of=13, **attrs)
 
 
 @dataclass(frozen=True)

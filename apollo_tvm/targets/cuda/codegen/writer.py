@@ -12,7 +12,7 @@ from typing import Any
 from tvm import tirx
 
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.codegen.instructions import Expr, convert, floor_divide, index_error, number
+from apollo_tvm.codegen.instructions import Expr, convert, error_unless, floor_divide, index_error, number
 from apollo_tvm.codegen.threads import ATOMIC_ADD, barrier
 from apollo_tvm.codegen.writer import Scope, Writer
 from apollo_tvm.mdh.form import AtomicAdd, Store
@@ -229,7 +229,7 @@ class CudaWriter(Writer):
                 return tirx.Select(inside, position, number(0, "int64"))
             case scalar.Checked():
                 value, holds, guard = map(self._get, term.children)
-                scope.statements.append(ins.error_unless(tirx.Or(holds, tirx.Not(guard)), term.complaint))
+                scope.statements.append(error_unless(tirx.Or(holds, tirx.Not(guard)), term.complaint))
                 return value
         raise TypeError(f"{term} has no value here")
 
