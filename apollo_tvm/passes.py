@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import tvm
 from tvm import tirx
 
 from apollo_tvm.build.program import building_passes
-from apollo_tvm.compiler.entries import checked_options
+from apollo_tvm.compiler.entries import STATE_NEEDS_A_MODEL, checked_options
 from apollo_tvm.compiler.fuse import FuseKernels, is_partitioned
 from apollo_tvm.compiler.own_passes import OnKernels
 from apollo_tvm.compiler.passes import partition_passes, with_sizes_checked
 from apollo_tvm.compiler.planner import Planners
 from apollo_tvm.compiler.stitching import map_kernels, merge_marked, pack_branches, run_the_rest_in_turn
-from apollo_tvm.cost.records import LogPaths
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import PLAN
 from apollo_tvm.targets import target_in_build, target_of
@@ -44,15 +42,12 @@ def Partition(
 def FuseLoops(
     target: str | tvm.target.Target | None = None,
     layers: int = 3,
-    *,
-    atomics: bool = False,
-    tuning_log: LogPaths | None = None,
-    measure: bool = True,
-    cost_model: str | os.PathLike[str] | None = None,
-    schedules: Mapping[str, Any] | None = None,
+    **named: Any,
 ) -> tvm.transform.Pass:
     """Layer I: each micro-graph becomes a tile loop, tiled to suit those that `layers` lets it join."""
-    options = checked_options(layers, atomics, tuning_log, measure, cost_model, schedules)
+    options = checked_options(
+        "FuseLoops", layers, named, state=STATE_NEEDS_A_MODEL, weights="give it to Partition"
+    )
     target_of(target or "cpu", options)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

@@ -44,8 +44,9 @@ _VIEWS = ("memory.view", "memory.ensure_zero_offset", "wrap_param", "hint_on_dev
 _EXTERNAL = ("tirx.tvm_call_packed", "tirx.tvm_call_cpacked", "tirx.call_extern")
 
 
-def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.GlobalVar, ...] = ()) -> bool:
+def has_effect(module: tvm.IRModule, value: relax.Expr, seen: set[tvm.ir.GlobalVar] | None = None) -> bool:
     """Whether it may change or keep an operand. Nothing may then be moved past it."""
+    seen = set() if seen is None else seen
     if isinstance(value, relax.If):
         bodies = [value.true_branch, value.false_branch]
     elif not isinstance(value, relax.Call) or packed_name(value) in (AFTER, UPDATED):
@@ -53,14 +54,14 @@ def has_effect(module: tvm.IRModule, value: relax.Expr, callers: tuple[tvm.ir.Gl
     elif loop := Loop.of(value):
         bodies = [module[loop.body].body]
     elif isinstance(value.op, tvm.ir.GlobalVar) and isinstance(module[value.op], relax.Function):
-        bodies = [] if value.op in callers else [module[value.op].body]
-        callers += (value.op,)
+        bodies = [] if value.op in seen else [module[value.op].body]
+        seen.add(value.op)
     elif not isinstance(value.op, tvm.ir.Op | tvm.ir.GlobalVar | relax.ExternFunc):
         return True  # a callback or a closure, of which nothing is known
     else:
         foreign = op_name(value) in _FOREIGN and not isinstance(value.ty, relax.ShapeType)
         return foreign or op_name(value) in _IN_PLACE or bool(relax.analysis.contains_impure_call(value))
-    return any(has_effect(module, each.value, callers) for body in bodies for each in all_bindings(body))
+    return any(has_effect(module, each.value, seen) for body in bodies for each in all_bindings(body))
 
 
 def donations(function: relax.Function) -> dict[int, relax.Var]:

@@ -121,4 +121,4 @@ def test_means_over_an_open_axis_that_is_flattened_or_meets_an_empty_one():
 
     x = normal(3, 11)
     model = apollo_tvm.compile(with_open_axis(function, x, 1))
-    assert_close(model(x), (np.array([x.mean(dtype=float)]), np.full((1, 1), np.nan)))
+    assert_close(model(x), (np.array([x.mean(dtype=float)]), np.zeros((1, 1))))  # as in ONNX Runtime

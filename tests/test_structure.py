@@ -1,7 +1,9 @@
 """What may import what, and who may know the target."""
 
 import ast
+import graphlib
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from apollo_tvm.frontend.onnx.ops import FAMILIES
@@ -35,6 +37,14 @@ def layer(parts):
 
 def test_imports_point_down():
     assert not [(by, of) for by, of in imports() if layer(of) > layer(by) or of[0] == "devtools"]
+
+
+def test_no_modules_import_each_other():
+    needs = defaultdict(set)
+    for by, of in imports():
+        needs[by].update([of, of[:-1]])  # a name may be a module, or lie in one
+    graphlib.TopologicalSorter(needs).prepare()
+    assert len(needs) > 300
 
 
 def test_the_runtime_names_no_compiler():

@@ -19,7 +19,7 @@ def model_key(source: bytes, target: Target, options: Options) -> str:
             COMPILER,
             source,
             *target.fingerprint(),
-            repr((options.layers, options.tuning, options.measure, options.weights)),
+            repr((options.layers, options.tuning, options.measure, options.weights, options.state or {})),
             context,
         ]
     )

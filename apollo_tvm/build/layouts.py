@@ -6,7 +6,7 @@ import tvm
 from tvm import relax, tirx
 
 from apollo_tvm.codegen.instructions import error_unless
-from apollo_tvm.targets.dl_tensor import Field, field_of, first_element
+from apollo_tvm.targets.dl_tensor import Field, field_of, word_of
 from apollo_tvm.targets.target import Target
 from relay_passes.bindings import (
     Editor,
@@ -51,23 +51,16 @@ def CheckLayouts(target: Target) -> tvm.transform.Pass:
 
 def _checker(rank: int, alignment: int) -> tirx.PrimFunc:
     tensor = tirx.Var("tensor", "handle")
-    lengths, strides = (
-        tirx.decl_buffer((max(rank, 1),), "int64", name, layout=None) for name in ("shape", "strides")
-    )
-    pointers = (field_of(tensor, field) for field in (Field.SHAPE, Field.STRIDES))
-    declared = [
-        tirx.DeclBuffer(b, data=tirx.reinterpret(b.data.ty, at))
-        for b, at in zip((lengths, strides), pointers, strict=True)
-    ]
     dense, elements = tirx.const(True, "bool"), tirx.const(1, "int64")
     for axis in reversed(range(rank)):
-        dense = tirx.all(dense, tirx.any(lengths[axis] == 1, strides[axis] == elements))
-        elements *= lengths[axis]
+        length, stride = (word_of(field_of(tensor, field), axis) for field in (Field.SHAPE, Field.STRIDES))
+        dense = tirx.all(dense, tirx.any(length == 1, stride == elements))
+        elements *= length
     has_strides = tirx.Not(tirx.isnullptr(field_of(tensor, Field.STRIDES)))
     is_dense = error_unless(tirx.any(dense, elements == 0), "a tensor is strided; pass a contiguous copy")
-    is_aligned = tirx.reinterpret("uint64", first_element(tensor)) % tirx.const(alignment, "uint64") == 0
+    # The data pointer is the first word. TVM's passes for CUDA fail on a pointer that is cast to an integer.
+    is_aligned = (word_of(tensor, 0) + field_of(tensor, Field.BYTE_OFFSET).astype("int64")) % alignment == 0
     body = tirx.stmt_seq(
-        *declared,
         tirx.IfThenElse(has_strides, is_dense, None),
         error_unless(is_aligned, f"a tensor does not start at a multiple of {alignment} bytes; pass a copy"),
     )

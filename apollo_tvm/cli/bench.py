@@ -26,7 +26,7 @@ from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import check_destination
-from apollo_tvm.targets import KINDS, spec_of_flags, target_of
+from apollo_tvm.targets import spec_of_flags, target_of
 
 ALL_PUBLISHED, ALL_DEPLOYED, ALL_SEQUENCES, ALL_DECODERS = "models", "quantized", "sequences", "generate"
 
@@ -44,9 +44,6 @@ def bench(
     ] = None,
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
-    target: Annotated[
-        options.Device, typer.Option(help="Only cpu: scripts/pack_gpu_bundle.py measures CUDA.")
-    ] = options.Device.CPU,
     against: Annotated[
         str | None, typer.Option(help="Engines to compare with, separated by commas. Default: all installed.")
     ] = None,
@@ -70,11 +67,9 @@ def bench(
     ] = None,
 ) -> None:
     """Check and time apollo-tvm beside stock TVM and each installed peer."""
-    if not KINDS[target.value].is_synchronous:
-        raise InputError("bench times the CPU only; for CUDA, use the bundle: scripts/pack_gpu_bundle.py")
     check_destination(json_file)
     names = _engines(against, ablation)
-    built_for = target_of(spec_of_flags(target.value, None, cpu))
+    built_for = target_of(spec_of_flags("cpu", None, cpu))
     built_for.require_here()
     rows: dict[str, dict[str, Measurement]] = {}
     generated: dict[str, dict[str, Measurement]] = {}

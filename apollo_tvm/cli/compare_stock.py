@@ -29,13 +29,13 @@ from apollo_tvm.cli.modules import load_module, names_module
 from apollo_tvm.cli.tune import tune
 from apollo_tvm.compiler.entries import compile, pipeline
 from apollo_tvm.compiler.subjects import Functions, public_functions
+from apollo_tvm.cost.timer import side_by_side
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.runtime.arrays import from_tvm
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.runtime.threads import use_all_cores
 from apollo_tvm.targets.cpu.target import CpuTarget
 from apollo_tvm.tuning import run
-from apollo_tvm.tuning.side_by_side import side_by_side
 
 SECONDS = 5
 ROUNDS, TURN = 3, 0.3  # of the peers, each in a process of its own

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import statistics
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import tvm
 
 from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
+from apollo_tvm.cost.timer import Call, call_each, in_turns, turn
 from apollo_tvm.plan.choices import Choice, Site
 from apollo_tvm.runtime.native import ffi, memory_of, numpy_type
 from apollo_tvm.runtime.threads import core_count, on_own_pool
@@ -24,7 +23,7 @@ from relay_passes.expr.scalar import Buffer, Lookup, Weight, is_float
 from relay_passes.expr.term import find, substitute
 from relay_passes.refusal import Refusal
 
-TURN_SECONDS = 0.002
+TURN_SECONDS, MOST_CALLS = 0.002, 20
 COLD_ELEMENTS = 24 << 20  # of float32: more than a last-level cache holds
 CACHED_WEIGHT_BYTES = 16 << 20  # a model with fewer keeps them in the last-level cache
 _LARGE_WEIGHT = 1 << 12  # elements
@@ -87,29 +86,19 @@ class Stopwatch:
         """Seconds, by round and entrant. They take turns, so that a changing machine slows all alike."""
         tensors: dict[Buffer, Any] = {}
 
-        def run() -> list[list[float]]:
-            return [[self._turn(entrant, tensors) for entrant in entrants] for _ in range(rounds + 1)]
+        def calls(entrant: Entrant) -> Iterator[Call]:
+            for _ in range(MOST_CALLS):
+                launches = [
+                    (
+                        function,
+                        [self._argument(a, tensors, entrant.reach) for a in (*call.arguments, *call.outputs)],
+                    )
+                    for function, call in entrant.launches
+                ]
+                yield partial(call_each, launches)
 
-        return np.array(on_own_pool(run, threads)[1:])  # the first round touches every page
-
-    def _turn(self, entrant: Entrant, tensors: dict[Buffer, Any]) -> float:
-        times: list[float] = []
-        while sum(times) < TURN_SECONDS and len(times) < 20:
-            calls = [
-                (
-                    function,
-                    [
-                        self._argument(each, tensors, entrant.reach)
-                        for each in (*call.arguments, *call.outputs)
-                    ],
-                )
-                for function, call in entrant.launches
-            ]
-            start = time.perf_counter()
-            for function, arguments in calls:
-                function(*arguments)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
+        turns = [partial(lambda each: turn(calls(each), TURN_SECONDS), entrant) for entrant in entrants]
+        return on_own_pool(lambda: in_turns(turns, rounds + 1), threads)[1:]  # the first touches every page
 
     def _argument(self, argument: Argument, tensors: dict[Buffer, Any], reach: Mapping[Buffer, int]) -> Any:
         if isinstance(argument, Size):

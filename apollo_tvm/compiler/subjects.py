@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,13 @@ from tvm import relax
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.program import build_program, building_passes, executable_of, model_to_watch
 from apollo_tvm.compiler.passes import with_sizes_checked
+from apollo_tvm.compiler.variants import Variant, variants_of
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.frontend.limits import check_nodes, count_nodes
 from apollo_tvm.frontend.relax.arguments import CannotMakeUp, arguments_for
 from apollo_tvm.frontend.sizes.requirements import requirements_of
-from apollo_tvm.frontend.sources import Examples, Shapes, Source, to_relax
+from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
+from apollo_tvm.options import Options
 from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.threads import use_threads
@@ -39,6 +41,8 @@ class Subject(ABC):
     """Ready for the fusion passes."""
     is_made_up: bool
     """Whether the user gave no inputs."""
+    variants: Iterable[Variant] = ()
+    """The other graphs of a model with state, such as that of a single step."""
 
     def __init__(self) -> None:
         self.not_run: dict[str, str] = {}
@@ -59,10 +63,10 @@ class Subject(ABC):
     def _calls(self, fused: tvm.IRModule, target: Target, instrument: Instrument | None) -> Calls: ...
 
 
-def open_subject(source: Source, examples: Examples, shapes: Shapes) -> Subject:
-    if isinstance(source, tvm.IRModule) and not _is_one_model(source, examples, shapes):
+def open_subject(source: Source, examples: Examples, shapes: Shapes, options: Options) -> Subject:
+    if isinstance(source, tvm.IRModule) and not (options.state or _is_one_model(source, examples, shapes)):
         return Functions(source, examples, shapes)
-    return _OneModel(source, examples, shapes)
+    return _OneModel(source, examples, shapes, options)
 
 
 def _is_one_model(module: tvm.IRModule, examples: Examples, shapes: Shapes) -> bool:
@@ -80,18 +84,22 @@ def public_functions(module: tvm.IRModule) -> dict[str, relax.Function]:
 
 
 class _OneModel(Subject):
-    def __init__(self, source: Source, examples: Examples, shapes: Shapes) -> None:
+    def __init__(self, source: Source, examples: Examples, shapes: Shapes, options: Options) -> None:
         super().__init__()
         self.name = Path(source).name if isinstance(source, str | os.PathLike) else type(source).__name__
-        self.module, self._signature = to_relax(source, examples, shapes)
+        self.variants = variants = variants_of(open_source(source, examples, shapes), options.state)
+        widest, self._cache = next(variants), open_cache(options.cache)
+        self.module, self._signature = widest.module, widest.signature
         self._examples, self.is_made_up = examples, examples is None
 
     def _calls(self, fused: tvm.IRModule, target: Target, instrument: Instrument | None) -> Calls:
         parts = fused, self._signature, requirements_of(self.module), target
         if instrument is None:
-            model = Model(build_program(*parts, open_cache(True)), target.threads)
+            model = Model(build_program(*parts, self._cache), target.threads)
         else:
             model = model_to_watch(*parts)._watched(instrument)
+        if self._signature.state:
+            return {"main": lambda: model.new_state()(*self._arrays)}
         return {"main": partial(model, *self._arrays)}
 
     @cached_property

@@ -20,8 +20,16 @@ class Variant:
     when: list[tuple[int, int | None, Any]]
 
 
-def variants_of(source: OpenSource, state: Mapping[str, str]) -> Iterator[Variant]:
-    """The widest comes first. Each has a copy of the weights, so it is imported only when asked for."""
+def variants_of(source: OpenSource, state: Mapping[str, str] | None) -> Iterator[Variant]:
+    """Import each graph of a model, the one for any call first. Without state that is the only one.
+
+    Each has a copy of the weights, so it is imported only when asked for.
+    """
+    if not state:
+        only = [Variant(*source.to_relax(), [])]
+        del source
+        yield only.pop()
+        return
     flag = None if source.flag is None else (source.flag, True)
     module, whole = source.imported({}, flag)
     ties = read_ties(state, whole)

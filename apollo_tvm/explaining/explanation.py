@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -18,7 +17,6 @@ from apollo_tvm.compiler.entries import checked_options
 from apollo_tvm.compiler.measuring import calibrated
 from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.compiler.subjects import open_subject
-from apollo_tvm.cost.records import LogPaths
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining import profile as profiling
 from apollo_tvm.explaining.page import render_page
@@ -85,22 +83,16 @@ def explain(
     layers: int = 3,
     *,
     shapes: Shapes = None,
-    atomics: bool = False,
-    threads: int | None = None,
-    tuning_log: LogPaths | None = None,
-    measure: bool = True,
-    cost_model: str | os.PathLike[str] | None = None,
-    weights: str | None = None,
-    schedules: Mapping[str, Any] | None = None,
     profile: bool = False,
     code: str | None = None,
+    **named: Any,
 ) -> Explanation:
     """Every kernel: its operators, MDH, tile and bytes, and why it ends where it does.
 
     It takes what `compile` takes, and a module with functions of any name. `profile` runs the model, and adds
     each kernel's time and what bounds it. `code` adds each one's code, as `tir`, `llvm`, `asm` or `cuda`.
     """
-    options = checked_options(layers, atomics, tuning_log, measure, cost_model, schedules, weights, threads)
+    options = checked_options("explain", layers, named)
     chosen = target_of(target, options)
     if code not in (None, *(suitable := ("tir", *chosen.languages))):
         raise InputError(
@@ -108,11 +100,11 @@ def explain(
         )
     if profile:
         chosen.require_here()
-    subject, launches = open_subject(source, example_inputs, shapes), list[profiling.Launch]()
+    subject, launches = open_subject(source, example_inputs, shapes, options), list[profiling.Launch]()
     fused = fuse(subject.module, chosen, options, launched=lambda *launch: launches.append(launch))
     found = None
     if profile:
-        measured = calibrated(chosen, open_cache(True)) if chosen.can_be_timed else chosen
+        measured = calibrated(chosen, open_cache(options.cache)) if chosen.can_be_timed else chosen
         found = profiling.profile(subject, fused, measured, launches)
     sources = None if code is None else _sources(fused, chosen, code)
     return Explanation(Plan.of(fused), subject.name, [each for each, _ in launches], found, sources)

@@ -18,6 +18,7 @@ from apollo_tvm.export.description import Placed, describe
 from apollo_tvm.runtime.model_file import ALIGNMENT, distinct_weights
 from apollo_tvm.runtime.native import memory_of
 from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.released import CHECK_BRANCH
 
 HEADER = "apollo.h"
 _HERE, _FFI = Path(__file__).parent, Path(tvm_ffi.__file__).parent
@@ -29,7 +30,7 @@ _NEEDING_PYTHON = {
     b"relax.run.print": "print",
     b"vm.builtin.debug_print": "print",
     b"relax.run.assert_op": "assert_op",
-    b"apollo_tvm.check_branch": "a check of an earlier release",
+    CHECK_BRANCH.encode(): "a check of an earlier release",
 }
 
 

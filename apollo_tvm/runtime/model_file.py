@@ -26,6 +26,7 @@ from apollo_tvm.runtime.mapping import map_file
 from apollo_tvm.runtime.native import TVM_VERSION, memory_of
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import Program, best_here
+from apollo_tvm.runtime.released import upgraded_programs
 from apollo_tvm.runtime.requirements import Condition, Requirements
 from apollo_tvm.runtime.signature import Input, Kept, Signature
 
@@ -65,7 +66,6 @@ def distinct_weights(programs: Sequence[Program]) -> tuple[list[native.Tensor], 
 
 
 def write_archive(program: Program, file: BinaryIO) -> None:
-    """In the oldest format that can hold it."""
     roots = [program, *program.siblings]
     weights, numbers = distinct_weights([each for root in roots for each in (root, *root.variants)])
     entries: dict[str, bytes] = {}
@@ -89,14 +89,10 @@ def write_archive(program: Program, file: BinaryIO) -> None:
             "variants": [described(variant, f"{prefix}{n}/") for n, variant in enumerate(each.variants)],
         }
 
-    if program.siblings or program.signature.state:
-        manifest = {"version": 2, "programs": [described(each, f"{n}/") for n, each in enumerate(roots)]}
-    else:
-        manifest = {"version": 1, **described(program, "")}
+    programs = [described(each, f"{n}/") for n, each in enumerate(roots)]
+    manifest = {"version": FORMAT_VERSION, "programs": programs, "tvm": TVM_VERSION}
     with zipfile.ZipFile(file, "w") as archive:
-        for name, content in (
-            {MANIFEST: json.dumps(manifest | {"tvm": TVM_VERSION}).encode()} | entries
-        ).items():
+        for name, content in ({MANIFEST: json.dumps(manifest).encode()} | entries).items():
             archive.writestr(zipfile.ZipInfo(name), content)
         for number, weight in enumerate(weights):
             entry = zipfile.ZipInfo(f"weights/{number}")
@@ -125,8 +121,7 @@ def read_archive(file: BinaryIO, label: str, memory: mmap.mmap | None = None) ->
             manifest = json.loads(_read(archive, MANIFEST))
             _check_versions(label, manifest)
             content = cache(partial(_weight_bytes, archive, memory))
-            several = {f"{n}/": each for n, each in enumerate(manifest.get("programs", ()))}
-            programs = [_program(archive, *each, content) for each in (several or {"": manifest}).items()]
+            programs = [_program(archive, *each, content) for each in upgraded_programs(manifest).items()]
     except ModelError:
         raise
     except _DAMAGE as error:
@@ -152,27 +147,27 @@ def _program(
     def read(name: str) -> bytes:
         return _read(archive, prefix + name)
 
-    def weight(place: int, shape: list[int], dtype: str, number: int | None = None) -> native.Tensor:
-        raw = content(place if number is None else number)
+    def weight(shape: list[int], dtype: str, number: int) -> native.Tensor:
+        raw = content(number)
         if raw.shape[0] != math.prod(shape) * native.ffi.dtype(dtype).itemsize:
             raise zipfile.BadZipFile("a weight has another length than its shape")
         return native.view(raw, shape, dtype)
 
     signature, needs, machine = (manifest[part] for part in ("signature", "requirements", "machine"))
     inputs = (Input(**each | {"shape": tuple(each["shape"])}) for each in signature["inputs"])
-    state = (Kept(**each) for each in signature.get("state", ()))
-    variants = enumerate(manifest.get("variants", ()))
+    state = (Kept(**each) for each in signature["state"])
+    variants = enumerate(manifest["variants"])
     conditions = [Condition(**each) for each in needs["conditions"]]
     return Program(
         Signature(tuple(inputs), tuple(signature["outputs"]), tuple(state)),
-        Requirements(needs["input_shapes"], conditions, needs.get("indices", ()), needs["sizes"]),
+        Requirements(needs["input_shapes"], conditions, needs["indices"], needs["sizes"]),
         Plan.from_json(read("plan.json").decode()),
         Machine(machine["system"], machine["cpu"], tuple(machine["features"]), machine["gpu"]),
         read("bytecode"),
         Library(read("library.so"), {name: read(f"fatbins/{name}") for name in manifest["fatbins"]}),
-        tuple(weight(place, **each) for place, each in enumerate(manifest["weights"])),
+        tuple(weight(**each) for each in manifest["weights"]),
         variants=tuple(_program(archive, f"{prefix}{n}/", each, content) for n, each in variants),
-        when=manifest.get("when", ()),
+        when=manifest["when"],
     )
 
 

@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from apollo_tvm.runtime.released import upgraded_kernel
+
 PLAN = "apollo.plan"
 FORMAT_VERSION = 1
 HIT = "hit"
@@ -76,9 +78,6 @@ class Kernel:
     scheduled_by: str = OURS
     """`TVM` for a fallback, or the name of the user's own schedule."""
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_with_scheduler(state))  # an earlier release's pickle has none
-
     @property
     def form(self) -> str:
         return "fallback" if self.fallback else " + ".join(dict.fromkeys(stage.form for stage in self.stages))
@@ -132,8 +131,4 @@ def _kernel(data: dict[str, Any]) -> Kernel:
         pairs = tuple((read, write) for read, write in launch["may_overwrite"])
         nested["launch"] = Launch(launch["sizes"], tuple(launch["reads"]), tuple(launch["writes"]), pairs)
     known = {name: value for name, value in data.items() if name in Kernel.__dataclass_fields__}
-    return Kernel(**_with_scheduler(known | nested))
-
-
-def _with_scheduler(fields: dict[str, Any]) -> dict[str, Any]:
-    return {"scheduled_by": TVM if fields.get("fallback") else OURS, **fields}
+    return Kernel(**upgraded_kernel(known) | nested)

@@ -7,7 +7,7 @@ import operator
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from apollo_tvm.errors import InputError
 from apollo_tvm.runtime import native
 from apollo_tvm.runtime.arrays import as_array, dtype_name, from_tvm, is_torch, items_of, to_tvm
 from apollo_tvm.runtime.requirements import Requirements
+from apollo_tvm.runtime.runner import Runner
 from apollo_tvm.runtime.signature import Input, Kept
 from apollo_tvm.runtime.virtual_machine import refuse_for_memory
-
-if TYPE_CHECKING:
-    from apollo_tvm.runtime.model import Model
 
 MOST_POSITIONS = 1 << 31
 _ALIGNMENT = 64
@@ -28,7 +26,7 @@ _ALIGNMENT = 64
 class State:
     """Made by `Model.new_state`. Call it with the model's inputs. Calls of one state take turns."""
 
-    def __init__(self, model: Model, capacity: int, initial: Mapping[str, Any]) -> None:
+    def __init__(self, model: Runner, capacity: int, initial: Mapping[str, Any]) -> None:
         if not 0 < operator.index(capacity) <= MOST_POSITIONS:
             raise InputError(f"a state's capacity must be from 1 to {MOST_POSITIONS:,}, not {capacity}")
         self.capacity = int(capacity)
@@ -135,7 +133,7 @@ class State:
 class _ShortCheck:
     """A decoder's many tensors of one shape are checked as one. The virtual machine compares the others."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Runner) -> None:
         needs, count = model._program.requirements, len(model.input_names)
         self._names = [*model.input_names, *(each.name for each in model._signature.state)]
         self._whole: Requirements = needs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import importlib
-import json
 import platform
 import threading
 from collections.abc import Callable, Sequence
@@ -13,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from apollo_tvm.errors import InputError, ModelError
+from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime.cuda_replay import OUR_NAME, STOCK_NAME, Replay
 from apollo_tvm.runtime.library import first_lines
 from apollo_tvm.runtime.native import CPU, TVM_VERSION, Module, Tensor, copy_from_numpy, copy_to_numpy, ffi
+from apollo_tvm.runtime.released import CHECK_BRANCH, check_branch
 
 RELEASE = "apollo_release"  # a function of every model's, which makes the machine drop its last result
 Instrument = Callable[..., int]
@@ -94,17 +94,8 @@ def _shape_to_tensor(device: Any, shape: Sequence[int]) -> Tensor:
     return copy_from_numpy(np.array(list(shape), np.int64), device)
 
 
-def _check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
-    """Models that earlier releases saved call it before an `If`."""
-    value = copy_to_numpy(condition) if isinstance(condition, ffi.Tensor) else condition
-    if min(slacks) < 0 and bool(value) == taken:
-        broken = next(need for need, slack in zip(json.loads(needs), slacks, strict=True) if slack < 0)
-        raise InputError(f"in the branch that these inputs take, {broken}")
-    return condition
-
-
 _HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relax.run.unique": _unique,
     "relax.run.nonzero": _nonzero,
-    "apollo_tvm.check_branch": _check_branch,
+    CHECK_BRANCH: check_branch,
 }

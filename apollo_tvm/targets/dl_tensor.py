@@ -13,14 +13,19 @@ from tvm import tirx
 class Field(enum.IntEnum):
     """TVM's numbers for them."""
 
-    DATA, SHAPE, STRIDES, BYTE_OFFSET = 1, 2, 3, 8
+    DATA, SHAPE, STRIDES, BYTE_OFFSET, WORD = 1, 2, 3, 8, 17
 
 
 def field_of(tensor: Any, field: Field) -> Any:
     return tirx.tvm_struct_get(tensor, 0, int(field), "uint64" if field is Field.BYTE_OFFSET else "handle")
 
 
-def first_element(tensor: Any) -> Any:
+def word_of(address: Any, number: int) -> Any:
+    """An element of the array of int64 at `address`."""
+    return tirx.tvm_struct_get(address, number, int(Field.WORD), "int64")
+
+
+def _first_element(tensor: Any) -> Any:
     return tirx.handle_add_byte_offset(field_of(tensor, Field.DATA), field_of(tensor, Field.BYTE_OFFSET))
 
 
@@ -29,7 +34,7 @@ def AddByteOffsets() -> tvm.transform.Pass:
 
     def with_offset(call: tvm.ir.Call) -> Any:
         is_data = getattr(call.op, "name", "") == "tirx.tvm_struct_get" and call.args[2].value == Field.DATA
-        return first_element(call.args[0]) if is_data else call
+        return _first_element(call.args[0]) if is_data else call
 
     def add(function: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
         return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, with_offset)))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.release import COMPILER
+from apollo_tvm.cost.timer import Call, in_turns, repeating
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.torch.traced import example, operator_name
 from apollo_tvm.options import Options
@@ -98,9 +98,12 @@ def _gain(node: Any, described: Sequence[Any], options: Options, device: Device)
         visible=0,
     )
     library = with_channels_last(node.target) if operator_name(node.target) in CONVOLUTIONS else node.target
-    runs: list[Callable[[], Any]] = [lambda: ours(list(tensors)), lambda: library(*arguments, **node.kwargs)]
-    times = [[_seconds(run, device) for run in runs] for _ in range(ROUNDS)]
-    return min(pair[0] for pair in times) / min(pair[1] for pair in times)
+    runs: list[Call] = [
+        lambda: (ours(list(tensors)), device.wait()),
+        lambda: (library(*arguments, **node.kwargs), device.wait()),
+    ]
+    best = in_turns(list(map(repeating, runs)), ROUNDS).min(0)
+    return float(best[0] / best[1])
 
 
 def _alone(node: Any, arguments: Sequence[Any]) -> Any:
@@ -116,11 +119,3 @@ def _alone(node: Any, arguments: Sequence[Any]) -> Any:
     module = torch.fx.GraphModule({}, graph)
     FakeTensorProp(module).propagate(*(x for x in arguments if isinstance(x, torch.Tensor)))
     return module
-
-
-def _seconds(run: Callable[[], Any], device: Device) -> float:
-    device.wait()
-    start = time.perf_counter()
-    run()
-    device.wait()
-    return time.perf_counter() - start

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import tvm
 from rich import box
@@ -16,17 +17,17 @@ from rich.table import Table
 from rich.text import Text
 
 from apollo_tvm.build.link import require_linker
+from apollo_tvm.compiler.entries import checked_options
 from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.compiler.subjects import open_subject
+from apollo_tvm.cost.timer import side_by_side
 from apollo_tvm.explaining.text import summary
 from apollo_tvm.frontend.sources import Examples, Shapes, Source
-from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Site
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_of
-from apollo_tvm.tuning.side_by_side import side_by_side
 from apollo_tvm.tuning.timing import Place, Tracker
 from apollo_tvm.tuning.tuner import Outcome, Tuner
 from apollo_tvm.tuning.workers import Worker, server_count
@@ -55,12 +56,10 @@ def tune(
     log: str | os.PathLike[str],
     budget: float = 300,
     shapes: Shapes = None,
-    threads: int | None = None,
-    cost_model: str | os.PathLike[str] | None = None,
-    weights: str | None = None,
     time_limit: float = 20,
     rpc: tuple[str, int, str] | None = None,
     progress: Callable[[str], object] | None = None,
+    **named: Any,
 ) -> TuningReport:
     """Measure other tiles and parameters for `budget` seconds, and add the winners to the file `log`.
 
@@ -72,28 +71,24 @@ def tune(
         raise ValueError(f"budget and time_limit are seconds; got {budget!r} and {time_limit!r}")
     check_destination(path)
     tracker, earlier = rpc and Tracker(*rpc), path if path.exists() else None
-    options = Options(
-        layers,
-        threads=threads,
-        tuning_log=earlier,
-        measure=not tracker,
-        cost_model=cost_model,
-        weights=weights,
-    )
-    options.read_logs()
+    options = checked_options("tune", layers, named, tuning_log="it goes on from `log`")
+    options = replace(options, tuning_log=earlier, measure=options.measure and not tracker)
+    _ = options.tuning  # so that a damaged log is reported before the long work
     chosen = target_of(target, options)
     if not tracker:
         chosen.require_here()
     require_linker()
-    place = Place(thread_count(threads), chosen.name, chosen.is_synchronous, tracker)
+    place = Place(thread_count(options.threads), chosen.name, chosen.is_synchronous, tracker)
     workers = [Worker(place, time_limit) for _ in range(server_count(tracker) if tracker else 1)]
 
     def report(step: str) -> None:
         if progress:
             progress(f"{time.monotonic() - start:4.0f} of {budget:g} s  {step}")
 
-    subject, sites = open_subject(source, example_inputs, shapes), list[Site]()
+    subject, sites = open_subject(source, example_inputs, shapes, options), list[Site]()
     fused = fuse(subject.module, chosen, options, sites.append)
+    for narrower in subject.variants:
+        fuse(narrower.module, chosen, options, sites.append)
     if earlier and not tracker:
         fused = fuse(subject.module, chosen, replace(options, tuning_log=None))
     plain = {} if tracker else subject.start(fused, chosen)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tvm
 from tvm import rpc
 
+from apollo_tvm.cost.timer import call_each, turn
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.tuning.jobs import Job, Runnable, Tensor
 from relay_passes.expr.scalar import bytes_of, is_float
@@ -66,18 +68,18 @@ class Bench:
             starting(number)
             for result in job.results:  # so that what is never written cannot pass for right
                 self._tensor(result, 0).copyfrom(np.full(result.size, 99).astype(result.dtype))
-            turn = self._prepare(candidate, job.cold_weights)
-            turn()
+            prepared = self._prepare(candidate, job.cold_weights)
+            prepared()
             results = [self._tensor(result, 0).numpy() for result in job.results]
             expected = expected or results
             outcomes.append("its result differs from the default's")
             if all(map(_agrees, results, expected)):
-                turns[number] = turn
+                turns[number] = prepared
         times: dict[int, list[float]] = {number: [] for number in turns}
         for _ in range(job.rounds):
-            for number, turn in turns.items():
+            for number, prepared in turns.items():
                 starting(number)
-                times[number].append(turn())
+                times[number].append(prepared())
         # Other programs only ever add time.
         return [float(np.quantile(times[n], 0.3)) if n in times else why for n, why in enumerate(outcomes)]
 
@@ -104,7 +106,15 @@ class Bench:
             ]
             return lambda: sum(timer(*args).mean for timer, args in zip(timers, versions[0], strict=True))
         functions = [module[call.function] for call in candidate.calls]
-        return lambda: _turn(functions, versions)
+        calls = itertools.cycle(
+            [partial(call_each, list(zip(functions, each, strict=True))) for each in versions]
+        )
+
+        def after_waking_the_threads() -> float:
+            next(calls)()
+            return turn(calls, TURN_SECONDS)
+
+        return after_waking_the_threads
 
     def _load(self, candidate: Runnable) -> Any:
         if self._session is not None:
@@ -122,17 +132,6 @@ class Bench:
             )
             self._tensors[key] = tvm.runtime.tensor(array, self._device)
         return self._tensors[key]
-
-
-def _turn(functions: Sequence[Any], versions: list[list[list[Any]]]) -> float:
-    times: list[float] = []
-    while sum(times) < TURN_SECONDS or (len(times) < 3 and sum(times) < 5 * TURN_SECONDS):
-        versions.append(versions.pop(0))
-        start = time.perf_counter()
-        for function, arguments in zip(functions, versions[0], strict=True):
-            function(*arguments)
-        times.append(time.perf_counter() - start)
-    return float(np.median(times[1:] or times))  # the first call wakes the threads
 
 
 def _agrees(got: np.ndarray, want: np.ndarray) -> bool:

@@ -77,10 +77,14 @@ def _seen_rounded(module: tvm.IRModule) -> set[relax.Var]:
     branches = (each.value for each in bindings if isinstance(each.value, relax.If))
     ends = (side.body for each in branches for side in (each.true_branch, each.false_branch))
     seen.update(variable for end in ends for variable in relax.analysis.free_vars(end))
+    narrowed: set[relax.Expr] = set()  # cast to a half type, with no arithmetic on the way
     for binding in reversed(bindings):
         name = op_name(binding.value)
+        passes_on = binding.var in narrowed and (name not in _ARITHMETIC or name in _SELECTIONS)
+        if passes_on or (name == "astype" and _is_half(binding.var)):
+            narrowed.update(relax.analysis.free_vars(binding.value))
         if name == "astype":
-            reads_wide = dtype_of(binding.var) == "float32"
+            reads_wide = dtype_of(binding.var) == "float32" and not passes_on
         elif name in (*_VIEWS, *_SELECTIONS):
             reads_wide = binding.var not in seen
         else:

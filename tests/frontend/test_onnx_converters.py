@@ -1,8 +1,8 @@
 """Every operator, with generated attributes, types and open dimensions, against ONNX Runtime."""
 
 import pytest
-from tvm.relax.frontend.onnx import onnx_frontend
 
+from apollo_tvm.frontend.onnx.importer import _TVM_OPERATORS
 from apollo_tvm.frontend.onnx.ops import CONVERTERS
 from devtools.fuzz.findings import REFUSED, RIGHT
 from devtools.fuzz.node_trial import NodeCase
@@ -52,5 +52,5 @@ def test_no_borrowed_converter_goes_untested():
     tested = (
         {name.rpartition(".")[2] for name in NODES} | set(CONVERTERS) | {"NonMaxSuppression", "AllClassNMS"}
     )
-    borrowed = set(onnx_frontend._get_convert_map()) - tested
+    borrowed = _TVM_OPERATORS - tested
     assert not [name for name in borrowed if not any(word in name for word in without_tensor_attributes)]

@@ -45,7 +45,7 @@ def test_stft_of_an_open_length():
         compiled(normal(1, 19, 1), window)
 
 
-def test_noise_is_fresh_unless_it_is_seeded(tmp_path):
+def test_noise_is_fresh_and_a_seed_repeats_its_series(tmp_path):
     model = onnx_text(
         "(float[n] x, float[1, 3] p) "
         "=> (float[] a, float[] b, float[] u, float[] s, float[] coin, int32[] pick)",
@@ -63,6 +63,8 @@ def test_noise_is_fresh_unless_it_is_seeded(tmp_path):
     )
     assert max(abs(np.corrcoef(a, other)[0, 1]) for other in (b, again[0], np.roll(a, 1))) < 0.05
     assert u.min() >= -1 and u.max() <= 3 and abs(u.mean() - 1) < 0.05
-    assert np.array_equal(seeded, again[3]) and len(set(seeded)) == 50
+    assert not np.array_equal(seeded, again[3]) and len(set(seeded)) == 50
+    reopened = apollo_tvm.load(tmp_path / "noise.apollo")(np.full(40000, 0.25, np.float32), np.log(shares))
+    assert np.array_equal(seeded, reopened[3]) and not np.array_equal(a, reopened[0])
     assert abs(coin.mean() - 0.25) < 0.02
     assert_close(np.bincount(pick[0]) / 40000, shares[0], 0.02)

@@ -24,7 +24,6 @@ def test_explain_prints_cuda_without_a_gpu(cli):
         (["run", "mdh_mask", "--arch", "sm_90"], "--arch needs --target cuda"),
         (["run", "mdh_mask", "--atomics"], "--atomics needs --target cuda"),
         (["explain", *CUDA, "--arch", "hopper"], "hopper"),
-        (["bench", *CUDA], "pack_gpu_bundle.py"),
     ],
 )
 def test_a_mistake_is_one_line(cli, arguments, message):

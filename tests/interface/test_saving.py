@@ -148,7 +148,7 @@ def test_other_files_are_named_for_what_they_are(saved, tmp_path):
     [
         (lambda m: (m.clear(), m.update(version=3)), "format version 3.* upgrade"),
         (lambda m: m.update(tvm="0.99.0"), "compiled with TVM 0.99.0"),
-        (lambda m: m["machine"].update(system="s390x linux"), "compiled for s390x linux"),
+        (lambda m: m["programs"][0]["machine"].update(system="s390x linux"), "compiled for s390x linux"),
     ],
 )
 def test_a_file_for_something_else_is_refused(saved, change, message):

@@ -9,9 +9,10 @@ from tvm import te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.ops.checks import checked
 from apollo_tvm.frontend.torch.call import Call, Converter
 from relay_passes import compounds
-from relay_passes.expr.parse import CHECKED, dtype_of
+from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float
 
 
@@ -69,13 +70,7 @@ def _divisor(c: Call, value: Any) -> Expr:
 
 
 def _checked(c: Call, x: Expr, holds: Expr, complaint: str) -> Expr:
-    def checked(values: te.Tensor, tests: te.Tensor) -> te.Tensor:
-        return te.compute(
-            values.shape,
-            lambda *i: tirx.call_pure_extern(values.dtype, CHECKED, values(*i), tests(*i), complaint),
-        )
-
-    return c.builder.call_te(checked, c.emit(x), c.fitted(holds))
+    return checked(c.builder, c.emit(x), c.fitted(holds), complaint)
 
 
 def _divide(c: Call, a: Any, b: Any, rounding: str | None = None) -> Expr:

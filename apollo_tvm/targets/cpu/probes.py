@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.codegen.writer import Writer
+from apollo_tvm.cost.timer import in_turns, repeating
 from apollo_tvm.mdh.form import store
 from apollo_tvm.runtime.native import memory_of
 from apollo_tvm.runtime.threads import on_own_pool
@@ -61,9 +61,7 @@ def measure_rates(target: Target, cpu: Cpu) -> Rates:
         streaming(far),
         (lambda: [computing(0, 0, *tensors) for _ in range(200)], 200),
     ]
-    best = on_own_pool(
-        lambda: np.min([[_seconds(run) for run, _ in probes] for _ in range(ROUNDS)], 0), cpu.cores
-    )
+    best = on_own_pool(lambda: in_turns([repeating(run) for run, _ in probes], ROUNDS), cpu.cores).min(0)
     return Rates(*(_rounded(amount / seconds) for (_, amount), seconds in zip(probes, best, strict=True)))
 
 
@@ -83,12 +81,6 @@ def multiply(
             ]
         )
     writer.assign([store(sink, core * GAP + at, load(totals, at)) for at in slots])
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 def _rounded(rate: float) -> float:

@@ -16,6 +16,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
 from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.checks import checked
 from apollo_tvm.frontend.ops.loop import emit_loop
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of, size_tensor
 from relay_passes.bindings import as_constant, is_constant
@@ -209,7 +210,10 @@ def _check_operands(node: Node, ways: int, gates: int) -> None:
         if node.optional(number) is not None:
             node.inputs[number] = node.shaped(number, shape)
     if node.optional(4) is not None:
-        node.require_positions(node.inputs[4], count + 1, False, "its sequence_lens")
+        lengths, most = R.astype(node.inputs[4], "int64"), size_tensor(node.builder, np.array(count, object))
+        fit = R.logical_and(R.greater_equal(lengths, relax.const(0, "int64")), R.less_equal(lengths, most))
+        complaint = f"{node.title} needs its sequence_lens to lie from 0 to the number of steps"
+        node.inputs[4] = checked(node.builder, node.inputs[4], fit, complaint)
 
 
 def _layer(cell: Cell, gates: int, state_count: int, *usual: bytes) -> Converter:
