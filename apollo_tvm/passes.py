@@ -10,15 +10,15 @@ from tvm import tirx
 
 from apollo_tvm.build.program import building_passes
 from apollo_tvm.compiler.entries import STATE_NEEDS_A_MODEL, checked_options
-from apollo_tvm.compiler.fuse import FuseKernels, is_partitioned
-from apollo_tvm.compiler.own_passes import OnKernels
-from apollo_tvm.compiler.passes import partition_passes, with_sizes_checked
-from apollo_tvm.compiler.planner import Planners
-from apollo_tvm.compiler.stitching import map_kernels, merge_marked, pack_branches, run_the_rest_in_turn
+from apollo_tvm.compiler.fuse import FuseKernels, backend_of, is_partitioned
+from apollo_tvm.compiler.passes import preparing_passes, with_sizes_checked
+from apollo_tvm.lower.own_passes import OnKernels
+from apollo_tvm.lower.stitching import map_kernels, merge_marked, pack_branches, run_the_rest_in_turn
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import PLAN
 from apollo_tvm.targets import target_in_build, target_of
 from apollo_tvm.targets.target import Target
+from relay_passes import Aggregate, ExtractSubgraphs
 
 __all__ = ["Build", "FuseLoops", "OnKernels", "Partition", "StitchMemory", "StitchParallel"]
 
@@ -34,7 +34,8 @@ def Partition(
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         _refuse_planned(module, "Partition")
         chosen = target_in_build(target, Options())
-        return chosen.run(partition_passes(chosen, weights), with_sizes_checked(module))
+        partition = (each(backend_of(chosen)) for each in (ExtractSubgraphs, Aggregate))
+        return chosen.run([*preparing_passes(chosen, weights), *partition], with_sizes_checked(module))
 
     return tvm.transform.module_pass(run, 0, "Partition")
 
@@ -57,9 +58,7 @@ def FuseLoops(
                 "FuseLoops finds no micro-graphs: run Partition, or relay_passes.Aggregate, first"
             )
         chosen = target_in_build(target, options)
-        fused = chosen.run(
-            [FuseKernels(chosen, options, Planners(chosen, options, None), staged=True)], module
-        )
+        fused = chosen.run([FuseKernels(chosen, options, staged=True)], module)
         return fused.with_attr(_SCHEDULED_FOR, str(chosen.spec))
 
     return tvm.transform.module_pass(run, 0, "FuseLoops")

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
 import tvm
 from tvm import relax
 
 from relay_passes.backend import Backend
 from relay_passes.bindings import rewrite_blocks
-from relay_passes.extract import fusible
-from relay_passes.micrograph import outline
-from relay_passes.operations import Operation, Tensors
-from relay_passes.partition import Partition
+from relay_passes.expr.scalar import Buffer
+from relay_passes.extract import sorted_into_runs
+from relay_passes.graph import Graph
+from relay_passes.micrograph import calls_micro_graph, outline, read_micro_graphs
+from relay_passes.operations import Operation
+from relay_passes.partition import MicroGraph, Partition
 
 
 def Aggregate(backend: Backend | None = None) -> tvm.transform.Pass:
@@ -27,38 +31,63 @@ def Aggregate(backend: Backend | None = None) -> tvm.transform.Pass:
 
     def aggregate(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         # Afterwards, only what is used outside its block is a plain variable.
-        module = relax.transform.CanonicalizeBindings()(module)
-        builder, tensors = relax.BlockBuilder(module), Tensors()
+        graph = Graph(relax.transform.CanonicalizeBindings()(module), backend)
+        builder = relax.BlockBuilder(graph.module)
+
+        def outlined(block: relax.BindingBlock) -> Iterator[relax.Binding]:
+            for is_fusible, run in itertools.groupby(block.bindings, graph.is_fusible):
+                if is_fusible:
+                    for each in aggregated(graph, list(run)).micro_graphs:
+                        yield from outline(builder, each, graph.tensors)
+                else:
+                    yield from run
+
         return rewrite_blocks(
-            builder, lambda block: [_aggregate(module, builder, block, tensors, backend or Backend())]
+            builder,
+            lambda block: [
+                relax.DataflowBlock(list(outlined(block)))
+                if isinstance(block, relax.DataflowBlock)
+                else block
+            ],
         )
 
     return tvm.transform.module_pass(aggregate, 0, "Aggregate")
 
 
-def _aggregate(
-    module: tvm.IRModule,
-    builder: relax.BlockBuilder,
-    block: relax.BindingBlock,
-    tensors: Tensors,
-    backend: Backend,
-) -> relax.BindingBlock:
-    if not isinstance(block, relax.DataflowBlock):
-        return block
-    read = [(binding, fusible(module, binding, tensors, backend)) for binding in block.bindings]
-    runs = [list(run) for _, run in itertools.groupby(read, lambda pair: isinstance(pair[1], Operation))]
-    used_later: set[relax.Var] = set()
-    rewritten: list[list[relax.Binding]] = []
-    for run in reversed(runs):
-        operations = [operation for _, operation in run if isinstance(operation, Operation)]
-        live = {
-            o.result
-            for o in operations
-            if o.binding.var in used_later or not isinstance(o.binding.var, relax.DataflowVar)
-        }
-        partition = Partition(operations, live, backend)
-        partition.aggregate()
-        calls = [outline(builder, group, partition.outputs(group), tensors) for group in partition.groups]
-        rewritten.append([b for call in calls for b in call] if operations else [b for b, _ in run])
-        used_later.update(v for binding, _ in run for v in relax.analysis.free_vars(binding.value))
-    return relax.DataflowBlock([binding for run in reversed(rewritten) for binding in run])
+@dataclass(frozen=True, eq=False)
+class SubGraph:
+    """A run of fusible bindings, as micro-graphs in an order in which they can run."""
+
+    micro_graphs: Sequence[MicroGraph]
+    live: Collection[Buffer]
+    """What is needed afterwards."""
+
+
+def aggregated(graph: Graph, bindings: Sequence[relax.Binding]) -> SubGraph:
+    operations = [each for each in map(graph.operation, bindings) if isinstance(each, Operation)]
+    live = set(map(graph.tensors.buffer, graph.needed_after(bindings)))
+    partition = Partition(operations, live, graph.backend)
+    partition.aggregate()
+    return SubGraph(partition.micro_graphs(), live)
+
+
+def parts_of(graph: Graph, block: relax.BindingBlock) -> list[SubGraph | relax.Var]:
+    """A block as its sub-graphs, and between them the variables of the bindings that cannot be fused.
+
+    This extracts and aggregates in memory, unless the public passes have already done that to the module.
+    """
+    bindings, parts = list(block.bindings), list[SubGraph | relax.Var]()
+    if calls := {each.var for each in bindings if calls_micro_graph(graph.module, each.value)}:
+        for is_ours, group in itertools.groupby(
+            bindings, lambda b: getattr(b.value, "tuple_value", b.var) in calls
+        ):
+            run = list(group)
+            if is_ours:
+                micro_graphs = read_micro_graphs(graph.module, run, graph.tensors)
+                parts.append(SubGraph(micro_graphs, set(map(graph.tensors.buffer, graph.needed_after(run)))))
+            else:
+                parts += (each.var for each in run)
+        return parts
+    for run in sorted_into_runs(graph, bindings):
+        parts += [aggregated(graph, run)] if graph.is_fusible(run[0]) else [each.var for each in run]
+    return parts

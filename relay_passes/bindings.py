@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from relay_passes.scopes import one_at_a_time
 
+_CACHE_LINE, _WORTH_SHARING = 64, 1 << 18  # bytes
 Rewrite = Callable[["Editor", relax.Var, relax.Expr], relax.Expr | None]
 
 
@@ -29,8 +32,36 @@ def packed_name(expr: relax.Expr) -> str | None:
     return str(callee.global_symbol) if isinstance(callee, relax.ExternFunc) else None
 
 
-def as_constant(array: np.ndarray) -> relax.Expr:
-    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
+def aligned_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
+    """An array that starts on a cache line. NumPy asks for huge pages, which are far quicker to fill."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(dtype).reshape(shape)
+
+
+def as_constant(array: np.ndarray, is_own: bool = False) -> relax.Expr:
+    """A constant with a copy of the array, unless that `is_own`: from `aligned_zeros`, and given up."""
+    array = np.asarray(array)
+    if array.nbytes < _WORTH_SHARING or array.dtype.isbuiltin != 1:  # DLPack lacks ml_dtypes
+        return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
+    if not is_own:
+        array, source = aligned_zeros(array.shape, array.dtype), array
+        array[...] = source
+    return relax.const(tvm_ffi.from_dlpack(array))
+
+
+def array_of(constant: relax.Expr) -> np.ndarray:
+    """The elements of a constant, for reading only. A large one is not copied."""
+    tensor = constant.value
+    if (
+        math.prod(tensor.shape) < _WORTH_SHARING // 4
+        or not hasattr(np, str(tensor.dtype))
+        or tensor.device != tvm.cpu()
+    ):
+        return tensor.numpy()
+    array = np.from_dlpack(tensor)
+    array.flags.writeable = False
+    return array
 
 
 def dps_packed_name(expr: relax.Expr) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import tvm
@@ -10,8 +11,8 @@ from tvm import relax
 from relay_passes.backend import Backend
 from relay_passes.bindings import rewrite_blocks
 from relay_passes.effects import has_effect
-from relay_passes.operations import Operation, Tensors, read_operation
-from relay_passes.refusal import Refusal
+from relay_passes.graph import Graph
+from relay_passes.operations import Operation
 
 
 def ExtractSubgraphs(backend: Backend | None = None) -> tvm.transform.Pass:
@@ -22,35 +23,35 @@ def ExtractSubgraphs(backend: Backend | None = None) -> tvm.transform.Pass:
     """
 
     def extract(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        module = relax.transform.ToNonDataflow()(module)
-        return rewrite_blocks(relax.BlockBuilder(module), lambda b: _split(module, b, backend or Backend()))
+        graph, kinds = (
+            Graph(relax.transform.ToNonDataflow()(module), backend),
+            (relax.BindingBlock, relax.DataflowBlock),
+        )
+        return rewrite_blocks(
+            relax.BlockBuilder(graph.module),
+            lambda block: [
+                kinds[graph.is_fusible(run[0])](run) for run in sorted_into_runs(graph, block.bindings)
+            ],
+        )
 
     return tvm.transform.module_pass(extract, 0, "ExtractSubgraphs")
 
 
-def fusible(
-    module: tvm.IRModule, binding: relax.Binding, tensors: Tensors, backend: Backend
-) -> Operation | Refusal:
-    operation = read_operation(module, binding, tensors)
-    if isinstance(operation, Operation):
-        for buffer in (*operation.inputs, operation.result):
-            if buffer.dtype not in backend.dtypes:
-                return Refusal("dtype", f"the back end has no {buffer.dtype}")
-    return operation
+def sorted_into_runs(graph: Graph, bindings: Sequence[relax.Binding]) -> list[list[relax.Binding]]:
+    """Reorder a block's bindings into as few runs as can be, each wholly fusible or wholly opaque.
 
-
-def _split(module: tvm.IRModule, block: relax.BindingBlock, backend: Backend) -> list[relax.BindingBlock]:
-    """Even phases are opaque and odd ones fusible. A binding takes the earliest it can, unless it floats."""
-    tensors = Tensors()
+    Runs are numbered by phase: even ones are opaque, and odd ones fusible. A binding takes the earliest phase
+    that it can, unless it floats, which is to say that it has no reduction to be the epilogue of.
+    """
     phase_of: dict[relax.Var, int] = {}
     floating: set[relax.Var] = set()
-    sources = {binding.var: relax.analysis.free_vars(binding.value) for binding in block.bindings}
+    sources = {binding.var: graph.sources(binding) for binding in bindings}
     floor = last = 0
-    for binding in block.bindings:
-        operation = fusible(module, binding, tensors, backend)
+    for binding in bindings:
+        operation = graph.operation(binding)
         phase = max([floor, *(phase_of.get(source, 0) for source in sources[binding.var])])
         # A match_cast defines sizes that later bindings use without naming its variable.
-        barrier = isinstance(binding, relax.MatchCast) or has_effect(module, binding.value)
+        barrier = isinstance(binding, relax.MatchCast) or has_effect(graph.module, binding.value)
         if barrier:
             phase = max(phase, last)
             floating.clear()
@@ -66,14 +67,13 @@ def _split(module: tvm.IRModule, block: relax.BindingBlock, backend: Backend) ->
         phase_of[binding.var] = phase
     _sink(floating, sources, phase_of)
     phases: list[list[relax.Binding]] = [[] for _ in range(last + 1)]
-    for binding in block.bindings:
+    for binding in bindings:
         phases[phase_of[binding.var]].append(binding)
-    kinds = (relax.BindingBlock, relax.DataflowBlock)
-    return [kinds[phase % 2](bindings) for phase, bindings in enumerate(phases) if bindings]
+    return [run for run in phases if run]
 
 
 def _sink(floating: set[relax.Var], sources: dict[relax.Var, Any], phase_of: dict[relax.Var, int]) -> None:
-    """What is no epilogue of a reduction joins its first reader: a view of a weight is then never stored."""
+    """Move each floating binding to its first reader's phase, so that a view of a weight is never stored."""
     first_read: dict[relax.Var, int] = {}
     for variable in reversed(sources):
         if variable in floating and variable in first_read:

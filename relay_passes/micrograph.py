@@ -1,10 +1,9 @@
-"""A micro-graph as a Relax function of primitives: writing one, and reading it back."""
+"""A micro-graph as a Relax function, for users' passes to see: writing one, and reading it back."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import tvm
 from tvm import relax
@@ -12,29 +11,16 @@ from tvm import relax
 from relay_passes.classify import Kind
 from relay_passes.expr.index import Index, Size
 from relay_passes.expr.parse import Parser, parse_size
-from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import find
 from relay_passes.operations import Operation, Tensors, is_inline, read_operation
-from relay_passes.partition import Group
+from relay_passes.partition import MicroGraph
 from relay_passes.refusal import Refusal
 
 MICRO_GRAPH = "apollo.micro_graph"
 
 
-@dataclass(frozen=True)
-class MicroGraph:
-    kind: Kind
-    operations: Sequence[Operation]
-    outputs: Sequence[Buffer]
-    rules: Sequence[str]
-    refusals: Mapping[Buffer, Refusal]
-    """For each input that another micro-graph computes, why the two are apart."""
-
-
-def outline(
-    builder: relax.BlockBuilder, group: Group, outputs: Sequence[Buffer], tensors: Tensors
-) -> list[relax.Binding]:
-    """Move a group into a function of its own, and return the bindings that call it."""
+def outline(builder: relax.BlockBuilder, group: MicroGraph, tensors: Tensors) -> list[relax.Binding]:
+    """Move a micro-graph into a function of its own, and return the bindings that call it."""
     local: dict[relax.Expr, relax.Expr] = {}
     arguments: list[relax.Expr] = []
     made = {operation.binding.var for operation in group.operations}
@@ -54,12 +40,13 @@ def outline(
     if sizes := _size_variables(group.operations, tensors):
         parameters.insert(0, relax.Var("sizes", relax.ShapeType(sizes)))
         arguments.insert(0, relax.ShapeExpr(sizes))
-    results = [tensors.tensor(buffer) for buffer in outputs]
+    results = [tensors.tensor(buffer) for buffer in group.outputs]
     body = relax.SeqExpr([relax.DataflowBlock(bindings)], relax.Tuple([local[result] for result in results]))
     record = {
         "kind": group.kind.value,
-        "result": tensors.name(outputs[0]),  # or TVM would share equal functions, and their names
+        "result": tensors.name(group.outputs[0]),  # or TVM would share equal functions, and their names
         "rules": list(group.rules),
+        "shared": [n for n, each in enumerate(group.operations) if each.result in group.shared],
         "refusals": [refusal and [refusal.code, refusal.detail] for refusal in refusals],
     }
     result_type = relax.TupleType([result.ty for result in results])
@@ -121,4 +108,5 @@ def _read(
     record = json.loads(function.attrs[MICRO_GRAPH])
     refusals = {b: Refusal(*why) for b, why in zip(inputs, record["refusals"], strict=True) if why}
     outputs = [tensors.buffer(result) for result in results]
-    return MicroGraph(Kind(record["kind"]), operations, outputs, record["rules"], refusals)
+    shared = {operations[n].result for n in record["shared"]}
+    return MicroGraph(Kind(record["kind"]), operations, outputs, record["rules"], refusals, shared)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
-from relay_passes.expr.index import ONE, ZERO, product
-from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, is_float
+from relay_passes.expr.index import ONE, ZERO, Index, Size, product
+from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, bytes_of, is_float
+from relay_passes.expr.term import find, substitute
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
 from relay_passes.placement import Placement, place
@@ -25,8 +27,24 @@ DEEP = 32  # products for each result
 DECODING_WORK = 5  # instructions in one step
 
 
+@dataclass(frozen=True)
+class MicroGraph:
+    """Primitives that share one iteration space, and so become one MDH."""
+
+    kind: Kind
+    operations: Sequence[Operation]
+    outputs: Sequence[Buffer]
+    rules: Sequence[str]
+    refusals: Mapping[Buffer, Refusal]
+    """For each input that another micro-graph computes, why the two are apart."""
+    shared: Collection[Buffer] = ()
+    """The results that several operations read, here or elsewhere."""
+
+
 @dataclass(eq=False)
 class Group:
+    """A micro-graph that is still growing."""
+
     rank: int
     kind: Kind
     operations: list[Operation]
@@ -96,6 +114,15 @@ class Partition:
 
     def outputs(self, group: Group) -> list[Buffer]:
         return self._outputs(group.operations, [group])
+
+    def micro_graphs(self) -> list[MicroGraph]:
+        def finished(group: Group) -> MicroGraph:
+            shared = {each.result for each in group.operations if self._users[each.result] > 1}
+            return MicroGraph(
+                group.kind, group.operations, self.outputs(group), list(group.rules), group.refusals, shared
+            )
+
+        return [each for each in map(finished, self.groups) if each.outputs]
 
     def aggregate(self) -> None:
         """Epilogues first, where work is done once; then prologues; then all that is left."""
@@ -289,11 +316,11 @@ def _moves_contiguous_axis(primitive: Primitive) -> bool:
 
 def _recomputation(operations: Sequence[Operation], placement: Placement, kind: Kind) -> tuple[int, int]:
     """Instructions beyond computing each element once, and the traffic that they save."""
-    kept = placement.position.extent.hint
-    folded = kept * product(axis.extent for axis in placement.reduced).hint
+    kept = _typical(placement.position.extent)
+    folded = kept * _typical(product(axis.extent for axis in placement.reduced))
     extra = saved = 0
     for operation in operations:
-        size = operation.result.size.hint
+        size = _typical(operation.result.size)
         in_fold = size * PACKINGS[kind] if kind in PACKINGS else folded
         count = sum(in_fold if site.in_fold else kept for site in placement.sites[operation.result])
         in_epilogue = not any(site.in_fold for site in placement.sites[operation.result])
@@ -301,8 +328,14 @@ def _recomputation(operations: Sequence[Operation], placement: Placement, kind: 
             continue
         if count > size and operation.primitive.work:
             extra += (count - size) * operation.primitive.work
-            saved = max(saved, 2 * operation.result.byte_count)
+            saved = max(saved, 2 * size * bytes_of(operation.result.dtype))
     return extra, saved
+
+
+@lru_cache(maxsize=1024)
+def _typical(size: Index) -> int:
+    """Its value if all open dimensions are equally long. The partition must not depend on the sizes seen."""
+    return substitute([size], {each: Size(each.variable).index for each in find([size], Size)})[0].hint
 
 
 def _scales_a_weight(operation: Operation) -> bool:

@@ -6,6 +6,7 @@ For the whole process, TVM keeps one stack of open Relax functions and one tag o
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import sys
 import threading
@@ -18,6 +19,7 @@ from tvm.te.tag import TagScope
 
 # It guards the warning filters too: two locks could be taken in either order, and deadlock.
 _lock = threading.RLock()
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _c_math = ctypes.CDLL(None)
 _FE_DFL_ENV, _FENV_BYTES = ctypes.c_void_p(-1), 64  # C's default floating-point environment, and room for one
 
@@ -25,8 +27,19 @@ _FE_DFL_ENV, _FENV_BYTES = ctypes.c_void_p(-1), 64  # C's default floating-point
 @contextmanager
 def one_at_a_time() -> Iterator[None]:
     """Around what makes a Relax function or a TE computation. A thread that it waits for must make none."""
-    with _lock, _standard_floats():
+    with _lock, _standard_floats(), _rare_collections():
         yield
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Slow Python's collector down. It would walk a compile's millions of objects again and again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 @contextmanager

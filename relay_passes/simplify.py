@@ -12,6 +12,7 @@ from tvm import relax
 
 from relay_passes.bindings import (
     Editor,
+    array_of,
     as_constant,
     entry_functions,
     is_constant,
@@ -194,7 +195,7 @@ def _evaluate(
     if primitive.reduced and np.prod(np.array(extents, object)) > FOLDED_ITERATIONS:
         return None
     sources = {buffer: tensors.tensor(buffer) for buffer in operation.inputs}
-    arrays = {b: values[t] if t in values else t.value.numpy() for b, t in sources.items()}
+    arrays = {b: values[t] if t in values else array_of(t) for b, t in sources.items()}
     parts, (value,) = split_axes([primitive.position], [primitive.value])
     try:
         result = evaluate(value, parts[primitive.position], primitive.reduced, arrays)

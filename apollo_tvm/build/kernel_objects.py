@@ -2,35 +2,57 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-import tvm
 from tvm import tirx
 
 from apollo_tvm.build.cache import Cache
-from apollo_tvm.build.kernels import split_kernels
 from apollo_tvm.build.keys import kernel_key
 from apollo_tvm.build.link import KernelObject
 from apollo_tvm.build.scratch import bytes_written_by
+from apollo_tvm.progress import counted
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.targets.target import Target
 
 
-def build_objects(
-    module: tvm.IRModule, target: Target, cache: Cache | None
-) -> tuple[tvm.IRModule, list[KernelObject]]:
-    """The module without its kernels, and those."""
-    rest, kernels = split_kernels(module)
-    with ThreadPoolExecutor(core_count()) as pool:
-        return rest, list(pool.map(lambda kernel: _object(kernel, target, cache), kernels))
+class ObjectFiles(ThreadPoolExecutor):
+    """LLVM's threads. They work on the first kernels while Python is still writing the next."""
+
+    def __init__(self, target: Target, cache: Cache | None) -> None:
+        super().__init__(core_count())
+        self._target, self._cache = target, cache
+        self._started: dict[str, Future[bytes]] = {}
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown(cancel_futures=True)
+
+    def start(self, function: tirx.PrimFunc) -> str:
+        """Begin to compile a kernel, and return its key."""
+        if (key := kernel_key(function, self._target)) not in self._started:
+            self._started[key] = self.submit(self._code, function, key)
+        return key
+
+    def wait(self) -> None:
+        wait(self._started.values())
+
+    def of(self, kernels: Sequence[tirx.PrimFunc]) -> list[KernelObject]:
+        keys = {str(each.attrs["global_symbol"]): self.start(each) for each in kernels}
+        return [
+            KernelObject(name, _symbol(keys[name]), self._started[keys[name]].result())
+            for name in counted("compiling kernels", list(keys))
+        ]
+
+    def _code(self, function: tirx.PrimFunc, key: str) -> bytes:
+        code = self._cache.kernel(key) if self._cache else None
+        if code is None:
+            lowered = self._target.lower_kernel(function.with_attr("global_symbol", _symbol(key)))
+            code = bytes_written_by(lowered, "o")
+            if self._cache:
+                self._cache.add_kernel(key, code)
+        return code
 
 
-def _object(function: tirx.PrimFunc, target: Target, cache: Cache | None) -> KernelObject:
-    key = kernel_key(function, target)
-    symbol = f"kernel_{key[:32]}"  # its name holds its place in one model
-    code = cache.kernel(key) if cache else None
-    if code is None:
-        code = bytes_written_by(target.lower_kernel(function.with_attr("global_symbol", symbol)), "o")
-        if cache:
-            cache.add_kernel(key, code)
-    return KernelObject(str(function.attrs["global_symbol"]), symbol, code)
+def _symbol(key: str) -> str:
+    """A kernel's own name would not do, since it holds its place in one model."""
+    return f"kernel_{key[:32]}"

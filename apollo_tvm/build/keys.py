@@ -8,7 +8,7 @@ from tvm import tirx
 from apollo_tvm.build.release import COMPILER
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.options import Options
-from apollo_tvm.targets.target import Target
+from apollo_tvm.targets.target import STRUCTURE, Target
 
 
 def model_key(source: bytes, target: Target, options: Options) -> str:
@@ -26,5 +26,8 @@ def model_key(source: bytes, target: Target, options: Options) -> str:
 
 
 def kernel_key(function: tirx.PrimFunc, target: Target) -> str:
-    """The function is already scheduled, so nothing that steers the planner matters."""
+    """A kernel is told by what it was written from, where that is known: serialising it takes far longer."""
+    if STRUCTURE in function.attrs:
+        may_alias = "tirx.noalias" not in function.attrs
+        return digest([COMPILER, str(function.attrs[STRUCTURE]), str(may_alias), *target.fingerprint()])
     return digest([COMPILER, tvm.ir.save_json(function.without_attr("global_symbol")), str(target.spec)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import tvm
@@ -90,7 +91,7 @@ def link(
         try:
             root.export_library(
                 str(path),
-                addons=[*_write(kernels, folder), str(POOL)],
+                addons=_write(kernels, compiler, folder),
                 cc=compiler,
                 options=["-O2", "-pthread"],
             )
@@ -103,8 +104,17 @@ def _compiler() -> str | None:
     return shutil.which(cc.get_cc() or "cc")
 
 
-def _write(kernels: Sequence[KernelObject], folder: Path) -> list[str]:
-    files = {f"{kernel.symbol}.o": kernel.code for kernel in kernels}
+@cache
+def _pool_object(compiler: str) -> bytes:
+    with temporary_folder() as folder:
+        cc.create_executable(
+            str(folder / "pool.o"), [str(POOL)], ["-c", "-O2", "-fPIC", "-pthread"], compiler
+        )
+        return (folder / "pool.o").read_bytes()
+
+
+def _write(kernels: Sequence[KernelObject], compiler: str, folder: Path) -> list[str]:
+    files = {f"{kernel.symbol}.o": kernel.code for kernel in kernels} | {"pool.o": _pool_object(compiler)}
     if kernels:
         files["names.c"] = "".join(_FORWARD.format(name=k.name, symbol=k.symbol) for k in kernels).encode()
     for name, content in files.items():

@@ -9,11 +9,10 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from apollo_tvm.build.cache import Cache
 from apollo_tvm.build.empty_constants import AllocateEmptyConstants
 from apollo_tvm.build.entry import AddRelease, SkipEntryChecks
-from apollo_tvm.build.kernel_objects import build_objects
-from apollo_tvm.build.kernels import BuildKernels
+from apollo_tvm.build.kernel_objects import ObjectFiles
+from apollo_tvm.build.kernels import BuildKernels, split_kernels
 from apollo_tvm.build.layouts import CheckLayouts
 from apollo_tvm.build.link import Unlinked, can_link_objects, link
 from apollo_tvm.build.memory import KeepStorageInScope, RoundUpAllocations
@@ -56,16 +55,22 @@ def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -
 
 
 def build_program(
-    fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target, cache: Cache | None
+    fused: tvm.IRModule,
+    signature: Signature,
+    requirements: Requirements,
+    target: Target,
+    objects: ObjectFiles,
 ) -> Program:
     """Linked if it can be: LLVM then emits each kernel once, for running, the cache and saving."""
     if not can_link_objects(target):
         return _unlinked(
             fused, signature, requirements, target, target.replay_passes(signature, Plan.of(fused))
         )
-    rest, kernels = build_objects(fused, target, cache)
+    rest, kernels = split_kernels(fused)
+    for each in kernels:
+        objects.start(each)
     program = _unlinked(rest, signature, requirements, target)
-    return replace(program, code=link(program.code.open().modules, target, kernels))
+    return replace(program, code=link(program.code.open().modules, target, objects.of(kernels)))
 
 
 def model_to_watch(

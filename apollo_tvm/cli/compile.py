@@ -15,6 +15,7 @@ from apollo_tvm.compiler import entries
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining.text import summary
 from apollo_tvm.export.folder import check_folder
+from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import spec_of_flags, target_of
 
@@ -77,7 +78,7 @@ def compile(
         compiler_for(target_of(each).machine)
     start = time.perf_counter()
     source, _, arrays = source_to_compile(model, inputs, shape)
-    with options.console(stderr=True).status("compiling"):
+    with progress_bar():
         compiled = entries.compile(
             source,
             arrays,

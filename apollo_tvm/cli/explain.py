@@ -11,6 +11,7 @@ import typer
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.explaining import explanation
+from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import spec_of_flags, target_of
 
@@ -53,7 +54,7 @@ def explain(
     opened, signature, arrays = source_to_compile(model, inputs, shape)
     if profile and arrays is None:
         arrays = options.made_up_inputs(signature)
-    with options.console(stderr=True).status("compiling"):
+    with progress_bar():
         explained = explanation.explain(
             opened,
             arrays,

@@ -13,6 +13,7 @@ import typer
 from apollo_tvm.cli import options
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining.text import summary
+from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.runtime.model import load
 from apollo_tvm.runtime.model_file import is_saved_model
@@ -63,7 +64,7 @@ def run(
         target_of(chosen).require_here()
         source, signature, given = source_to_compile(model, inputs, shape)
         arrays = options.made_up_inputs(signature) if given is None else given
-        with options.console(stderr=True).status("compiling"):
+        with progress_bar():
             compiled = compile(
                 source,
                 arrays,

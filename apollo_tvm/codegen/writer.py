@@ -16,7 +16,7 @@ from apollo_tvm.codegen.instructions import Expr, number
 from apollo_tvm.mdh.form import Store
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, Size, as_index
 from relay_passes.expr.parse import dtype_of
-from relay_passes.expr.scalar import FALSE, TRUE, Buffer, Scalar
+from relay_passes.expr.scalar import FALSE, TRUE, Buffer, Passed, Scalar, load
 from relay_passes.expr.term import Term, walk
 
 
@@ -154,7 +154,8 @@ class Writer(ABC):
             on_demand = isinstance(term, Buffer) or (isinstance(term, Index) and term not in roots)
             if not on_demand and self._known(term) is None:
                 scope = self._home(term)
-                value = self._name(self._emit(term, scope), scope, "i" if isinstance(term, Index) else "v")
+                read = load(term.table, as_index(term.place)) if isinstance(term, Passed) else term
+                value = self._name(self._emit(read, scope), scope, "i" if isinstance(term, Index) else "v")
                 (scope.values if self._scratch.isdisjoint(term.varies_with) else self._volatile)[term] = value
 
     def _home(self, term: Term) -> Scope:

@@ -9,20 +9,25 @@ from typing import Any
 import tvm
 
 from apollo_tvm.build.cache import open_cache
+from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.keys import model_key
 from apollo_tvm.build.legalizations import legalizations_are_stock
+from apollo_tvm.build.link import can_link_objects
 from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.build.program import build_program, building_passes
-from apollo_tvm.compiler.own_passes import OnKernels
-from apollo_tvm.compiler.own_schedules import read_schedulers
 from apollo_tvm.compiler.passes import fuse, with_sizes_checked
+from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.compiler.variants import variants_of
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
+from apollo_tvm.lower.own_passes import OnKernels
+from apollo_tvm.lower.own_schedules import read_schedulers
+from apollo_tvm.lower.weights import PackedWeights
 from apollo_tvm.options import Options
+from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.cuda import on_gpu_of
 from apollo_tvm.runtime.model import Model
-from apollo_tvm.runtime.program import Program, best_here, sharing_weights
+from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
 from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_in_build, target_of
 
@@ -49,7 +54,8 @@ def compile(
     if not targets or (targets[1:] and any(target_of(each).machine.gpu for each in targets)):
         raise ValueError("a list of targets needs at least one, and several must all be CPUs")
     chosen = replace(chosen, several_targets=len(targets) > 1)
-    programs = [_program(source, example_inputs, shapes, each, chosen) for each in targets]
+    with progress_bar():
+        programs = [_program(source, example_inputs, shapes, each, chosen) for each in targets]
     return Model(best_here(programs), thread_count(chosen.threads))
 
 
@@ -72,16 +78,18 @@ def _program(
     if program is None:
         pending = variants_of(opened, options.state)
         del opened
-        programs, known = [], {}  # type: ignore[var-annotated]
+        programs, known = list[Program](), DistinctWeights()
+        packed = PackedWeights() if options.state else None
         for each in pending:
             return_freed_memory(resident)
             requirements = requirements_of(each.module)
-            each.module = fuse(each.module, chosen, options)
-            built = build_program(each.module, each.signature, requirements, chosen, folder)
-            programs.append(
-                sharing_weights(replace(built, when=each.when), known) if options.state else built
-            )
+            with ObjectFiles(chosen, folder) as objects:
+                hooks = Hooks(objects=objects if can_link_objects(chosen) else None, packed=packed)
+                each.module = fuse(each.module, chosen, options, hooks)
+                built = build_program(each.module, each.signature, requirements, chosen, objects)
+            programs.append(replace(built, when=each.when, weights=tuple(map(known.same_as, built.weights))))
             del each.module, built
+        del packed
         program = replace(programs[0], variants=tuple(programs[1:]))
         if folder:
             if key:
@@ -111,8 +119,9 @@ def pipeline(
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         chosen = target_in_build(target, given)
-        fused = fuse(with_sizes_checked(module), chosen, given)
-        return chosen.run([on_kernels, *building_passes(chosen)], fused)
+        with progress_bar():
+            fused = fuse(with_sizes_checked(module), chosen, given)
+            return chosen.run([on_kernels, *building_passes(chosen)], fused)
 
     return tvm.transform.module_pass(run, 0, "Apollo")
 

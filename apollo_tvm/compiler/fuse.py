@@ -1,37 +1,37 @@
-"""The pass that plans, schedules and stitches micro-graphs into kernels."""
+"""The pass that has each sub-graph planned, and puts the calls of its kernels in its place."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
 import tvm
 from tvm import relax
 
 from apollo_tvm.codegen.buffers import size_expression
-from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
-from apollo_tvm.compiler.lines import LinesTable, walks_lines
-from apollo_tvm.compiler.loops.close import Entry, close_loops
-from apollo_tvm.compiler.own_schedules import OwnKernel, OwnSchedules
-from apollo_tvm.compiler.planner import Planners
-from apollo_tvm.compiler.scatter import ScatterTable, is_scatter
-from apollo_tvm.compiler.tied import Panels, gathering_from, panels_by_source
-from apollo_tvm.cost.model import CostModel
+from apollo_tvm.compiler.planner import Hooks, Planned, Planner
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
+from apollo_tvm.lower.kernels import Argument, KernelCall, KernelTable
+from apollo_tvm.lower.lines import LinesTable, walks_lines
+from apollo_tvm.lower.loops.close import Entry, close_loops
+from apollo_tvm.lower.numbers import Numbers
+from apollo_tvm.lower.own_schedules import OwnKernel, OwnSchedules
+from apollo_tvm.lower.scatter import ScatterTable, is_scatter
+from apollo_tvm.lower.tied import Panels, gathering_from, panels_by_source
+from apollo_tvm.lower.weights import PackedWeights
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.options import Options
 from apollo_tvm.plan.describe import as_scheduled_by, describe_fallback, describe_launch
-from apollo_tvm.plan.packing import pack
 from apollo_tvm.plan.sizes import typical_sizes
-from apollo_tvm.plan.stages import stages_of
-from apollo_tvm.plan.stitching import Group, Stitcher
+from apollo_tvm.plan.stitching import Group
 from apollo_tvm.runtime.plan import OURS, PLAN, Kernel, Plan
 from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.packing import Packing
 from apollo_tvm.targets.target import Target
 from relay_passes import Backend
+from relay_passes.aggregate import SubGraph, parts_of
 from relay_passes.bindings import (
     all_bindings,
     as_constant,
@@ -45,44 +45,38 @@ from relay_passes.bindings import (
 from relay_passes.effects import AFTER, FRESH_KEYS, IDENTITY, UPDATED
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
-from relay_passes.extract import fusible
+from relay_passes.graph import Graph
 from relay_passes.loops import Loop
-from relay_passes.micrograph import calls_micro_graph, read_micro_graphs
-from relay_passes.operations import Tensors
+from relay_passes.micrograph import calls_micro_graph
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
 _BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS, AFTER, UPDATED)
 
 
-_Planned = tuple[Stitcher, CostModel, dict[Group, Scheduled]]
-Launched = Callable[[Computation | None, Sequence[Size]], None]
-"""Sees each kernel of the plan in turn: what it computes, if that is MDHs, and its size arguments."""
-
-
 def FuseKernels(
-    target: Target,
-    options: Options,
-    planners: Planners,
-    launched: Launched | None = None,
-    staged: bool = False,
+    target: Target, options: Options, hooks: Hooks | None = None, staged: bool = False
 ) -> tvm.transform.Pass:
-    """Replace micro-graphs by calls of scheduled kernels, and record the plan in the module.
+    """Replace sub-graphs by calls of scheduled kernels, and record the plan in the module.
 
     `staged` leaves the kernels as Layer I wrote them, for the stitching passes.
     """
 
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        driver = _Driver(module, target, options, planners, KernelTable(target, staged))
-        driver.plan_ahead()
+        graph = Graph(relax.transform.ToNonDataflow()(module), backend_of(target), typical_sizes(module))
+        driver = _Driver(graph, target, options, KernelTable(target, staged), given := hooks or Hooks())
+        driver.plan(
+            [block for _, function in entry_functions(graph.module) for block in function.body.blocks]
+        )
         fused = relax.transform.DeadCodeElimination()(rewrite_blocks(driver.builder, driver.rewrite))
         if driver.shapeless:
             raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
         driver.own.check_all_used()
         may_join = target.runs_loops_in_turn and not staged
         fused, entries = close_loops(fused, driver.entries, driver.table.functions, may_join)
-        for entry in entries if launched else ():
-            launched(entry.computation, entry.sizes)  # type: ignore[misc]
+        if given.launch:
+            for entry in entries:
+                given.launch(entry.computation, entry.sizes)
         used = {entry.kernel.name for entry in entries}
         fused.update(tvm.IRModule({name: f for name, f in driver.table.functions.items() if name in used}))
         return fused.with_attr(PLAN, Plan(tuple(entry.kernel for entry in entries)).to_json())
@@ -91,11 +85,10 @@ def FuseKernels(
 
 
 def is_partitioned(module: tvm.IRModule) -> bool:
-    """A module in which nothing can fuse counts too."""
-    bindings = module_bindings(module)
+    """Whether it has micro-graphs, or else nothing that could be part of one."""
+    bindings, graph = module_bindings(module), Graph(module)
     return any(calls_micro_graph(module, each.value) for each in bindings) or not any(
-        (_is_left_to_legalize(each) and known_shape(each.var) is not None)
-        or not isinstance(fusible(module, each, Tensors(), Backend()), Refusal)
+        (_is_left_to_legalize(each) and known_shape(each.var) is not None) or graph.is_fusible(each)
         for each in bindings
     )
 
@@ -111,73 +104,64 @@ def backend_of(target: Target) -> Backend:
 
 class _Driver:
     def __init__(
-        self,
-        module: tvm.IRModule,
-        target: Target,
-        options: Options,
-        planners: Planners,
-        table: KernelTable,
+        self, graph: Graph, target: Target, options: Options, table: KernelTable, hooks: Hooks
     ) -> None:
-        self.table, self.builder = table, relax.BlockBuilder(module)
+        self.table, self.builder = table, relax.BlockBuilder(graph.module)
         self.own = OwnSchedules(options.schedules, target, self.builder)
         self.entries: list[Entry] = []
         self.shapeless: list[str] = []
         self._scatters = ScatterTable(target, table.functions)
         self._lines = LinesTable(target, table.functions)
-        self._module, self._target, self._backend = module, target, backend_of(target)
-        self._layers, self._planners = options.layers, planners
-        self._tensors = Tensors()
-        self._tensors.sizes |= typical_sizes(module)
-        self._packed: dict[Packing, relax.Expr] = {}
+        self._graph, self._tensors, self._planner = (
+            graph,
+            graph.tensors,
+            Planner(target, options, table, hooks),
+        )
+        self._packed = hooks.packed or PackedWeights()
         self._panels: dict[Argument, Packing] = {}
-        self._planned: dict[relax.Var, _Planned] = {}
+        self._parts: dict[relax.Var, list[SubGraph | relax.Var]] = {}
+        """Of each block, by its first variable."""
+        self._planned: dict[SubGraph, Planned] = {}
         self._tied: dict[Buffer, Panels] = {}
         self._partials: dict[Buffer, relax.Var] = {}
+        self._function = ""
         self._function_of = {
             binding.var: str(name.name_hint)
-            for name, function in entry_functions(module)
+            for name, function in entry_functions(graph.module)
             for binding in all_bindings(function.body)
         }
 
-    def plan_ahead(self) -> None:
-        """An embedding's gather comes many blocks before the product whose panels it can read."""
-        for _, function in entry_functions(self._module):
-            for run, needed in (each for block in function.body.blocks for each in self._runs(block)):
-                if needed is not None:
-                    self._planned[run[0].var] = self._plan(run, needed)
+    def plan(self, blocks: Sequence[relax.BindingBlock]) -> None:
+        """Plan blocks together, since a gather may come long before the product whose panels it reads."""
+        parts = {block.bindings[0].var: parts_of(self._graph, block) for block in blocks if block.bindings}
+        planned = self._planner.plan([p for each in parts.values() for p in each if isinstance(p, SubGraph)])
+        for each in planned.values():
+            self._tied = panels_by_source(each.lowered.values()) | self._tied
+        self._parts |= parts
+        self._planned |= planned
 
     def rewrite(self, block: relax.BindingBlock) -> list[relax.BindingBlock]:
-        bindings: list[relax.Binding] = []
-        for run, needed in self._runs(block):
-            bindings += map(self._left_to_tvm, run) if needed is None else self._fused(run, needed)
-        return [type(block)(bindings)]
-
-    def _runs(
-        self, block: relax.BindingBlock
-    ) -> Iterator[tuple[list[relax.Binding], list[relax.Var] | None]]:
-        """Those of micro-graphs come with the variables that are needed afterwards."""
-        calls = {b.var for b in block.bindings if calls_micro_graph(self._module, b.value)}
-
-        def is_ours(binding: relax.Binding) -> bool:
-            return getattr(binding.value, "tuple_value", binding.var) in calls
-
-        runs = [(ours, list(run)) for ours, run in itertools.groupby(block.bindings, is_ours)]
-        last_use = {
-            v: n for n, (_, run) in enumerate(runs) for b in run for v in relax.analysis.free_vars(b.value)
-        }
-        for n, (ours, run) in enumerate(runs):
-            needed = [
-                b.var for b in run if last_use.get(b.var, n) > n or not isinstance(b.var, relax.DataflowVar)
-            ]
-            yield run, needed if ours else None
+        old, bindings = {each.var: each for each in block.bindings}, list[relax.Binding]()
+        if (first := next(iter(old), None)) is None:
+            return []
+        if first not in self._parts:  # it is in a branch
+            self.plan([block])
+        self._function = self._function_of[first]
+        for part in self._parts.pop(first):
+            bindings += (
+                self._fused(self._planned.pop(part))
+                if isinstance(part, SubGraph)
+                else [self._left_to_tvm(old[part])]
+            )
+        return [relax.BindingBlock(bindings)]
 
     def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
         if is_scatter(binding.value) or walks_lines(binding.value):
             table = self._scatters if is_scatter(binding.value) else self._lines
             binding, kernel = table.call(binding, self._tensors)
-            self._record(kernel, binding)
+            self._record(kernel)
         elif loop := Loop.of(binding.value):
-            place = Kernel("loop", (), function=self._function_of[binding.var])
+            place = Kernel("loop", (), function=self._function)
             self.entries.append(Entry(place, loop=str(loop.body.name_hint)))
         elif (
             isinstance(binding.value, relax.Call)
@@ -185,36 +169,18 @@ class _Driver:
         ):
             if _is_left_to_legalize(binding):
                 self.shapeless.append(f"{op_name(binding.value)} {binding.var.name!r}")
-            why = fusible(self._module, binding, self._tensors, self._backend)
+            why = self._graph.operation(binding)
             why = why if isinstance(why, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
-            self._record(describe_fallback(self._module, binding, why), binding)
+            self._record(describe_fallback(self._graph.module, binding, why))
         return binding
 
-    def _plan(self, bindings: Sequence[relax.Binding], needed: Sequence[relax.Var]) -> _Planned:
-        graphs = read_micro_graphs(self._module, bindings, self._tensors)
-        live = {self._tensors.buffer(variable) for variable in needed}
-        planner = self._planners.of(
-            stages := stages_of(graphs, self._target, live if self._layers >= 2 else None)
-        )
-        stitcher = Stitcher(stages, live, planner.tiler)
-        if self._layers >= 2:
-            stitcher.stitch()
-        lowered = self._lowered(stitcher, planner.chooser.settle(stitcher))
-        self._tied = panels_by_source(lowered.values()) | self._tied
-        return stitcher, planner.cost, lowered
-
-    def _fused(
-        self, bindings: Sequence[relax.Binding], needed: Sequence[relax.Var]
-    ) -> Iterator[relax.Binding]:
-        is_planned = bindings[0].var in self._planned  # unless it is in a branch
+    def _fused(self, planned: Planned) -> Iterator[relax.Binding]:
         stitcher, cost, lowered = (
-            self._planned.pop(bindings[0].var) if is_planned else self._plan(bindings, needed)
+            planned.stitcher,
+            planned.cost,
+            self._with_tied_weights_once(planned.lowered),
         )
-        lowered = self._with_tied_weights_once(lowered)
-        pending = (
-            pack(list(lowered), self._target, cost) if self._layers >= 3 else [[group] for group in lowered]
-        )
-        pending.reverse()
+        pending = self._planner.launches(planned, list(lowered))[::-1]
         while pending:
             branches = pending.pop()
             tilings = [branch.tiling for branch in branches]
@@ -226,36 +192,17 @@ class _Driver:
             computation = Computation(tuple(s.mdh for b in branches for s in b.stages), tuple(call.outputs))
             if isinstance(own := self.own.kernel(call.name, computation), OwnKernel):
                 kernel = as_scheduled_by(kernel, own.scheduler, str(own.function.name_hint))
-                self._record(kernel, bindings[0], computation, computation.sizes)
+                self._record(kernel, computation, computation.sizes)
                 yield from self.own.bindings(own, computation, self._operand)
             else:
                 kernel = replace(kernel, scheduled_by=f"{OURS} ({own})") if own else kernel
-                self._record(
-                    kernel, bindings[0], computation, [a for a in call.arguments if isinstance(a, Size)]
-                )
+                self._record(kernel, computation, [a for a in call.arguments if isinstance(a, Size)])
                 yield from self._bindings(call)
 
     def _record(
-        self,
-        kernel: Kernel,
-        at: relax.Binding,
-        computation: Computation | None = None,
-        sizes: Sequence[Size] = (),
+        self, kernel: Kernel, computation: Computation | None = None, sizes: Sequence[Size] = ()
     ) -> None:
-        self.entries.append(Entry(replace(kernel, function=self._function_of[at.var]), computation, sizes))
-
-    def _lowered(self, stitcher: Stitcher, groups: list[Group]) -> dict[Group, Scheduled]:
-        """Upward feedback: a group that a lower layer refuses is split, and tried again."""
-        lowered = {}
-        pending = groups[::-1]
-        while pending:
-            group = pending.pop()
-            result = self.table.lower(group.tiling)
-            if isinstance(result, Refusal):
-                pending += stitcher.split(group, result)[::-1]
-            else:
-                lowered[group] = result
-        return lowered
+        self.entries.append(Entry(replace(kernel, function=self._function), computation, sizes))
 
     def _with_tied_weights_once(self, lowered: dict[Group, Scheduled]) -> dict[Group, Scheduled]:
         for group, scheduled in lowered.items():
@@ -272,7 +219,7 @@ class _Driver:
         call = relax.call_dps_packed(kernel.name, operands, [result.ty for result in results])
         if len(results) == 1:
             return [relax.VarBinding(results[0], call)]
-        whole = relax.DataflowVar("results", relax.TupleType([result.ty for result in results]))
+        whole = relax.Var("results", relax.TupleType([result.ty for result in results]))
         picks = (relax.VarBinding(result, relax.TupleGetItem(whole, n)) for n, result in enumerate(results))
         return [relax.VarBinding(whole, call), *picks]
 
@@ -281,13 +228,12 @@ class _Driver:
             return argument.variable
         argument = self._panels.get(argument, argument)
         if isinstance(argument, Packing):
-            if argument not in self._packed:
-                arrays = {b: self._tensors.tensor(b).value.numpy() for b in argument.sources}
-                self._packed[argument] = as_constant(argument.array(arrays))
-            return self._packed[argument]
+            return self._packed.constant(argument, {b: self._tensors.tensor(b) for b in argument.sources})
+        if isinstance(argument, Numbers):
+            return as_constant(np.array([each.value for each in argument.values], argument.dtype))
         if argument in self._tensors:
             return self._tensors.tensor(argument)
         if argument not in self._partials:
             size = size_expression(argument.size, lambda size: size.variable)
-            self._partials[argument] = relax.DataflowVar("partial", relax.TensorType([size], argument.dtype))
+            self._partials[argument] = relax.Var("partial", relax.TensorType([size], argument.dtype))
         return self._partials[argument]

@@ -15,7 +15,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.compiler.formulas import follows_a_formula
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
-from relay_passes.bindings import Editor, as_constant, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, array_of, as_constant, is_constant, op_name, rewrite_bindings
 from relay_passes.expr.parse import dtype_of
 from relay_passes.prepare.tied_weights import LARGE, table_of
 
@@ -27,7 +27,7 @@ def NarrowWeights(kind: str) -> tvm.transform.Pass:
     """Narrow the learned weights of matmuls, of ungrouped convolutions and of embedding tables."""
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        narrowed = cache(lambda weight, depth: _narrowed(weight.value.numpy(), depth, kind))
+        narrowed = cache(lambda weight, depth: _narrowed(array_of(weight), depth, kind))
 
         def rewrite(editor: Editor, _: relax.Var, call: Expr) -> Expr | None:
             weight, depth = _weight_of(call)

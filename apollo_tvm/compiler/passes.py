@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import tvm
 from tvm import relax
 
 import relay_passes as partition
-from apollo_tvm.compiler.fuse import FuseKernels, Launched, backend_of
+from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
-from apollo_tvm.compiler.lines import ClaimLines
 from apollo_tvm.compiler.narrowing import NarrowWeights
-from apollo_tvm.compiler.planner import Planners
-from apollo_tvm.compiler.scatter import ClaimScatters, InlineScatterFills
-from apollo_tvm.compiler.updates import UpdateInPlace
+from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.sizes.checks import check_sizes
+from apollo_tvm.lower.lines import ClaimLines
+from apollo_tvm.lower.scatter import ClaimScatters, InlineScatterFills
+from apollo_tvm.lower.updates import UpdateInPlace
 from apollo_tvm.options import Options
-from apollo_tvm.plan.choices import Site
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
@@ -28,18 +25,9 @@ from relay_passes.prepare.tied_weights import TieWeights
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
 from relay_passes.prepare.wide_activations import WideActivations
 
-Observe = Callable[[Site], None]
 
-
-def fuse(
-    module: tvm.IRModule,
-    target: Target,
-    options: Options,
-    observe: Observe | None = None,
-    launched: Launched | None = None,
-) -> tvm.IRModule:
-    """`observe` sees each kernel that could be tuned."""
-    return target.run(fusion_passes(target, options, observe, launched), module)
+def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | None = None) -> tvm.IRModule:
+    return target.run(fusion_passes(target, options, hooks), module)
 
 
 def with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
@@ -47,17 +35,17 @@ def with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
     return check_sizes(resolve_open_sizes(module))
 
 
-def fusion_passes(
-    target: Target, options: Options, observe: Observe | None = None, launched: Launched | None = None
-) -> Passes:
+def fusion_passes(target: Target, options: Options, hooks: Hooks | None = None) -> Passes:
     return [
-        *partition_passes(target, options.weights),
-        FuseKernels(target, options, Planners(target, options, observe), launched),
+        *preparing_passes(target, options.weights),
+        relax.transform.CanonicalizeBindings(),
+        relax.transform.DeadCodeElimination(),
+        FuseKernels(target, options, hooks),
     ]
 
 
-def partition_passes(target: Target, weights: str | None = None) -> Passes:
-    backend = backend_of(target)
+def preparing_passes(target: Target, weights: str | None = None) -> Passes:
+    """Rewrite the graph, and leave each operator as a primitive that `relay_passes.graph` can read."""
     return [
         InlineFunctions(),
         *[WideActivations()] * (not target.multiplies_halves),
@@ -78,6 +66,4 @@ def partition_passes(target: Target, weights: str | None = None) -> Passes:
         InlineScatterFills(),
         ChannelsLast(),
         partition.SeparateOutputs(),
-        partition.ExtractSubgraphs(backend),
-        partition.Aggregate(backend),
     ]

@@ -14,6 +14,7 @@ import tvm
 from tvm import relax
 
 from apollo_tvm.build.cache import open_cache
+from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.program import build_program, building_passes, executable_of, model_to_watch
 from apollo_tvm.compiler.passes import with_sizes_checked
 from apollo_tvm.compiler.variants import Variant, variants_of
@@ -95,7 +96,8 @@ class _OneModel(Subject):
     def _calls(self, fused: tvm.IRModule, target: Target, instrument: Instrument | None) -> Calls:
         parts = fused, self._signature, requirements_of(self.module), target
         if instrument is None:
-            model = Model(build_program(*parts, self._cache), target.threads)
+            with ObjectFiles(target, self._cache) as objects:
+                model = Model(build_program(*parts, objects), target.threads)
         else:
             model = model_to_watch(*parts)._watched(instrument)
         if self._signature.state:

@@ -14,8 +14,8 @@ from tvm import tirx
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.codegen.tensor_expression import TensorExpression
 from apollo_tvm.compiler.entries import checked_options
-from apollo_tvm.compiler.measuring import calibrated
 from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.compiler.subjects import open_subject
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining import profile as profiling
@@ -24,6 +24,7 @@ from apollo_tvm.explaining.text import render_text
 from apollo_tvm.explaining.timings import Profile
 from apollo_tvm.frontend.sources import Examples, Shapes, Source
 from apollo_tvm.mdh.computation import Computation
+from apollo_tvm.measure.measuring import calibrated
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.target import KERNEL, Target
@@ -101,7 +102,7 @@ def explain(
     if profile:
         chosen.require_here()
     subject, launches = open_subject(source, example_inputs, shapes, options), list[profiling.Launch]()
-    fused = fuse(subject.module, chosen, options, launched=lambda *launch: launches.append(launch))
+    fused = fuse(subject.module, chosen, options, Hooks(launch=lambda *launch: launches.append(launch)))
     found = None
     if profile:
         measured = calibrated(chosen, open_cache(options.cache)) if chosen.can_be_timed else chosen

@@ -15,7 +15,7 @@ from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.limits import check_nodes, check_shape, check_tensors, count_nodes
 from apollo_tvm.frontend.onnx.checks import check_model
 from apollo_tvm.frontend.onnx.file import load_onnx, onnx_content, onnx_signature
-from apollo_tvm.frontend.onnx.importer import Flag, import_onnx
+from apollo_tvm.frontend.onnx.importer import Constants, Flag, import_onnx
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.relax.source import relax_signature, specialize
 from apollo_tvm.frontend.sizes.checks import check_sizes
@@ -98,20 +98,20 @@ def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> Op
     signature = onnx_signature(model).fixed(examples, shapes)
     for each in signature.inputs:
         check_shape(each.name, each.shape or ())
-    return _onnx_source(model, signature)
+    return _onnx_source(model, signature, {})
 
 
-def _onnx_source(model: onnx.ModelProto, signature: Signature) -> OpenSource:
+def _onnx_source(model: onnx.ModelProto, signature: Signature, constants: Constants) -> OpenSource:
     def imported(lengths: Lengths, flag: Flag) -> tuple[tvm.IRModule, Signature]:
         variant = 1 if lengths else 2 if flag and not flag[1] else 0
-        return import_onnx(model, narrow := signature.narrowed(lengths), flag, variant), narrow
+        return import_onnx(model, narrow := signature.narrowed(lengths), constants, flag, variant), narrow
 
     def renamed(names: Names) -> OpenSource:
         inputs = (
             replace(each, shape=tuple(names.get((n, axis), d) for axis, d in enumerate(each.shape or ())))
             for n, each in enumerate(signature.inputs)
         )
-        return _onnx_source(model, replace(signature, inputs=tuple(inputs)))
+        return _onnx_source(model, replace(signature, inputs=tuple(inputs)), constants)
 
     conditions = {node.input[0] for node in model.graph.node if node.op_type == "If" and node.input}
     flags = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain
 
 from apollo_tvm.cost.model import CostModel
@@ -43,11 +44,14 @@ def choice_text(choice: Choice) -> str:
 class Site:
     """A group of the untuned plan, and the ways in which it could run."""
 
-    key: str
     stages: Sequence[Stage]
     stitcher: Stitcher
     hardware: Hardware
     default: Choice
+
+    @cached_property
+    def key(self) -> str:
+        return structure_key([stage.mdh for stage in self.stages], self.outputs)
 
     @property
     def outputs(self) -> tuple[Buffer, ...]:
@@ -93,7 +97,7 @@ def _recut(loops: Sequence[TileGroup], text: str) -> Iterator[TileGroup]:
                 yield replace(loop, stages=(stage,))
 
 
-Referee = Callable[[Sequence[Site], Callable[[Site], bool]], Mapping[str, str | None]]
+Referee = Callable[[Sequence[Site], Callable[[Site], bool], float], Mapping[str, str | None]]
 """Times some of the sites that are not settled, and names the winning choice for each kernel."""
 
 
@@ -111,7 +115,8 @@ class Chooser:
         self._hardware, self._cost, self._tuning = hardware, cost, tuning
         self._observe, self._referee = observe, referee
 
-    def settle(self, stitcher: Stitcher) -> list[Group]:
+    def settle(self, stitcher: Stitcher, total: float) -> list[Group]:
+        """The groups, each with its final tile loop. `total` is the estimated time of the whole model."""
         groups = stitcher.groups
         working = [group for group in groups if group.stages[0].mdh.iterations and not group.tiling.is_stream]
         for group in working if self._cost.ranks_parameters else ():
@@ -120,18 +125,19 @@ class Chooser:
         if not (self._tuning or self._observe or self._referee):
             return groups
         sites = {group: self._site(stitcher, group) for group in working}
-        winners = self._referee(list(sites.values()), self._is_settled) if self._referee else {}
+        winners = self._referee(list(sites.values()), self._is_settled, total) if self._referee else {}
         return [
             part
             for group in groups
             for part in (
-                self._parts(group, sites[group], winners.get(sites[group].key)) if group in sites else [group]
+                self._parts(group, sites[group], winners.get(sites[group].key) if winners else None)
+                if group in sites
+                else [group]
             )
         ]
 
     def _site(self, stitcher: Stitcher, group: Group) -> Site:
-        key = structure_key([stage.mdh for stage in group.stages], group.tiling.outputs)
-        return Site(key, group.stages, stitcher, self._hardware, (group.tiling,))
+        return Site(group.stages, stitcher, self._hardware, (group.tiling,))
 
     def _is_settled(self, site: Site) -> bool:
         """A tuner must start from the same default whatever its log already holds."""

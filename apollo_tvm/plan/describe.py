@@ -53,7 +53,9 @@ def describe_launch(
     operations = dict.fromkeys(operation for stage in stages for operation in stage.source.operations)
     operators = [
         Operator(
-            o.name, plain_name(o.operator), tuple(label(b) for b in o.inputs if not isinstance(b, Weight))
+            label(o.result),
+            plain_name(o.operator),
+            tuple(label(b) for b in o.inputs if not isinstance(b, Weight)),
         )
         for o in operations
     ]

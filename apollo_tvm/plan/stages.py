@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from apollo_tvm.mdh.split import split_reduction
 from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.plan.streaming import Step, with_streams
 from relay_passes.expr.scalar import Buffer
-from relay_passes.micrograph import MicroGraph
+from relay_passes.partition import MicroGraph
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +28,7 @@ def stages_of(
     graphs: Sequence[MicroGraph], hardware: Hardware, live: Collection[Buffer] | None = None
 ) -> list[Stage]:
     """Nothing is streamed unless `live` says which buffers are needed afterwards."""
-    operations = {each.result: each for graph in graphs for each in graph.operations}
-    readers = Counter(buffer for each in operations.values() for buffer in each.inputs)
-    shared = {buffer for buffer, count in readers.items() if count > 1}
-    whole = [Step(derive(graph.operations, graph.outputs, shared), graph) for graph in graphs]
+    whole = [Step(derive(graph.operations, graph.outputs, graph.shared), graph) for graph in graphs]
     steps = [
         (mdh, step)
         for step in (whole if live is None else with_streams(whole, live, hardware))

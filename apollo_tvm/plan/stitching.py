@@ -51,6 +51,10 @@ class Stitcher:
     def groups(self) -> list[Group]:
         return _by_rank(self._group.values())
 
+    @property
+    def seconds(self) -> float:
+        return sum(self._seconds.values())
+
     def stitch(self) -> None:
         """Rules 7 and 8 and the tile rule: join stages to their producers, then to their siblings.
 

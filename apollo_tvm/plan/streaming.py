@@ -13,7 +13,7 @@ from apollo_tvm.mdh.streaming.rescale import streamed
 from apollo_tvm.mdh.streaming.skipping import Summaries, can_skip, with_skipping
 from apollo_tvm.plan.hardware import Hardware
 from relay_passes.expr.scalar import Buffer
-from relay_passes.micrograph import MicroGraph
+from relay_passes.partition import MicroGraph
 
 FEW_ROWS = 32
 _STREAMS = "stream: one sweep over the keys, with sums that follow a running maximum"

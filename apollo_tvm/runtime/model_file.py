@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import mmap
@@ -25,7 +24,7 @@ from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.mapping import map_file
 from apollo_tvm.runtime.native import TVM_VERSION, memory_of
 from apollo_tvm.runtime.plan import Plan
-from apollo_tvm.runtime.program import Program, best_here
+from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
 from apollo_tvm.runtime.released import upgraded_programs
 from apollo_tvm.runtime.requirements import Condition, Requirements
 from apollo_tvm.runtime.signature import Input, Kept, Signature
@@ -57,12 +56,9 @@ def distinct_weights(programs: Sequence[Program]) -> tuple[list[native.Tensor], 
     """Each content once, and for each program the numbers of its own."""
     if not programs[1:]:
         return list(programs[0].weights), [list(range(len(programs[0].weights)))]
-    found: dict[bytes, tuple[int, native.Tensor]] = {}
-    numbers = [
-        [found.setdefault(hashlib.sha256(memory_of(w)).digest(), (len(found), w))[0] for w in each.weights]
-        for each in programs
-    ]
-    return [weight for _, weight in found.values()], numbers
+    known, places = DistinctWeights(), dict[native.Tensor, int]()
+    numbers = [[places.setdefault(known.same_as(w), len(places)) for w in each.weights] for each in programs]
+    return list(places), numbers
 
 
 def write_archive(program: Program, file: BinaryIO) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from apollo_tvm.runtime.released import upgraded_kernel
@@ -108,7 +108,7 @@ class Plan:
         return Plan.from_json(module.attrs[PLAN])
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, ensure_ascii=False)
+        return json.dumps({"version": FORMAT_VERSION, **vars(self)}, default=vars, ensure_ascii=False)
 
     @staticmethod
     def from_json(text: str) -> Plan:

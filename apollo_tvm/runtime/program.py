@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Protocol
+
+import numpy as np
 
 from apollo_tvm.runtime.library import Library, Loaded
 from apollo_tvm.runtime.machine import Machine, unlisted_features
@@ -52,10 +53,24 @@ class Program:
         return self.code.open()
 
 
-def sharing_weights(program: Program, known: dict[object, Tensor]) -> Program:
-    """With each weight that equals one of the `known` replaced by that. The others become known."""
-    keys = ((tuple(w.shape), str(w.dtype), hashlib.sha256(memory_of(w)).digest()) for w in program.weights)
-    return replace(program, weights=tuple(map(known.setdefault, keys, program.weights)))
+class DistinctWeights:
+    """Finds equal weights. Only those that agree in a sample of their bytes are compared in full."""
+
+    def __init__(self) -> None:
+        self._alike: dict[object, list[Tensor]] = {}
+
+    def same_as(self, weight: Tensor) -> Tensor:
+        """The first weight seen that equals this one."""
+        content = np.frombuffer(memory_of(weight), np.uint8)
+        sample = content[:: max(len(content) // 61, 1) | 1].tobytes(), content[:256].tobytes()
+        alike = self._alike.setdefault((tuple(weight.shape), str(weight.dtype), sample), [])
+        for other in alike:
+            if other.data_ptr() == weight.data_ptr() or np.array_equal(
+                np.frombuffer(memory_of(other), np.uint8), content
+            ):
+                return other
+        alike.append(weight)
+        return weight
 
 
 def best_here(programs: Sequence[Program]) -> Program:

@@ -13,8 +13,8 @@ from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.schedule.layout import ThreadBuffer, TileBuffer, TiledStage, TileGroup
 from apollo_tvm.schedule.packing import Packing
 from relay_passes.expr.index import Index, Size, as_index
-from relay_passes.expr.scalar import Buffer
-from relay_passes.expr.term import find
+from relay_passes.expr.scalar import Buffer, Passed
+from relay_passes.expr.term import find, walk
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Scheduled:
     outputs: Sequence[Buffer]
     packings: Sequence[Packing]
     """How to make those inputs that are re-laid constants."""
+    key: str = ""
+    """Equal for equal code on one target, in any process."""
 
 
 class StageSchedule(Protocol):
@@ -67,7 +69,9 @@ def write_function(
     group: TileGroup, schedules: Sequence[StageSchedule], new_writer: NewWriter, threads: int
 ) -> Scheduled:
     stages = [each.stage.mdh for each in schedules]
-    buffers = find([store for mdh in stages for store in mdh.stores], Buffer)
+    terms = walk(store for mdh in stages for store in mdh.stores)
+    buffers = [each for each in terms if isinstance(each, Buffer)]
+    buffers += dict.fromkeys(each.table for each in terms if isinstance(each, Passed))
     inputs = [b for b in buffers if not isinstance(b, TileBuffer) and b not in group.outputs]
     extents = [axis.extent for mdh in stages for axis in mdh.axes] + [buffer.size for buffer in buffers]
     sizes = find([*extents, *(store for mdh in stages for store in mdh.stores)], Size)

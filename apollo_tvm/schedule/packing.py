@@ -10,6 +10,7 @@ import numpy as np
 from apollo_tvm.mdh.contraction import Contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.tiles import Cut
+from relay_passes.bindings import aligned_zeros
 from relay_passes.expr.evaluate import evaluate
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, least, product
 from relay_passes.expr.scalar import TRUE, Buffer, Fold, Load, Scalar, Weight, bytes_of, cast, load
@@ -57,7 +58,7 @@ class Packing:
         groups = (self.batch, self.depth, self.columns)
         batch, depth, columns = (_extent(axes).hint for axes in groups)
         values = evaluate(self.value, sum(groups, ()), (), arrays).reshape(batch, depth, columns)
-        packed = np.zeros([n.hint for n in _shape(*groups, self.width, self.group)], self.buffer.dtype)
+        packed = aligned_zeros([n.hint for n in _shape(*groups, self.width, self.group)], self.buffer.dtype)
         for panel, start in enumerate(range(0, columns, self.width)):
             for n in range(self.group):
                 part = values[:, n :: self.group, start : start + self.width]

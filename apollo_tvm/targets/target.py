@@ -34,6 +34,8 @@ from relay_passes.scopes import one_at_a_time
 
 ALWAYS_RUNS = "apollo.always_runs"  # on a kernel that checks its indices even if it writes nothing
 KERNEL = "apollo.kernel"  # marks the PrimFuncs that we scheduled
+STRUCTURE = "apollo.structure"  # on a kernel: a hash of what it was written from
+OUTPUTS = "apollo.outputs"  # on a kernel: how many of its last parameters it writes
 # The extensions that LLVM uses unasked. Virtual machines hide many of the others, such as `pku`.
 _EMITTED = re.compile(
     r"s?sse.*|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|xop|tbm|adx|egpr|ndd|push2pop2|ppx|ccmp|nf|zu|cf"

@@ -119,7 +119,7 @@ def _crosses_tiles(
     for n, (loop, each) in enumerate(zip(loops, touched, strict=True)):
         for touch in each:
             crosses = touch.buffer in local or writers.get(touch.buffer, n) != n
-            if crosses and not _is_own_part(touch.indices[:-1], loop):
+            if crosses and not _is_own_part(list(touch.indices)[:-1], loop):
                 verb = "writes" if touch.writes else "reads"
                 return Refusal(
                     "neighbour", f"a tile {verb} a part of {touch.buffer.name} that may be another tile's"

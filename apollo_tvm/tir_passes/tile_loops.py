@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
@@ -22,10 +21,9 @@ _SIDE_BY_SIDE = (tirx.ForKind.PARALLEL, tirx.ForKind.THREAD_BINDING)
 _MASKED_INDEX = {"tirx.masked_load": 1, "tirx.masked_store": 2}  # where the indices start
 
 
-@dataclass(frozen=True)
-class Touch:
+class Touch(NamedTuple):
     buffer: Any
-    indices: list[Any]
+    indices: Sequence[Any]
     writes: bool
 
 
@@ -79,8 +77,8 @@ def touches(statement: tirx.Stmt) -> list[Touch]:
     tvm_ffi.structural_walk(
         statement,
         [
-            (tvm.ir.TensorLoad, lambda node: found.append(Touch(node.source, list(node.indices), False))),
-            (tirx.BufferStore, lambda node: found.append(Touch(node.buffer, list(node.indices), True))),
+            (tvm.ir.TensorLoad, lambda node: found.append(Touch(node.source, node.indices, False))),
+            (tirx.BufferStore, lambda node: found.append(Touch(node.buffer, node.indices, True))),
             (tvm.ir.Call, call),
         ],
         order="pre",

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.release import COMPILER
-from apollo_tvm.cost.timer import Call, in_turns, repeating
+from apollo_tvm.cost.timer import Call, Turn, call_each, in_turns, repeating
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.torch.traced import example, operator_name
 from apollo_tvm.options import Options
@@ -98,11 +99,12 @@ def _gain(node: Any, described: Sequence[Any], options: Options, device: Device)
         visible=0,
     )
     library = with_channels_last(node.target) if operator_name(node.target) in CONVOLUTIONS else node.target
-    runs: list[Call] = [
-        lambda: (ours(list(tensors)), device.wait()),
-        lambda: (library(*arguments, **node.kwargs), device.wait()),
-    ]
-    best = in_turns(list(map(repeating, runs)), ROUNDS).min(0)
+
+    def waited_for(run: Call) -> Turn:
+        return repeating(partial(call_each, [(run, ()), (device.wait, ())]))
+
+    runs = lambda: ours(list(tensors)), lambda: library(*arguments, **node.kwargs)
+    best = in_turns(list(map(waited_for, runs)), ROUNDS).min(0)
     return float(best[0] / best[1])
 
 

@@ -11,7 +11,7 @@ import tvm
 from tvm.support import cc
 
 from apollo_tvm.build.cache import Cache
-from apollo_tvm.build.kernel_objects import build_objects
+from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.kernels import split_kernels
 from apollo_tvm.build.link import KernelObject, can_link_objects
 from apollo_tvm.runtime.temporary import temporary_folder
@@ -24,7 +24,8 @@ def load_kernels(
     fused: tvm.IRModule, target: Target, cache: Cache | None
 ) -> Mapping[str, Callable[..., Any]]:
     if can_link_objects(target):
-        return _linked(build_objects(fused, target, cache)[1])
+        with ObjectFiles(target, cache) as objects:
+            return _linked(objects.of(split_kernels(fused)[1]))
     target.store = cache
     kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
     with ThreadPoolExecutor(core_count()) as pool:

@@ -16,7 +16,7 @@ from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Kernel, Operator, Plan
 from apollo_tvm.torch_backend.report import report
 
-OVERLAP = "an input that is updated overlaps another, in a way that was not traced"
+OVERLAP = "an input that is updated overlaps another, in training or in a way that was not traced"
 _REMEMBERED = 64  # sets of addresses
 Overlap = tuple[int, int, int]
 """The numbers of two inputs, and the bytes from the start of one to that of the other."""
@@ -34,9 +34,10 @@ def guarded_against_overlap(
     sizes = [n for n, each in enumerate(examples) if isinstance(each, int | torch.SymInt)]
     written = {n for n in tensors if len(updated) != len(examples) or updated[n]}
     storages = {n: examples[n].untyped_storage()._cdata for n in tensors}
-    traced = {
-        each for each in _overlaps(examples, tensors, written) if storages[each[0]] == storages[each[1]]
-    }
+    # A backward graph may read a saved input after it was updated under another name.
+    trains = torch.is_grad_enabled() and any(examples[n].requires_grad for n in tensors)
+    seen = () if trains else _overlaps(examples, tensors, written)
+    traced = {each for each in seen if storages[each[0]] == storages[each[1]]}
     safe: set[tuple[int, ...]] = set()
 
     @functools.cache

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from apollo_tvm.build.link import link
-from apollo_tvm.compiler.kernels import Argument, KernelTable
+from apollo_tvm.lower.kernels import Argument, KernelTable
 from apollo_tvm.plan.choices import Choice, Site
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.packing import Packing

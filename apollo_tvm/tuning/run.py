@@ -19,6 +19,7 @@ from rich.text import Text
 from apollo_tvm.build.link import require_linker
 from apollo_tvm.compiler.entries import checked_options
 from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.compiler.subjects import open_subject
 from apollo_tvm.cost.timer import side_by_side
 from apollo_tvm.explaining.text import summary
@@ -86,9 +87,9 @@ def tune(
             progress(f"{time.monotonic() - start:4.0f} of {budget:g} s  {step}")
 
     subject, sites = open_subject(source, example_inputs, shapes, options), list[Site]()
-    fused = fuse(subject.module, chosen, options, sites.append)
+    fused = fuse(subject.module, chosen, options, Hooks(sites.append))
     for narrower in subject.variants:
-        fuse(narrower.module, chosen, options, sites.append)
+        fuse(narrower.module, chosen, options, Hooks(sites.append))
     if earlier and not tracker:
         fused = fuse(subject.module, chosen, replace(options, tuning_log=None))
     plain = {} if tracker else subject.start(fused, chosen)

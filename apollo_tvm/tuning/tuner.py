@@ -14,9 +14,10 @@ from pathlib import Path
 import tvm
 
 from apollo_tvm.compiler.passes import fuse
-from apollo_tvm.compiler.stopwatch import has_cold_weights
+from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.cost.records import Record, Verdict, append, prepare_for_appending, read_logs
 from apollo_tvm.errors import MeasuringError
+from apollo_tvm.measure.stopwatch import has_cold_weights
 from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Site
 from apollo_tvm.targets.target import Target
@@ -36,7 +37,7 @@ class Outcome:
 
 def sites_of(module: tvm.IRModule, target: Target, options: Options) -> list[Site]:
     sites: list[Site] = []
-    fuse(module, target, options, sites.append)
+    fuse(module, target, options, Hooks(sites.append))
     return sites
 
 

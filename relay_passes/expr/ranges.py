@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from relay_passes.expr.index import Interval
-from relay_passes.expr.scalar import Apply, Constant, Scalar, cast, is_float
+from relay_passes.expr.scalar import Apply, Constant, Passed, Scalar, cast, is_float
 from relay_passes.expr.term import Term, walk
 
 SMALL_WEIGHT = 64  # up to here, two products with a byte fit 16 bits
@@ -36,7 +36,9 @@ def value_range(value: Scalar) -> Interval:
     for term in walk([value], lambda term: isinstance(term, Apply)):
         assert isinstance(term, Scalar)
         found = (term.value, term.value) if isinstance(term, Constant) else None
-        if isinstance(term, Apply):
+        if isinstance(term, Passed):
+            found = term.low, term.high
+        elif isinstance(term, Apply):
             found = _of_operation(term, [known[each] for each in term.operands])
             test = term.operands[0]
             if found and term.op == "select" and isinstance(test, Apply) and test.op == "lt":

@@ -118,6 +118,20 @@ class Constant(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Passed(Scalar):
+    """A number that is fixed for each launch, and lies from `low` to `high`. A kernel reads `table[place]`.
+
+    Schedules take it for a constant, so the table is no child of it.
+    """
+
+    dtype: str
+    table: Weight
+    place: int
+    low: float
+    high: float
+
+
+@dataclass(frozen=True, eq=False)
 class IndexValue(Scalar):
     """An index used as a number."""
 

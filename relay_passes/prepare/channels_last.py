@@ -14,6 +14,7 @@ from tvm import relax, s_tir, tirx, topi
 
 from relay_passes.bindings import (
     Editor,
+    array_of,
     as_constant,
     called_function,
     entry_functions,
@@ -158,7 +159,7 @@ def _constants_along(channel: Any, reads: _Reads, arguments: Sequence[Any]) -> d
     for n, indices in reads.loads.items():
         axis = next((dim for dim, used in enumerate(indices) if used == {channel}), None)
         if is_constant(arguments[n]) and axis is not None and not _is_last(arguments[n], axis):
-            array = np.moveaxis(arguments[n].value.numpy(), axis, -1)
+            array = np.moveaxis(array_of(arguments[n]), axis, -1)
             found[n] = as_constant(array), axis
     return found
 

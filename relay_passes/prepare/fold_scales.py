@@ -9,7 +9,15 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relay_passes.bindings import Editor, as_constant, entry_functions, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    array_of,
+    as_constant,
+    entry_functions,
+    is_constant,
+    op_name,
+    rewrite_bindings,
+)
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 
@@ -76,7 +84,7 @@ class _Folder:
         shape = [1] * (source.ty.ndim - operand.ty.ndim) + list(operand.value.shape)
         if any(extent != 1 for axis, extent in enumerate(shape) if axis != affine.result_axis):
             return None
-        values = operand.value.numpy().astype(float).ravel()
+        values = array_of(operand).astype(float).ravel()
         with np.errstate(all="ignore"):
             if name in ("add", "subtract"):
                 affine = replace(affine, shift=affine.shift + (values if name == "add" else -values))
@@ -107,7 +115,7 @@ def _product(call: relax.Expr) -> _Affine | None:
 
 def _folded(affine: _Affine) -> relax.Expr:
     call = affine.product
-    weight = call.args[1].value.numpy()
+    weight = array_of(call.args[1])
 
     def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
         return values.astype(weight.dtype).reshape([-1] + [1] * (rank - 1 - axis))

@@ -12,6 +12,7 @@ from tvm.relax import op as R
 
 from relay_passes.bindings import (
     Editor,
+    array_of,
     as_constant,
     is_constant,
     module_bindings,
@@ -69,8 +70,8 @@ def _integer_product(
     fixed = weight.zero is None or is_constant(weight.zero)
     if not (suits and fixed) or any(map(weight.varies_along, depth)) or dtype_of(x.tensor) == "int32":
         return None
-    zero = 0 if weight.zero is None else weight.zero.value.numpy().astype("int16")
-    values = weight.tensor.value.numpy().astype("int16") - zero
+    zero = 0 if weight.zero is None else array_of(weight.zero).astype("int16")
+    values = array_of(weight.tensor).astype("int16") - zero
     if not values.size or np.abs(values).sum(depth, "int64").max() * LARGEST_LEVEL >= 2**31:
         return None
     dense = is_matmul or call.attrs.groups == 1
@@ -85,11 +86,9 @@ def _integer_product(
         sums = sums.reshape(along)
         if scale is not None and scale.ty.ndim:
             scale = (
-                as_constant(scale.value.numpy().reshape(along))
-                if is_constant(scale)
-                else R.reshape(scale, along)
+                as_constant(array_of(scale).reshape(along)) if is_constant(scale) else R.reshape(scale, along)
             )
-    if x.zero is not None and not (is_constant(x.zero) and not x.zero.value.numpy().any()):
+    if x.zero is not None and not (is_constant(x.zero) and not array_of(x.zero).any()):
         total = R.subtract(total, times(editor, x.zero, as_constant(sums)))
     total = total if dtype_of(call) == "int32" else R.astype(total, dtype_of(call))
     scale = times(editor, x.scale, scale)
@@ -112,7 +111,7 @@ def _as_type(editor: Editor, x: Levels, dtype: str | None) -> Levels:
     shift = np.array(128 if dtype == "uint8" else -128, "int32")
     moved = editor.emit(R.astype(R.add(R.astype(x.tensor, "int32"), as_constant(shift)), dtype), "moved")
     if x.zero is None or is_constant(x.zero):
-        return Levels(moved, as_constant(shift + (0 if x.zero is None else x.zero.value.numpy())), x.scale)
+        return Levels(moved, as_constant(shift + (0 if x.zero is None else array_of(x.zero))), x.scale)
     return Levels(moved, editor.emit(R.add(x.zero, as_constant(shift)), "zero"), x.scale)
 
 
@@ -121,7 +120,7 @@ def _convolution(call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Level
     attrs, image = call.attrs, x.tensor
     padding, limits = list(map(int, attrs.padding)), np.iinfo(dtype_of(image))
     if any(padding) and x.zero is not None:
-        fill = x.zero.value.numpy().item() if is_constant(x.zero) else None
+        fill = array_of(x.zero).item() if is_constant(x.zero) else None
         if fill is None or not limits.min <= fill <= limits.max:
             image, x = R.subtract(R.astype(image, "int32"), x.zero), Levels(image, None, x.scale)
         elif fill:

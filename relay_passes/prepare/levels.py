@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name
+from relay_passes.bindings import Editor, array_of, as_constant, is_constant, known_shape, op_name
 from relay_passes.expr.parse import dtype_of
 
 _BYTES = ("int8", "uint8")
@@ -48,7 +48,7 @@ def times(editor: Editor, first: Expr | None, second: Expr | None) -> Expr | Non
     if first is None or second is None:
         return second if first is None else first
     if is_constant(first) and is_constant(second):
-        return as_constant(first.value.numpy() * second.value.numpy())
+        return as_constant(array_of(first) * array_of(second))
     return editor.emit(R.multiply(first, second), "scale")
 
 
@@ -59,7 +59,7 @@ def levels_of(editor: Editor, tensor: Expr, steps: int = LONGEST_SPELLING) -> Le
     if dtype_of(tensor) in _BYTES:
         return Levels(tensor)
     if is_constant(tensor):
-        array = tensor.value.numpy() if dtype_of(tensor) == "int32" else np.array([])
+        array = array_of(tensor) if dtype_of(tensor) == "int32" else np.array([])
         return Levels(tensor) if array.size and -255 <= array.min() <= array.max() <= 255 else None
     call = editor.values.get(tensor, tensor)
     name = op_name(call)
@@ -93,7 +93,7 @@ def _through(editor: Editor, call: relax.Call, inner: Levels, other: Expr) -> Le
 def _as_byte(editor: Editor, zero: Expr) -> Expr | None:
     """In int32, if its values are surely those of bytes."""
     if is_constant(zero):
-        array = zero.value.numpy()
+        array = array_of(zero)
         whole = np.all((array >= -128) & (array <= 255) & (array == np.round(array)))
         return as_constant(array.astype("int32")) if whole else None
     found = levels_of(editor, zero, 4)
@@ -117,16 +117,16 @@ def _through_view(editor: Editor, call: relax.Call, inner: Levels) -> Levels | N
             return each
         shape = [1] * (rank - each.ty.ndim) + list(each.ty.shape.values) if permutes else []
         if is_constant(each):
-            array = each.value.numpy().reshape(list(map(int, shape)))
+            array = array_of(each).reshape(list(map(int, shape)))
             return as_constant(array.transpose(order) if permutes else array)
         whole = R.reshape(each, shape)
         return editor.emit(R.permute_dims(whole, order) if permutes else whole, "moved")
 
     order = list(map(int, call.attrs.axes or range(rank)[::-1])) if permutes else []
     if is_constant(inner.tensor) and not permutes:
-        tensor = as_constant(inner.tensor.value.numpy().reshape(list(map(int, call.ty.shape.values))))
+        tensor = as_constant(array_of(inner.tensor).reshape(list(map(int, call.ty.shape.values))))
     elif is_constant(inner.tensor):
-        tensor = as_constant(inner.tensor.value.numpy().transpose(order))
+        tensor = as_constant(array_of(inner.tensor).transpose(order))
     else:
         tensor = editor.emit(relax.Call(call.op, [inner.tensor, *call.args[1:]], call.attrs), "view")
     return Levels(tensor, moved(inner.zero), moved(inner.scale))

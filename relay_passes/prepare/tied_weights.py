@@ -10,6 +10,7 @@ from tvm import relax
 
 from relay_passes.bindings import (
     Editor,
+    array_of,
     is_constant,
     module_bindings,
     op_name,
@@ -61,6 +62,6 @@ def TieWeights() -> tvm.transform.Pass:
 def _is_transposed(table: relax.Expr, weight: relax.Expr) -> bool:
     if tuple(table.value.shape)[::-1] != tuple(weight.value.shape) or dtype_of(table) != dtype_of(weight):
         return False
-    first, second = (each.value.numpy() for each in (table, weight))
+    first, second = (array_of(each) for each in (table, weight))
     bits = f"uint{8 * first.itemsize}"
     return np.array_equal(first.view(bits).T, second.view(bits))

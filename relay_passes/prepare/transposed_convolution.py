@@ -10,7 +10,15 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
-from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    array_of,
+    as_constant,
+    is_constant,
+    known_shape,
+    op_name,
+    rewrite_bindings,
+)
 from relay_passes.expr.parse import dtype_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
 
@@ -83,7 +91,7 @@ def _phases(call: relax.Call, axis: int) -> list[_Phases]:
 def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
     if not _applies(call):
         return None
-    rank, groups, weights = call.ty.ndim - 2, int(call.attrs.groups), call.args[1].value.numpy()
+    rank, groups, weights = call.ty.ndim - 2, int(call.attrs.groups), array_of(call.args[1])
     filters, kinds = weights.shape[1], list(itertools.product(*(_phases(call, axis) for axis in range(rank))))
     widths = [0, 0, 0, 0, *(width for each in kinds[0] for width in each.padding)]
     image = editor.emit(relax.op.nn.pad(call.args[0], widths), f"{variable.name}/padded")

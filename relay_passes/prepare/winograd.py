@@ -14,7 +14,15 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
-from relay_passes.bindings import Editor, as_constant, is_constant, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    array_of,
+    as_constant,
+    is_constant,
+    known_shape,
+    op_name,
+    rewrite_bindings,
+)
 from relay_passes.expr.parse import RESUMMED, SUMMED, dtype_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS, IMAGE_CHANNEL_AXIS
 
@@ -88,14 +96,14 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
 
         return te.compute([batch, kernels, *sides], element, "sums")
 
-    weights = np.einsum("ir,js,kcrs->ijck", _FILTER, _FILTER, call.args[1].value.numpy(), optimize=True)
+    weights = np.einsum("ir,js,kcrs->ijck", _FILTER, _FILTER, array_of(call.args[1]), optimize=True)
     filters = as_constant(weights)
     v = editor.emit(
         editor.builder.call_te(differences, call.args[0], primfunc_attrs={IMAGE_CHANNEL_AXIS: 1}),
         f"{variable.name}/differences",
     )
     m = editor.emit(editor.builder.call_te(products, v, filters), f"{variable.name}/products")
-    taps = as_constant(call.args[1].value.numpy().transpose(2, 3, 1, 0))
+    taps = as_constant(array_of(call.args[1]).transpose(2, 3, 1, 0))
     return editor.builder.call_te(sums, m, call.args[0], taps, primfunc_attrs={CHANNEL_AXIS: 1})
 
 

@@ -12,10 +12,9 @@ import onnx
 import tvm
 
 from apollo_tvm.bench.hub import HUB_MODELS
-from apollo_tvm.compiler.stopwatch import Stopwatch
 from apollo_tvm.cost.records import FEATURE_SET, Measured, Record
 from apollo_tvm.frontend.sources import to_relax
-from apollo_tvm.mdh.structure import structure_key
+from apollo_tvm.measure.stopwatch import Stopwatch
 from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Choice, Site, choice_text
 from apollo_tvm.plan.stages import Stage
@@ -104,12 +103,7 @@ def _kept_apart(sites: Sequence[Site]) -> Iterator[Site]:
             ):
                 stages = [*writer.stages, *reader.stages]
                 if writer.stages[-1].number < reader.stages[0].number and reader.stitcher.loops(stages):
-                    yield _site_of(reader, stages, (*writer.default, *reader.default))
-
-
-def _site_of(other: Site, stages: Sequence[Stage], default: Choice) -> Site:
-    key = structure_key([stage.mdh for stage in stages], other.stitcher.outputs(stages))
-    return replace(other, key=key, stages=stages, default=default)
+                    yield replace(reader, stages=stages, default=(*writer.default, *reader.default))
 
 
 def _candidates(site: Site, target: Target) -> Iterator[Choice]:

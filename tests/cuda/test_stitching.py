@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 from tvm.relax import op as R
 
 from apollo_tvm.bench import workloads as w
-from apollo_tvm.compiler.kernels import _joined
+from apollo_tvm.lower.kernels import _joined
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from apollo_tvm.targets import target_of

@@ -7,9 +7,10 @@ import apollo_tvm
 from devtools.fuzz import seeded
 from devtools.fuzz.contrib_nodes import CONTRIB_NODES
 from devtools.fuzz.findings import REFUSED, RIGHT
+from devtools.fuzz.half_programs import HalfCase
 from devtools.fuzz.node_trial import NodeCase, by_onnx_runtime, difference_of
 from devtools.fuzz.onnx_text import model_of
-from tests.helpers import as_tuple, normal
+from tests.helpers import as_tuple, normal, onnx_text
 
 
 def assert_same(model, *calls, slack=0, **options):
@@ -179,3 +180,25 @@ def test_only_learned_weights_are_narrowed():
     signature = "(float[1,2,5,64] x, int64[1,5] p) => (float[] y, float[] z)"
     model = model_of(signature, body, column=[1, -1, 1], step=64, **tables)
     assert_same(model, [normal(1, 2, 5, 64), [[0, 1, 2, 100, 500]]], weights="int4", slack=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("arithmetic", "way"),
+    [
+        ("c = ReduceMean(a, last) b = Sub(a, c)", "b = Gather<axis=1>(a, every)"),
+        ("b = MatMul(a, w)", "c = Cast<to=1>(a) b = Cast<to=10>(c)"),
+    ],
+    ids=["repeated in each reader", "widened and narrowed again"],
+)
+def test_a_half_value_has_one_rounding(arithmetic, way):
+    ways = ("c = Transpose(a) b = Transpose(c)",), (way,)
+    assert (
+        HalfCase((arithmetic,), ways, "m = ReduceMax(q, last) y = Sub(m, p)", 131, False).attempt() == RIGHT
+    )
+
+
+def test_sampling_a_half_image_gives_halves():
+    model = onnx_text(
+        "(float16[1, 2, 5, 4] x, float16[1, 3, 2, 2] at) => (float16[] y)", "y = GridSample(x, at)"
+    )
+    assert_same(model, (normal(1, 2, 5, 4, dtype=np.float16), normal(1, 3, 2, 2, dtype=np.float16)))

@@ -167,7 +167,7 @@ def test_equal_caches_are_two_objects():
 
 @pytest.mark.parametrize("entry", [apollo_tvm.compile, through_pipeline])
 @pytest.mark.parametrize(
-    "place", ["apollo_tvm.compiler.fuse.stages_of", "relay_passes.simplify._does_nothing"]
+    "place", ["apollo_tvm.compiler.planner.stages_of", "relay_passes.simplify._does_nothing"]
 )
 def test_ctrl_c_inside_a_pass_stays_a_keyboard_interrupt(entry, place):
     with mock.patch(place, side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):

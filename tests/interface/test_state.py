@@ -17,9 +17,10 @@ from tvm.relax import op as R
 import apollo_tvm
 from apollo_tvm import InputError, ModelError
 from apollo_tvm.compiler.passes import fuse
-from apollo_tvm.compiler.stopwatch import reach_of
+from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.compiler.variants import variants_of
 from apollo_tvm.frontend.sources import open_source
+from apollo_tvm.measure.stopwatch import reach_of
 from apollo_tvm.options import Options
 from apollo_tvm.targets import target_of
 from relay_passes.expr.index import SIZE_HINT
@@ -210,5 +211,17 @@ def test_a_kernel_that_is_timed_gets_room_for_what_an_update_reaches():
 
     source, sites = relax_module(build, (3, tirx.Var("p", "int64"), 8), (3, 1, 8)), []
     variant = next(variants_of(open_source(source, None, None), {source["main"].params[0].name: "output1"}))
-    fuse(variant.module, target_of("cpu"), Options(measure=False), sites.append)
+    fuse(variant.module, target_of("cpu"), Options(measure=False), Hooks(sites.append))
     assert max(n for site in sites for n in reach_of(site.default).values()) >= 3 * SIZE_HINT * 8
+
+
+def test_a_model_with_state_is_explained_and_tuned(tmp_path):
+    source = onnx_text(
+        "(float[n, new, 8] x, float[n, past, 8] old) => (float[] y, float[] kept)",
+        "kept = Concat<axis = 1>(old, x) y = ReduceMax(kept)",
+    )
+    state = {"old": "kept"}
+    explained = apollo_tvm.explain(source, state=state, profile=True)
+    assert explained.plan == apollo_tvm.compile(source, state=state).plan
+    assert "measured_seconds" in explained.to_json()
+    assert apollo_tvm.tune(source, state=state, log=tmp_path / "log.jsonl", budget=0).speedup is None

@@ -14,7 +14,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm.compiler.tied import gathering_from
+from apollo_tvm.lower.tied import gathering_from
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from apollo_tvm.schedule.tiles import Cut
 from apollo_tvm.targets.cpu.dots import DOTS

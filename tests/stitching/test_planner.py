@@ -188,7 +188,7 @@ def test_stitching_never_makes_a_cycle():
 
 def test_a_group_that_the_pass_refuses_is_split_and_the_reason_kept():
     x = normal(64, 2000)
-    with mock.patch("apollo_tvm.compiler.stitching.StitchMemory", lambda capacity: StitchMemory(1024)):
+    with mock.patch("apollo_tvm.lower.stitching.StitchMemory", lambda capacity: StitchMemory(1024)):
         got, plan = run_relax(lambda _, x: R.nn.softmax(x), x)
     assert_close(got, softmax(x.astype(float)))
     assert len(plan.kernels) > 1

@@ -200,7 +200,7 @@ def test_what_cannot_be_imported_runs_in_torch_and_is_reported(caplog):
     [
         (lambda: mock.patch.dict(CONVERTERS, tanh=mock.Mock(side_effect=KeyError("planted"))), ["tanh"]),
         (
-            lambda: mock.patch("apollo_tvm.compiler.fuse.stages_of", side_effect=KeyError("planted")),
+            lambda: mock.patch("apollo_tvm.compiler.planner.stages_of", side_effect=KeyError("planted")),
             ["tanh", "exp"],
         ),
     ],
@@ -228,7 +228,7 @@ def test_sizes_that_break_what_the_kernels_assume_run_in_torch():
 
 def test_an_interrupt_and_a_damaged_log_are_not_taken_for_our_failures(tmp_path):
     with (
-        mock.patch("apollo_tvm.compiler.fuse.stages_of", side_effect=KeyboardInterrupt),
+        mock.patch("apollo_tvm.compiler.planner.stages_of", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         compiled(torch.tanh)[0](torch.ones(3))

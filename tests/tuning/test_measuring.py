@@ -14,12 +14,12 @@ from tvm.target import Target, codegen
 
 import apollo_tvm
 from apollo_tvm.bench import workloads
-from apollo_tvm.compiler import measuring
-from apollo_tvm.compiler.stopwatch import Stopwatch
 from apollo_tvm.cost.records import Verdict, append, read_logs
+from apollo_tvm.measure import measuring
+from apollo_tvm.measure.stopwatch import Stopwatch
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cpu.target import CpuTarget
-from tests.helpers import assert_close, machine, on_x86
+from tests.helpers import assert_close, machine, normal, on_x86, onnx_model
 
 RATES = (5e10, 4e10, 2e10, 1e10, 5e5)
 WORKLOAD = workloads.matmul(256, 512, 384)
@@ -136,7 +136,7 @@ def test_a_child_that_is_forked_after_compiling_can_run_the_model():
     script = """
 import os, signal, apollo_tvm
 from apollo_tvm.bench import workloads
-from apollo_tvm.compiler import measuring, races
+from apollo_tvm.measure import measuring, races
 measuring._others_seconds = lambda: 0
 races.NEAR = 100  # a race, whatever this machine's rates are
 workload = workloads.matmul(256, 4096, 384)
@@ -148,3 +148,13 @@ if not os.fork():
 os.wait()
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "timing (256, 384)\n"
+
+
+def test_the_layers_of_a_deep_model_do_not_race(probes, clock):
+    def layers(g, x):
+        for n in range(6):
+            x = g.apply("Softmax", x @ g.constant(normal(384, 384, seed=n)), axis=0)
+        return x
+
+    apollo_tvm.compile(onnx_model(layers, normal(256, 384)))
+    assert probes.called and not clock.called

@@ -110,12 +110,13 @@ def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:
     """ONNX Runtime's optimizer writes some operators into files whose opset is older than they are."""
     versions = range(opset, max(opset, onnx.defs.onnx_opset_version()) + 1)
     schema = onnx.defs.get_schema(node.op_type, next(n for n in versions if onnx.defs.has(node.op_type, n)))
-    known, kinds = schema.attributes, onnx.AttributeProto.AttributeType
+    known: Mapping[str, Any] = schema.attributes
+    kinds = onnx.AttributeProto.AttributeType
     for each in node.attribute:
         if each.name not in known:
             if not each.name.startswith("__"):  # ONNX keeps such names for tools
                 raise ValueError(f"it has no attribute {each.name!r}")
-        elif each.type != (wanted := known[each.name].type.value):
+        elif each.type != (wanted := int(known[each.name].type)):
             raise ValueError(
                 f"its {each.name} must be of type {kinds.Name(wanted)}, not {kinds.Name(each.type)}"
             )

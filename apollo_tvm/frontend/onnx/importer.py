@@ -40,6 +40,8 @@ from relay_passes.scopes import function_scope
 T = TypeVar("T")
 Flag = tuple[str, bool] | None
 """An input that is taken to have this value."""
+Constants = dict[Hashable, Any]
+"""A model's weights, and what nodes have folded them into. All the imports of one model share them."""
 DEEPEST_NESTING = 64
 # ONNX's Attention and RotaryEmbedding are opened by their definitions. TVM's converters are Microsoft's.
 _TVM_OPERATORS = frozenset(filter(onnx.defs.has, onnx_frontend._get_convert_map())) - {
@@ -60,14 +62,17 @@ class _TooLarge(Exception):
 
 
 def import_onnx(
-    model: onnx.ModelProto, signature: Signature, flag: Flag = None, variant: int = 0
+    model: onnx.ModelProto, signature: Signature, constants: Constants, flag: Flag = None, variant: int = 0
 ) -> tvm.IRModule:
     """`ModelError` lists every node that cannot be imported. Each `variant` draws other random numbers."""
     # TVM's importer prints and warns about things that we report, or have already handled.
     with ignoring(Warning), mock.patch.object(onnx_frontend, "print", lambda *_: None, create=True):
         sizes, derived = {}, DerivedSizes()  # type: ignore[var-annotated]
         while True:  # again, as long as later nodes tell something about the sizes of earlier ones
-            importer, settled = _Importer(model, signature, sizes, derived, variant), len(derived.settled)
+            importer, settled = (
+                _Importer(model, signature, sizes, derived, variant, constants),
+                len(derived.settled),
+            )
             try:
                 module = importer.module(flag)
                 if not importer.meetings and len(derived.settled) == settled:
@@ -89,6 +94,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         sizes: dict[str, tirx.Var],
         derived: DerivedSizes,
         variant: int,
+        constants: Constants,
     ) -> None:
         super().__init__({}, "float32", sanitize=False)
         self._model, self._signature, self.variant = model, signature, variant
@@ -102,6 +108,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._refusals: dict[str, None] = {}
         self._hint = ""
         self._made: dict[Hashable, Any] = {}
+        self._constants = constants
         self.meetings: list[Meeting] = []
 
     def module(self, flag: Flag) -> tvm.IRModule:
@@ -234,7 +241,12 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def _walk(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
-            self._nodes[tensor.name] = _initial_value(tensor)
+            if self._path or tensor.name not in self._constants:
+                self._nodes[tensor.name] = _initial_value(tensor)
+            if not self._path:
+                self._nodes[tensor.name] = self._constants.setdefault(
+                    tensor.name, self._nodes.get(tensor.name)
+                )
         for node in graph.node:
             with self._inside(node):
                 if not self._import_or_refuse(node):
@@ -253,7 +265,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self._list_unknown_operators(node, set())
             return False
         try:
-            self._import(node)
+            self._import_or_recall(node)
         except _AlreadyRefused:
             return False
         except Exception as error:  # TVM's converters refuse with every type of exception
@@ -298,6 +310,19 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if functions.defining_schema(node, self._opsets) is None and not _has_converter(node):
             return "the operator is not supported"
         return refusal_of(node, self.opset)
+
+    def _import_or_recall(self, node: onnx.NodeProto) -> None:
+        """A weight is transposed once, however often the model is imported."""
+        inputs = [self._nodes.get(name) for name in node.input]
+        is_plain = len(self._path) == len(node.output) == 1 and not any(functions.subgraphs(node))
+        if not (is_plain and inputs and all(map(is_constant, inputs))):
+            self._import(node)
+        elif (key := (node.output[0], *inputs)) in self._constants:
+            self._nodes[node.output[0]] = self._constants[key]
+        else:
+            self._import(node)
+            if is_constant(result := self._nodes.get(node.output[0])):
+                self._constants[key] = result
 
     def _import(self, node: onnx.NodeProto) -> None:
         if missing := [name for name in node.input if name and name not in self._nodes]:

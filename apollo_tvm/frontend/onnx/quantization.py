@@ -14,7 +14,7 @@ from apollo_tvm.frontend.onnx.node import Node
 from apollo_tvm.frontend.ops.broadcasting import equalized
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
-from relay_passes.bindings import as_constant, is_constant
+from relay_passes.bindings import array_of, as_constant, is_constant
 from relay_passes.expr.index import ONE, Index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.ranges import type_range
@@ -55,7 +55,7 @@ def scale_for(node: Node, scale: Any, shape: list[Index], spread: Spread, name: 
     """As float32, ready to be broadcast to `blocked(shape, spread)`."""
     if scale is None or isinstance(scale, str) or not is_float(dtype_of(scale)):
         raise ValueError(f"its {name} must be a tensor of floats")
-    if is_constant(scale) and not np.isfinite(scale.value.numpy().astype("float32")).all():
+    if is_constant(scale) and not np.isfinite(array_of(scale).astype("float32")).all():
         raise ValueError(f"its {name} is not finite")
     return R.astype(_laid_along(node, scale, shape, spread, name), "float32")
 

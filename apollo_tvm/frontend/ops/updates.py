@@ -1,4 +1,4 @@
-"""Rows laid into a tensor. `compiler/updates.py` has them written in place where the tensor is given up."""
+"""Rows laid into a tensor. `lower/updates.py` has them written in place where the tensor is given up."""
 
 from __future__ import annotations
 

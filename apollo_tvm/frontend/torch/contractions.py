@@ -14,7 +14,7 @@ from apollo_tvm.frontend.sizes.lengths import shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter
 from apollo_tvm.frontend.torch.reductions import softmax_or_zeros
 from relay_passes import compounds
-from relay_passes.bindings import as_constant, is_constant
+from relay_passes.bindings import array_of, as_constant, is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
 
@@ -24,7 +24,7 @@ def _matmul(c: Call, a: Expr, b: Expr) -> Expr:
 
 
 def _linear(c: Call, x: Expr, weight: Expr, bias: Expr | None) -> Expr:
-    transposed = as_constant(weight.value.numpy().T) if is_constant(weight) else R.permute_dims(weight)
+    transposed = as_constant(array_of(weight).T) if is_constant(weight) else R.permute_dims(weight)
     result = _matmul(c, x, transposed)
     return result if bias is None else R.add(result, c.operand(bias))
 

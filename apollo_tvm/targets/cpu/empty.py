@@ -8,7 +8,7 @@ import operator
 import tvm
 from tvm import tirx
 
-from apollo_tvm.targets.target import ALWAYS_RUNS
+from apollo_tvm.targets.target import ALWAYS_RUNS, OUTPUTS
 from apollo_tvm.tir_passes.tile_loops import touches
 
 
@@ -22,10 +22,11 @@ def SkipEmpty(sees_writes: bool = True) -> tvm.transform.Pass:
         lengths = (n for each in function.params if tirx.is_buffer_var(each) for n in each.shape)
         if ALWAYS_RUNS in function.attrs or all(isinstance(n, tirx.IntImm) and n.value for n in lengths):
             return function
-        tensors = set(filter(tirx.is_buffer_var, function.params))
-        written = (
-            {touch.buffer for touch in touches(function.body) if touch.writes} if sees_writes else tensors
-        )
+        written = set(filter(tirx.is_buffer_var, function.params))
+        if OUTPUTS in function.attrs:
+            written = set(list(function.params)[-int(function.attrs[OUTPUTS]) :])
+        elif sees_writes:
+            written = {touch.buffer for touch in touches(function.body) if touch.writes}
         sizes = [
             functools.reduce(operator.mul, (n.astype("int64") for n in buffer.shape), tirx.const(1, "int64"))
             for buffer in function.params

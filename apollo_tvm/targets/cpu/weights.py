@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 
 import tvm
 import tvm_ffi
 from tvm import relax
 
-from apollo_tvm.runtime.native import memory_of
+from apollo_tvm.runtime.program import DistinctWeights
 from relay_passes.bindings import is_constant
 
 _SMALL = 4096  # elements; such constants stay, so that a small model's call pays nothing
@@ -21,15 +20,13 @@ def lift_weights(module: tvm.IRModule) -> tuple[tvm.IRModule, tuple[tvm.runtime.
     It follows the lowering, so that no call checks the weights' shapes. Equal weights are kept once.
     """
     main = module["main"]
-    distinct: dict[tuple[object, ...], tvm.runtime.Tensor] = {}
+    known = DistinctWeights()
     variables: dict[tvm.runtime.Tensor, relax.Var] = {}
 
     def lift(constant: tvm.ir.GenericConst) -> relax.Expr:
         if not is_constant(constant) or math.prod(constant.value.shape) <= _SMALL:
             return constant
-        weight = constant.value
-        content = tuple(weight.shape), str(weight.dtype), hashlib.sha256(memory_of(weight)).digest()
-        return variables.setdefault(distinct.setdefault(content, weight), relax.Var("weight", constant.ty))
+        return variables.setdefault(known.same_as(constant.value), relax.Var("weight", constant.ty))
 
     body = tvm_ffi.structural_map(main.body, (tvm.ir.GenericConst, lift), order="pre")
     if not variables:

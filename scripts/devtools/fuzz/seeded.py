@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import pkgutil
+import random
 import time
 import warnings
 from collections import Counter
@@ -33,7 +34,8 @@ def case_of(kind: str, seed: int) -> Any:
     from devtools.fuzz.nodes import NODES
 
     names = list({"operators": NODES, "contrib": CONTRIB_NODES}.get(kind, NODES | CONTRIB_NODES))
-    return (MalformedCase if kind == "malformed" else NodeCase)(names[seed % len(names)], seed // len(names))
+    name = random.Random(seed).choice(names) if kind == "malformed" else names[seed % len(names)]
+    return (MalformedCase if kind == "malformed" else NodeCase)(name, seed // len(names))
 
 
 def attempt(case: Any) -> str | Failure:

@@ -115,7 +115,10 @@ def _failure_of(lines: Sequence[str], run: Run, cache: str) -> Failure | None:
             except RuntimeError:  # eager mode refuses some overlaps
                 continue
             try:
-                torch.testing.assert_close(_observed(compiled, call), wanted, rtol=1e-4, atol=1e-4)
+                got = _observed(compiled, call)
+                # Only the calling thread flushes, so such a result depends on which thread computes it.
+                if not (run.flushes_subnormals and any("1e-39" in each for each in lines)):
+                    torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
             except AssertionError as error:
                 return Failure(WRONG, f"{call}: {error}")
             except Exception as error:  # any other is a finding too

@@ -41,6 +41,8 @@ def _attend(node: Node, q: Expr, k: Expr, v: Expr, mask: Expr | None, bias: Expr
     v = equalized(builder, v, [batch, heads, keys, shape_of(v)[3]], node.title)
     q, k, v = (R.astype(each, wide) for each in (q, k, v))
     number, positions = partial(relax.const, dtype=wide), builder.emit(views.arange(builder, 0, 1, keys))
+    if bias is not None:  # only its first two axes are broadcast
+        bias = equalized(builder, bias, [*shape_of(bias)[:2], queries, keys], node.title)
     biases = [] if bias is None else [R.astype(stretched(builder, bias, [batch, heads, queries, keys]), wide)]
     if mask is not None:
         unmasked = _visible(node, mask, positions, [batch, queries, keys])

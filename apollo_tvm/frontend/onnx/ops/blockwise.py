@@ -16,7 +16,7 @@ from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from apollo_tvm.frontend.ops.updates import position
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
-from relay_passes.bindings import as_constant, is_constant
+from relay_passes.bindings import array_of, as_constant, is_constant
 from relay_passes.expr.index import ONE, ZERO, as_index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float
@@ -39,7 +39,7 @@ def _holding(node: Node, x: Any, shape: list[int], name: str) -> Expr:
     if isinstance(x, str) or product(shape_of(x)).value != math.prod(shape):
         count = "another type" if isinstance(x, str) else f"{product(shape_of(x))} elements"
         raise ValueError(f"its {name} has {count}, but needs the shape {shape}")
-    reshaped = as_constant(x.value.numpy().reshape(shape)) if is_constant(x) else R.reshape(x, shape)
+    reshaped = as_constant(array_of(x).reshape(shape)) if is_constant(x) else R.reshape(x, shape)
     return node.builder.normalize(reshaped)
 
 
@@ -63,7 +63,7 @@ def _decoded(
     scale = scale_for(node, _holding(node, scales, [*rows, blocks], "scale"), shape, Spread(last, block))
     packed = _holding(node, packed, [*rows, blocks, block * bits // 8], "weight")
     if in_halves and bits == 4 and is_constant(packed):
-        pairs = packed.value.numpy()[..., None] >> np.array([0, 4], "uint8") & 15
+        pairs = array_of(packed)[..., None] >> np.array([0, 4], "uint8") & 15
         halves = in_nibbles(pairs.reshape(*rows, blocks, 2, -1), last + 1)
         levels = R.reshape(unpacked(builder, halves, bits, last + 1), [*rows, blocks, block])
     else:
@@ -87,7 +87,7 @@ def _zero_points(node: Node, zeros: Expr, rows: list[int], blocks: int) -> Expr:
         raise ValueError(f"its zero point is {dtype_of(zeros)}, and neither uint8 nor of floats")
     zeros = _holding(node, zeros, [*rows, -(-blocks * bits // 8)], "zero point")
     if is_constant(zeros):  # a byte each, so that every block's lies alike
-        shifted = zeros.value.numpy()[..., None] >> np.arange(0, 8, bits, dtype="uint8")
+        shifted = array_of(zeros)[..., None] >> np.arange(0, 8, bits, dtype="uint8")
         return R.astype(as_constant((shifted & 2**bits - 1).reshape(*rows, -1, 1)[..., :blocks, :]), "int32")
     each = node.builder.emit(unpacked(node.builder, zeros, bits, len(rows)))
     return R.expand_dims(views.take_range(each, len(rows), ZERO, as_index(blocks)), -1)

@@ -83,7 +83,13 @@ def _columns_to_image(node: Node) -> Expr:
     return R.astype(builder.emit_te(col2im, columns, *lists), dtype)
 
 
-def _grid_sample(node: Node) -> None:
+def _grid_sample(node: Node) -> Expr | None:
+    dtypes = list(map(dtype_of, node.inputs))
+    if dtypes != (wide := list(map(value_type, dtypes))):  # TVM's would give float32, from rounded positions
+        sampled = node.importer.convert(
+            "GridSample", *map(R.astype, node.inputs, wide), as_of=node.opset, **node.attrs
+        )
+        return R.astype(sampled, dtypes[0])
     (batch, _, *image), (_, *points, _) = map(shape_of, node.inputs)
     node.inputs[1] = node.shaped(1, [batch, *points, len(image)])
     for length in image:
@@ -93,6 +99,7 @@ def _grid_sample(node: Node) -> None:
         sides = [as_index(2) if length is ONE else length for length in image]
         whole = shape_expr([*shape_of(node.inputs[0])[:2], *sides])
         node.inputs[0] = node.builder.emit(R.broadcast_to(node.inputs[0], whole))
+    return None
 
 
 def _roi_align(node: Node) -> Expr:

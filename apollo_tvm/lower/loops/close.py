@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import tvm
 from tvm import relax, tirx
 
-from apollo_tvm.compiler.loops.kernel import LoopKernel, as_one_kernel
-from apollo_tvm.compiler.loops.recursion import by_recursion
+from apollo_tvm.lower.loops.kernel import LoopKernel, as_one_kernel
+from apollo_tvm.lower.loops.recursion import by_recursion
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.targets.target import KERNEL

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.compiler.loops.signals import check_signals
+from apollo_tvm.lower.loops.signals import check_signals
 from apollo_tvm.tir_passes.tile_loops import moved
 from relay_passes.bindings import all_bindings, dps_packed_name, is_constant, op_name
 from relay_passes.expr.parse import dtype_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.compiler.stitching import (
+from apollo_tvm.frontend.digest import digest
+from apollo_tvm.lower.numbers import way_back
+from apollo_tvm.lower.stitching import (
     BRANCHES,
     marked_for_stitching,
     stitched_in_memory,
@@ -20,13 +22,14 @@ from apollo_tvm.compiler.stitching import (
 )
 from apollo_tvm.mdh.anonymous import anonymous
 from apollo_tvm.mdh.canonical import Form, form_of
+from apollo_tvm.mdh.structure import exact_key
 from apollo_tvm.runtime.plan import Launch
 from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.schedule.packing import Packing
-from apollo_tvm.targets.target import KERNEL, Target
+from apollo_tvm.targets.target import KERNEL, OUTPUTS, STRUCTURE, Target
 from relay_passes.expr.index import Size
-from relay_passes.expr.scalar import Buffer, Checked
+from relay_passes.expr.scalar import Buffer, Checked, Constant, Passed
 from relay_passes.expr.term import Term, substitute
 from relay_passes.refusal import Refusal
 
@@ -50,30 +53,42 @@ class KernelTable:
         Kernels that are only `timed` run on made-up numbers, and so do not check their divisors.
         """
         self.functions: dict[str, tirx.PrimFunc] = {}
+        self.passed: dict[TileGroup, dict[Constant, Passed]] = {}
+        """For some tile loops, the numbers that are arguments and not part of the code."""
         self._target, self._staged, self._timed = target, staged, timed
         self._unstitched: dict[tirx.PrimFunc, tirx.PrimFunc] = {}
+        self._shared: dict[TileGroup, Scheduled | Refusal] = {}
         self._lowered: dict[TileGroup, Scheduled | Refusal] = {}
-        self._names: dict[Any, str | Refusal] = {}
+        self._packed: dict[Any, tirx.PrimFunc | Refusal] = {}
+        self._names: dict[tirx.PrimFunc, str] = {}
 
     def lower(self, group: TileGroup) -> Scheduled | Refusal:
-        """Layers I and II. The result's buffers are those of `group`."""
-        structure, own = anonymous([stage.mdh for stage in group.stages], group.outputs)
+        """Run Layers I and II on a tile loop. The result's buffers are those of `group`."""
+        if group not in self._lowered:
+            self._lowered[group] = self._with_own_buffers(group, self.passed.get(group, {}))
+        return self._lowered[group]
+
+    def _with_own_buffers(self, group: TileGroup, passed: Mapping[Constant, Passed]) -> Scheduled | Refusal:
+        mdhs = (stage.mdh.rewritten(_unchecked) if self._timed else stage.mdh for stage in group.stages)
+        structure, own = anonymous(
+            [mdh.substituted(passed) if passed else mdh for mdh in mdhs], group.outputs
+        )
         stages = tuple(
-            replace(stage, mdh=mdh.rewritten(_unchecked) if self._timed else mdh)
-            for stage, mdh in zip(group.stages, structure.stages, strict=True)
+            replace(stage, mdh=mdh) for stage, mdh in zip(group.stages, structure.stages, strict=True)
         )
         key = TileGroup(stages, structure.outputs, group.parameters)
-        if key not in self._lowered:
-            self._lowered[key] = self._stitched(key)
-        lowered = self._lowered[key]
-        if isinstance(lowered, Refusal):
+        if key not in self._shared:
+            self._shared[key] = self._stitched(key)
+        if isinstance(lowered := self._shared[key], Refusal):
             return lowered
+        own |= way_back(passed)
         packings = [replace(p, value=substitute([p.value], own)[0]) for p in lowered.packings]
         inputs = [own.get(buffer, buffer) for buffer in lowered.inputs]
         return replace(lowered, inputs=inputs, outputs=group.outputs, packings=packings)
 
     def _stitched(self, group: TileGroup) -> Scheduled | Refusal:
         scheduled = self._target.schedule(group)
+        scheduled = replace(scheduled, key=exact_key([scheduled.sizes, scheduled.inputs, group]))
         if len(group.stages) == 1:  # there is nothing to split, so it stands even if it spills
             return replace(scheduled, function=self._target.fitted(scheduled.function)[0])
         function, refusal = stitched_in_memory(scheduled.function, self._target)
@@ -92,39 +107,52 @@ class KernelTable:
             calls.append(call)
         return calls
 
-    def call(self, groups: Sequence[TileGroup], branches: Sequence[Scheduled]) -> KernelCall | Refusal:
-        """Layer III, if there are several branches."""
-        wanted = [_arguments(branch) for branch in branches]
-        outputs = [buffer for branch in branches for buffer in branch.outputs]
-        arguments = list(dict.fromkeys(a for each in wanted for a in each if a not in outputs))
-        arguments.sort(key=lambda argument: not isinstance(argument, Size))
-        number = {argument: n for n, argument in enumerate([*arguments, *outputs])}
-        wiring = tuple(tuple(number[argument] for argument in each) for each in wanted)
-        key = (tuple(branch.function for branch in branches), wiring)
-        if key not in self._names:
-            function, refusal = branches[0].function, None
-            if len(branches) > 1:
-                function, refusal = stitched_in_parallel(_joined(*key), self._target)
+    def function(self, branches: Sequence[Scheduled | Refusal]) -> tirx.PrimFunc | Refusal:
+        """The code of one launch, still without a name. Layer III makes it, if there are several branches."""
+        lowered = [each for each in branches if isinstance(each, Scheduled)]
+        if len(lowered) < len(branches):
+            return next(each for each in branches if isinstance(each, Refusal))
+        _, outputs, wiring = _wired(lowered)
+        functions = tuple(branch.function for branch in lowered)
+        if (functions, wiring) not in self._packed:
+            function, refusal = functions[0], None
+            if functions[1:]:
+                function, refusal = stitched_in_parallel(_joined(functions, wiring), self._target)
             if self._staged:
-                parts = [self._unstitched.get(branch.function, branch.function) for branch in branches]
-                function = (
-                    _joined(parts, wiring).with_attr(BRANCHES, len(parts)) if len(parts) > 1 else parts[0]
-                )
+                parts = [self._unstitched.get(each, each) for each in functions]
+                function = _joined(parts, wiring).with_attr(BRANCHES, len(parts)) if parts[1:] else parts[0]
+            key = digest([repr(wiring), *(branch.key for branch in lowered)])
+            marks = {KERNEL: True, STRUCTURE: key, OUTPUTS: len(outputs)}
+            self._packed[functions, wiring] = refusal or function.with_attr(marks)
+        return self._packed[functions, wiring]
+
+    def call(self, groups: Sequence[TileGroup], branches: Sequence[Scheduled]) -> KernelCall | Refusal:
+        """One launch of these tile loops. Its code is added to `functions`."""
+        if isinstance(function := self.function(branches), Refusal):
+            return function
+        if function not in self._names:
             forms = dict.fromkeys(
                 form_of(stage.mdh).name.lower() for group in groups for stage in group.stages
             )
-            name = "_".join([*list(forms)[:2], str(len(self.functions))])
-            self._names[key] = refusal or name
-            if not refusal:
-                self.functions[name] = function.with_attr({"global_symbol": name, KERNEL: True})
-        if isinstance(found := self._names[key], Refusal):
-            return found
+            name = self._names[function] = "_".join([*list(forms)[:2], str(len(self.functions))])
+            self.functions[name] = function.with_attr("global_symbol", name)
+        (arguments, outputs, _), found = _wired(branches), self._names[function]
         reads = [a.buffer if isinstance(a, Packing) else a for a in arguments if not isinstance(a, Size)]
         pairs = tuple((reads.index(a), outputs.index(b)) for a, b in _overwritable(groups) if a in reads)
         read, written = (tuple(buffer.dtype for buffer in buffers) for buffers in (reads, outputs))
         return KernelCall(
             found, Launch(len(arguments) - len(reads), read, written, pairs), arguments, outputs
         )
+
+
+def _wired(branches: Sequence[Scheduled]) -> tuple[list[Argument], list[Buffer], tuple[tuple[int, ...], ...]]:
+    """A launch's inputs with the sizes first, its outputs, and which of all those each branch takes."""
+    wanted = [_arguments(branch) for branch in branches]
+    outputs = [buffer for branch in branches for buffer in branch.outputs]
+    arguments = list(dict.fromkeys(a for each in wanted for a in each if a not in outputs))
+    arguments.sort(key=lambda argument: not isinstance(argument, Size))
+    number = {argument: n for n, argument in enumerate([*arguments, *outputs])}
+    return arguments, outputs, tuple(tuple(number[argument] for argument in each) for each in wanted)
 
 
 def _unchecked(term: Term) -> Term:

@@ -67,9 +67,7 @@ class OwnSchedules:
 
         def bind(value: relax.Expr, variable: relax.Var | None = None) -> relax.VarBinding:
             value = self._builder.normalize(value)
-            return relax.VarBinding(
-                relax.DataflowVar("view", value.ty) if variable is None else variable, value
-            )
+            return relax.VarBinding(relax.Var("view", value.ty) if variable is None else variable, value)
 
         shapes = {
             buffer: [size_expression(extent, lambda size: size.variable) for extent in shape]

@@ -15,7 +15,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from apollo_tvm.compiler.loops.signals import check_signals
+from apollo_tvm.lower.loops.signals import check_signals
 from relay_passes.loops import Loop
 
 _INVOKE = "vm.builtin.invoke_closure"

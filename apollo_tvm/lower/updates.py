@@ -9,8 +9,8 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx
 
-from apollo_tvm.compiler.scatter import scatter_in_place
 from apollo_tvm.frontend.ops.updates import WRITES_ALONG
+from apollo_tvm.lower.scatter import scatter_in_place
 from apollo_tvm.targets.target import Target
 from relay_passes.bindings import (
     Editor,

@@ -1,24 +1,26 @@
-"""For the few kernels that take most of the time, let the cost model's choice race two unlike ones."""
+"""Where one launch takes much of a model's time, let the cost model's choice race two unlike ones.
+
+A race costs about two seconds. The layers of a deep model do not race: timed alone they find other caches
+than among their neighbours, and the winners made published models no faster.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from apollo_tvm.build.cache import Cache
-from apollo_tvm.compiler.measuring import remembered
-from apollo_tvm.compiler.stopwatch import Stopwatch, has_cold_weights
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.traffic import bytes_moved
+from apollo_tvm.measure.measuring import remembered
+from apollo_tvm.measure.stopwatch import Stopwatch, has_cold_weights
 from apollo_tvm.plan.choices import Choice, Site, choice_text
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.targets.target import Target
 
-MOST_RACES, MOST_IN_A_BLOCK = 8, 4  # each costs about two seconds
-LEAST_SHARE, LEAST_SECONDS = 0.05, 3e-4  # of all of a kernel's launches
-LONGEST_SECONDS, MOST_BYTES = 0.1, 256 << 20  # of one
+LEAST_SHARE, LEAST_SECONDS = 0.3, 3e-4  # of one launch
+LONGEST_SECONDS, MOST_BYTES = 0.1, 256 << 20
 NEAR = 1.15
 ROUNDS, CLEAR_GAIN = 9, 0.025
 
@@ -28,20 +30,19 @@ class Referee:
         self._target, self._cost, self._cache = target, cost, cache
         self._winners: dict[str, str | None] = {}
 
-    def __call__(self, sites: Sequence[Site], settled: Callable[[Site], bool]) -> dict[str, str | None]:
-        """For each kernel that raced, its winner. `sites` has one entry for each launch."""
-        distinct, uses = {site.key: site for site in sites}, Counter(site.key for site in sites)
-        seconds = {key: uses[key] * self._seconds(site.default) for key, site in distinct.items()}
-        least = max(LEAST_SHARE * sum(seconds.values()), LEAST_SECONDS)
-        stopwatch = Stopwatch(self._target, has_cold_weights(sites))
-        for key in sorted(seconds, key=seconds.__getitem__, reverse=True)[:MOST_IN_A_BLOCK]:
-            site = distinct[key]
-            affordable = (
-                seconds[key] <= LONGEST_SECONDS * uses[key] and bytes_moved(site.default[0]) <= MOST_BYTES
-            )
-            wanted = seconds[key] >= least and affordable and not settled(site)
-            if wanted and key not in self._winners and len(self._winners) < MOST_RACES:
-                self._winners[key] = self._winner(site, stopwatch)
+    def __call__(
+        self, sites: Sequence[Site], settled: Callable[[Site], bool], total: float
+    ) -> dict[str, str | None]:
+        """For each kernel that raced, its winner. `total` is the estimated time of the whole model."""
+        stopwatch, least = (
+            Stopwatch(self._target, has_cold_weights(sites)),
+            max(LEAST_SHARE * total, LEAST_SECONDS),
+        )
+        for site in sites:
+            is_worth_it = least <= self._seconds(site.default) <= LONGEST_SECONDS
+            is_new = is_worth_it and site.key not in self._winners and not settled(site)
+            if is_new and bytes_moved(site.default[0]) <= MOST_BYTES:
+                self._winners[site.key] = self._winner(site, stopwatch)
         return self._winners
 
     def _winner(self, site: Site, stopwatch: Stopwatch) -> str | None:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tvm
 
-from apollo_tvm.compiler.kernels import Argument, KernelCall, KernelTable
 from apollo_tvm.cost.timer import Call, call_each, in_turns, turn
+from apollo_tvm.lower.kernels import Argument, KernelCall, KernelTable
 from apollo_tvm.plan.choices import Choice, Site
 from apollo_tvm.runtime.native import ffi, memory_of, numpy_type
 from apollo_tvm.runtime.threads import core_count, on_own_pool

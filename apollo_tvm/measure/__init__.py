@@ -1,0 +1,1 @@
+"""Time this machine, and rival kernels on it, while compiling."""
