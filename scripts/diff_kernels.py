@@ -1,30 +1,18 @@
 """Show which kernels differ between two commits. The status is 1 if any does."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+from devtools.commits import ROOT, environment_of
 
 
 def dump(commit: str | None, folder: Path, models: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as tree:
-        if commit is not None:
-            archive = subprocess.check_output(
-                ["git", "archive", commit, "apollo_tvm", "relay_passes"], cwd=ROOT
-            )
-            subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
-        environment = os.environ | {"PYTHONPATH": tree if commit else str(ROOT)}
-        command = [
-            sys.executable,
-            str(ROOT / "scripts" / "devtools" / "kernel_dump.py"),
-            str(folder),
-            *models,
-        ]
+    command = [sys.executable, str(ROOT / "scripts" / "devtools" / "kernel_dump.py"), str(folder), *models]
+    with environment_of(commit) as environment:
         subprocess.run(command, env=environment, check=True)
 
 

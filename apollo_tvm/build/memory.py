@@ -14,6 +14,7 @@ import tvm
 from tvm import relax, tirx
 
 from relay_passes.bindings import Editor, entry_functions, op_name, rewrite_bindings, rewrite_blocks
+from relay_passes.expr.index import Index
 
 _WORTH_A_COLLECTION = 32 << 20  # bytes; a full collection takes longer than a small compile
 
@@ -78,18 +79,20 @@ def resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def return_freed_memory(resident_before: int, forget: bool = False) -> None:
-    """Importers leave weights in reference cycles, and glibc keeps what is freed inside its heap.
+def forget_expressions() -> None:
+    """Empty the compiler's caches of expressions, which would otherwise grow with every model."""
+    ours = (m for name, m in list(sys.modules.items()) if name.startswith(("apollo_tvm.", "relay_passes.")))
+    for each in (value for owner in (*ours, Index) for value in list(vars(owner).values())):
+        if isinstance(each, functools._lru_cache_wrapper) and each.cache_info().maxsize:
+            each.cache_clear()
 
-    `forget` also drops what the compiler remembers of expressions, which for a large graph is hundreds of MB.
+
+def return_freed_memory(resident_before: int) -> None:
+    """Give memory back to the system, if the process has grown much.
+
+    Importers leave weights in reference cycles, and glibc keeps what is freed inside its heap.
     """
     if resident_bytes() - resident_before > _WORTH_A_COLLECTION:
-        ours = (
-            m for name, m in list(sys.modules.items()) if name.startswith(("apollo_tvm.", "relay_passes."))
-        )
-        for each in (value for module in ours for value in vars(module).values()) if forget else ():
-            if isinstance(each, functools._lru_cache_wrapper) and each.cache_info().maxsize:
-                each.cache_clear()
         gc.collect()
         if platform.libc_ver()[0] == "glibc":
             ctypes.CDLL(None).malloc_trim(0)

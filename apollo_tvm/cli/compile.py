@@ -35,6 +35,7 @@ def compile(
         ),
     ] = None,
     atomics: options.AtomicsOption = False,
+    tf32: options.Tf32Option = False,
     threads: options.ThreadsOption = None,
     cache: options.CacheOption = None,
     no_cache: options.NoCacheOption = False,
@@ -49,12 +50,7 @@ def compile(
         Path | None,
         typer.Option(help="To export for another architecture: a folder with TVM's libraries for it."),
     ] = None,
-    state: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="'past.*=present.*'", help="An input, and the output that replaces it after a call."
-        ),
-    ] = None,
+    state: options.StateOption = None,
 ) -> None:
     """Compile a model to one file, for `run` and `apollo_tvm.load`, or to a folder for C."""
     if output is None and export is None:
@@ -68,9 +64,7 @@ def compile(
         and any(each and Path(each).exists() and output.samefile(each) for each in (model, inputs))
     ):
         raise InputError(f"cannot write {output}: it is an input of this command")
-    ties = dict(each.partition("=")[::2] for each in state or ())
-    if not all(ties.values()):
-        raise InputError("--state takes INPUT=OUTPUT")
+    ties = options.parse_state(state)
     cpus = dict.fromkeys((cpu or "").replace(",", " ").split()) or [None]
     chosen = [spec_of_flags(target.value, arch, each, atomics) for each in cpus]
     folder = options.choose_cache(cache, no_cache)
@@ -86,13 +80,14 @@ def compile(
             layers,
             shapes=options.parse_shapes(shape),
             atomics=atomics,
+            tf32=tf32,
             threads=threads,
             cache=folder,
             tuning_log=tuning_log,
             measure=not no_measure,
             cost_model=cost_model,
             weights=weights and weights.value,
-            state={name.strip(): output.strip() for name, output in ties.items()},
+            state=ties,
         )
         if output:
             compiled.save(output)

@@ -31,6 +31,7 @@ def explain(
     target: options.TargetOption = options.Device.CPU,
     arch: options.ArchOption = None,
     atomics: options.AtomicsOption = False,
+    tf32: options.Tf32Option = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Run the model, and add each kernel's time and what bounds it.")
     ] = False,
@@ -44,6 +45,7 @@ def explain(
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    state: options.StateOption = None,
     threads: options.ThreadsOption = None,
 ) -> None:
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
@@ -52,7 +54,7 @@ def explain(
     if profile:
         target_of(spec).require_here()  # before a large file is read
     opened, signature, arrays = source_to_compile(model, inputs, shape)
-    if profile and arrays is None:
+    if profile and arrays is None and not state:
         arrays = options.made_up_inputs(signature)
     with progress_bar():
         explained = explanation.explain(
@@ -62,11 +64,13 @@ def explain(
             layers,
             shapes=options.parse_shapes(shape),
             atomics=atomics,
+            tf32=tf32,
             threads=threads,
             tuning_log=tuning_log,
             measure=not no_measure,
             cost_model=cost_model,
             weights=weights and weights.value,
+            state=options.parse_state(state),
             profile=profile,
             code=language.value if source else None,
         )

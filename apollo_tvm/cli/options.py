@@ -51,6 +51,15 @@ CpuOption = Annotated[
 AtomicsOption = Annotated[
     bool, typer.Option("--atomics", help="Let CUDA blocks add into one result, in an order that varies.")
 ]
+Tf32Option = Annotated[
+    bool, typer.Option("--tf32", help="Let a GPU round float32 factors, for its tensor cores.")
+]
+StateOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="'past.*=present.*'", help="An input, and the output that replaces it after a call."
+    ),
+]
 ThreadsOption = Annotated[
     int | None, typer.Option(min=1, help="CPU threads to plan for and run on. Default: the physical cores.")
 ]
@@ -86,6 +95,13 @@ def choose_cache(folder: Path | None, no_cache: bool) -> Path | bool:
     if folder is not None and no_cache:
         raise InputError("give --cache or --no-cache, not both")
     return folder or not no_cache
+
+
+def parse_state(state: Sequence[str] | None) -> dict[str, str]:
+    ties = {name.strip(): output.strip() for name, _, output in (each.partition("=") for each in state or ())}
+    if not all(ties.values()):
+        raise InputError("--state takes INPUT=OUTPUT")
+    return ties
 
 
 def parse_shapes(shapes: Sequence[str] | None) -> dict[str, list[int]]:

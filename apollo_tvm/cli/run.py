@@ -31,6 +31,7 @@ def run(
     target: options.TargetOption = options.Device.CPU,
     arch: options.ArchOption = None,
     atomics: options.AtomicsOption = False,
+    tf32: options.Tf32Option = False,
     threads: options.ThreadsOption = None,
     cache: options.CacheOption = None,
     no_cache: options.NoCacheOption = False,
@@ -45,10 +46,11 @@ def run(
     screen = options.console()
     start = time.perf_counter()
     if saved := Path(model).is_file() and is_saved_model(Path(model)):
-        if layers != 3 or arch is not None or atomics or tuning_log or cost_model or weights:
+        if layers != 3 or arch is not None or atomics or tf32 or tuning_log or cost_model or weights:
             raise InputError(
                 f"{model} is already compiled: "
-                "--layers, --arch, --atomics, --cost-model, --weights and --tuning-log cannot change it"
+                "--layers, --arch, --atomics, --tf32, --cost-model, --weights and --tuning-log "
+                "cannot change it"
             )
         compiled = load(model, threads=threads)
         if target != options.Device.CPU and not compiled._program.machine.gpu:
@@ -71,6 +73,7 @@ def run(
                 chosen,
                 layers,
                 atomics=atomics,
+                tf32=tf32,
                 threads=threads,
                 cache=folder,
                 tuning_log=tuning_log,

@@ -25,6 +25,7 @@ def tune(
     target: options.TargetOption = options.Device.CPU,
     arch: options.ArchOption = None,
     cpu: options.CpuOption = None,
+    tf32: options.Tf32Option = False,
     threads: options.ThreadsOption = None,
     rpc: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Measure through this RPC tracker.")
@@ -33,6 +34,7 @@ def tune(
     time_limit: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="For one candidate.")] = 20,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    state: options.StateOption = None,
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
     tracker, spec = _tracker(rpc, key), spec_of_flags(target.value, arch, cpu)
@@ -51,8 +53,10 @@ def tune(
                 budget=budget,
                 shapes=options.parse_shapes(shape),
                 threads=threads,
+                tf32=tf32,
                 cost_model=cost_model,
                 weights=weights and weights.value,
+                state=options.parse_state(state),
                 time_limit=time_limit,
                 rpc=tracker,
                 progress=lambda line: status.update(Text(line)) if screen.is_terminal else screen.print(line),

@@ -6,6 +6,7 @@ import tvm
 from tvm import relax
 
 import relay_passes as partition
+from apollo_tvm.build.memory import forget_expressions
 from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.narrowing import NarrowWeights
@@ -27,7 +28,10 @@ from relay_passes.prepare.wide_activations import WideActivations
 
 
 def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | None = None) -> tvm.IRModule:
-    return target.run(fusion_passes(target, options, hooks), module)
+    try:
+        return target.run(fusion_passes(target, options, hooks), module)
+    finally:
+        forget_expressions()
 
 
 def with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:

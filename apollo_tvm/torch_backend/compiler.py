@@ -13,13 +13,14 @@ import tvm
 
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.compiler.passes import fuse
+from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.conditions import uncertain_conditions
 from apollo_tvm.frontend.torch.traced import example
 from apollo_tvm.options import Options
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.torch_backend.devices import Device, device_of
 from apollo_tvm.torch_backend.importer import import_segments, try_import
-from apollo_tvm.torch_backend.kernel_steps import read_launches
+from apollo_tvm.torch_backend.kernel_steps import steps_of
 from apollo_tvm.torch_backend.launches import Given, MakeDense, SlottedLaunch
 from apollo_tvm.torch_backend.layouts import Layouts
 from apollo_tvm.torch_backend.roles import Role, Roles
@@ -103,12 +104,16 @@ def _launches(
         n for segment in segments.values() for n in segment.inputs if roles[n] is Role.TORCH
     )
     slots.dense = {node: slots.new() for node in given}
-    kernels, found = iter(Plan.of(fused).kernels), {}
+    planned = Plan.of(fused)
+    if planned.fallbacks:
+        first = planned.fallbacks[0]
+        raise ModelError(f"cannot make a kernel of {first.operators[0].name}: {first.fallback}")
+    kernels, found = iter(planned.kernels), {}
     for name, function in entry_functions(fused):  # the plan's order
         segment = segments[name.name_hint]
         inputs = [slots.dense.get(node, slots.of[node]) for node in segment.inputs]
         outputs = [(slots.of[node], layouts[node]) for node in segment.outputs]
-        found[segment] = read_launches(function, inputs, outputs, kernels, slots.new, sizes.formula)
+        found[segment] = steps_of(function, inputs, outputs, kernels, slots.new, sizes.formula)
     waiting = {
         slot: Given(n.name, shape_of_node(n), example(n).dtype, slots.of[n], slot, layouts[n])
         for n, slot in slots.dense.items()

@@ -37,7 +37,7 @@ def compile_and_keep(
     has_failed = any(str(each.fallback).startswith(FAILED) for each in ours.plan.fallbacks)
     if not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
         cache.add(kept)
-    return_freed_memory(resident, forget=True)
+    return_freed_memory(resident)
     return kept
 
 

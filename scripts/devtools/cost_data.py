@@ -66,7 +66,7 @@ def refreshed(records: Sequence[Record]) -> list[Record]:
             for record in measured:
                 numbers = record.source.partition(":")[2].split()
                 if record.kernel not in by_key and numbers:
-                    site = _site_of(sites[0], [sites[0].stitcher.stages[int(n)] for n in numbers], ())
+                    site = replace(sites[0], stages=[sites[0].stitcher.stages[int(n)] for n in numbers])
                     by_key[site.key] = site
                 if record.kernel in by_key and (choice := by_key[record.kernel].find(record.choice)):
                     found[id(record)] = _described(record, choice, target)

@@ -1,5 +1,6 @@
 """What keeps a compile short, and what every entry point shares."""
 
+import gc
 import io
 import sys
 import time
@@ -15,6 +16,8 @@ from apollo_tvm import passes, progress
 from apollo_tvm.lower import kernels
 from apollo_tvm.targets.target import Target
 from relay_passes import graph
+from relay_passes.expr import term
+from relay_passes.expr.index import as_index
 from tests.cuda.devices import on_each_back_end
 from tests.helpers import assert_close, normal, onnx_model, relax_module
 
@@ -132,3 +135,14 @@ def test_compile_takes_a_users_schedule_and_keeps_no_stale_one():
         model = apollo_tvm.compile(module, schedules={"*": schedule})
         assert model.plan.kernels[0].scheduled_by == schedule.__name__
         assert_close(model(x), x.sum(1))
+
+
+def test_a_compile_leaves_no_expressions_behind():
+    def alive_after(width):
+        apollo_tvm.compile(relax_module(lambda _, x, w: R.nn.softmax(R.matmul(x, w)), (3, width), (width, 9)))
+        gc.collect()
+        as_index(10**9 + width)  # a new term sweeps the dead ones out
+        return sum(each() is not None for each in list(term._live.values()))
+
+    first = alive_after(5)
+    assert max(map(alive_after, range(6, 10))) < first + 50

@@ -4,102 +4,66 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.ops.windows import Windows, flat_position, is_inside, over_windows, tap_axes
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter, per_axis
-from relay_passes.expr.index import Index, product
+from relay_passes.expr.index import Index, as_index, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float
 
 
-@dataclass(frozen=True)
-class Window:
-    """Along one axis."""
-
-    size: int
-    stride: int
-    padding: int = 0
-    dilation: int = 1
-
-    @property
-    def span(self) -> int:
-        return (self.size - 1) * self.dilation + 1
-
-    @property
-    def overlap(self) -> int:
-        """How many windows can hold one position."""
-        return -(-self.span // self.stride)
-
-    def start(self, number: Any) -> Any:
-        return number * self.stride - self.padding
-
-    def last_begun(self, position: Any) -> Any:
-        return (position + self.padding) // self.stride
-
-
-def _windows(rank: int, sizes: Any, strides: Any, padding: Any, dilation: Any = (1,)) -> list[Window]:
-    options = [per_axis(each, rank) for each in (sizes, strides or sizes, padding, dilation)]
+def _windows(
+    rank: int, pooled: Expr, sizes: Any, strides: Any, padding: Any, dilation: Any = (1,)
+) -> list[Windows]:
+    options = [per_axis(each, rank) for each in (sizes, strides or sizes, dilation, padding)]
     if any(isinstance(number, Index) for option in options for number in option):
         raise NotImplementedError("it needs the window's size")
-    return [Window(*each) for each in zip(*options, strict=True)]
-
-
-def _flat(at: Sequence[Any], lengths: Sequence[Any]) -> Any:
-    return functools.reduce(lambda flat, pair: flat * pair[1] + pair[0], zip(at, lengths, strict=True), 0)
-
-
-def _inside(at: Sequence[Any], lengths: Sequence[Any]) -> Any:
-    return tirx.all(*(tirx.all(i >= 0, i < length) for i, length in zip(at, lengths, strict=True)))
-
-
-def _taps(counts: Sequence[int]) -> list[Any]:
-    return [te.reduce_axis((0, tirx.const(count, "int64")), f"k{n}") for n, count in enumerate(counts)]
+    axes = zip(*options, shape_of(pooled)[-rank:], strict=True)
+    return [
+        Windows(taps, stride, step, as_index(pad), as_index(pad), count)
+        for taps, stride, step, pad, count in axes
+    ]
 
 
 def positions_of_maxima(c: Call, x: Expr, maxima: Expr, rank: int, *options: Any) -> Expr:
     """As in torch: the first maximum of each window, but its last NaN, counted through the whole image."""
-    windows, area = _windows(rank, *options[:4]), product(shape_of(x)[-rank:]).value
+    windows, area = _windows(rank, maxima, *options[:4]), product(shape_of(x)[-rank:]).value
     dtype = "int32" if area is not None and area < 2**31 - 1 else "int64"
 
-    def compute(data: te.Tensor, best: te.Tensor) -> te.Tensor:
-        taps, lengths, never = _taps([w.size for w in windows]), data.shape[-rank:], tirx.max_value(dtype)
+    def least_key(inside: Any, at: Any, taps: Any, i: Any, data: te.Tensor, best: te.Tensor) -> Any:
+        flat, never = flat_position(at[-rank:], data.shape[-rank:]).astype(dtype), tirx.max_value(dtype)
+        key = tirx.Select(data(*at) == best(*i), flat, never)
+        if is_float(dtype_of(x)):
+            key = tirx.Select(tirx.isnan(data(*at)), -1 - flat, key)
+        return te.min(tirx.if_then_else(inside, key, never), axis=taps)
 
-        def element(*i: Any) -> Any:
-            at = [w.start(o) + k * w.dilation for w, o, k in zip(windows, i[-rank:], taps, strict=True)]
-            value, flat = data(*i[:-rank], *at), _flat(at, lengths).astype(dtype)
-            key = tirx.Select(value == best(*i), flat, never)
-            if is_float(dtype_of(x)):
-                key = tirx.Select(tirx.isnan(value), -1 - flat, key)
-            return te.min(tirx.if_then_else(_inside(at, lengths), key, never), axis=taps)
-
-        return te.compute(best.shape, element, "position")
-
-    keys = c.emit(c.builder.call_te(compute, c.operand(x), c.operand(maxima), primfunc_name_hint="position"))
+    keys = over_windows(c.builder, c.emit(c.operand(x)), windows, least_key, c.emit(c.operand(maxima)))
     return R.maximum(keys, R.subtract(c.cast(-1, dtype), keys))
 
 
-def _spread(c: Call, windows: Sequence[Window], share: Callable[..., Any], *tensors: Expr) -> Expr:
+def _spread(c: Call, windows: Sequence[Windows], share: Callable[..., Any], *tensors: Expr) -> Expr:
     """Sums `share(lengths, position, window, *elements)` over the windows that may hold each position."""
     rank = len(windows)
 
     def compute(shape: Any, *pooled: te.Tensor) -> te.Tensor:
-        taps, zero = _taps([w.overlap for w in windows]), tirx.const(0, dtype_of(tensors[0]))
+        taps, zero = tap_axes([w.overlap for w in windows]), tirx.const(0, dtype_of(tensors[0]))
         overlap = any(w.overlap > 1 for w in windows)
 
         def element(*i: Any) -> Any:
             at = i[-rank:]
             held = [
-                w.last_begun(p) - (k if overlap else 0) for w, p, k in zip(windows, at, taps, strict=True)
+                (p + w.before.hint) // w.stride - (k if overlap else 0)
+                for w, p, k in zip(windows, at, taps, strict=True)
             ]
             counts, part = share(shape[-rank:], at, held, *(each(*i[:-rank], *held) for each in pooled))
             term = tirx.if_then_else(
-                _inside(held, pooled[0].shape[-rank:]), tirx.Select(counts, part, zero), zero
+                is_inside(held, pooled[0].shape[-rank:]), tirx.Select(counts, part, zero), zero
             )
             return te.sum(term, axis=taps) if overlap else term
 
@@ -110,21 +74,21 @@ def _spread(c: Call, windows: Sequence[Window], share: Callable[..., Any], *tens
 
 def _max_backward(rank: int, c: Call, grad: Expr, x: Expr, *options: Any) -> Expr:
     def share(lengths: Any, at: Any, held: Any, gradient: Any, position: Any) -> tuple[Any, Any]:
-        return position == _flat(at, lengths), gradient
+        return position == flat_position(at, lengths), gradient
 
-    return _spread(c, _windows(rank, *options[:4]), share, c.operand(grad), options[-1])
+    return _spread(c, _windows(rank, grad, *options[:4]), share, c.operand(grad), options[-1])
 
 
 def _average_backward(rank: int, c: Call, grad: Expr, x: Expr, *options: Any) -> Expr:
-    windows, (_, counts_padding, divisor) = _windows(rank, *options[:3]), options[3:]
+    windows, (_, counts_padding, divisor) = _windows(rank, grad, *options[:3]), options[3:]
 
     def share(lengths: Any, at: Any, held: Any, gradient: Any) -> tuple[Any, Any]:
         count, holds = tirx.const(divisor or 1, "int64"), []
         for w, length, position, number in zip(windows, lengths, at, held, strict=True):
-            start, margin = w.start(number), w.padding if counts_padding else 0
-            holds.append(position < start + w.size)
+            start, margin = number * w.stride - w.before.hint, w.before.hint if counts_padding else 0
+            holds.append(position < start + w.taps)
             if not divisor:
-                count *= tirx.min(start + w.size, length + margin) - tirx.max(start, -margin)
+                count *= tirx.min(start + w.taps, length + margin) - tirx.max(start, -margin)
         return tirx.all(*holds), gradient / count.astype(dtype_of(gradient))
 
     return _spread(c, windows, share, c.operand(grad))
@@ -141,7 +105,7 @@ def _adaptive_backward(rank: int, c: Call, grad: Expr, x: Expr) -> Expr:
 
 
 def _spread_adaptive(grad: te.Tensor, axis: int, old: int, new: int) -> te.Tensor:
-    (tap,), zero = _taps([-(-new // old) + 1]), tirx.const(0, grad.dtype)
+    (tap,), zero = tap_axes([-(-new // old) + 1]), tirx.const(0, grad.dtype)
 
     def element(*i: Any) -> Any:
         if old % new == 0:

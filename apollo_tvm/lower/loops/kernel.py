@@ -14,9 +14,10 @@ import tvm_ffi
 from tvm import relax, s_tir, tirx
 
 from apollo_tvm.codegen.buffers import declare
+from apollo_tvm.lower.launch_list import KernelLaunch, LaunchList
 from apollo_tvm.lower.loops.signals import check_signals
 from apollo_tvm.tir_passes.tile_loops import moved
-from relay_passes.bindings import all_bindings, dps_packed_name, is_constant, op_name
+from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
 from relay_passes.loops import Loop
 from relay_passes.refusal import Refusal
@@ -37,31 +38,16 @@ def as_one_kernel(
     """`results` are the types of the loop's."""
     if any(not isinstance(ty.shape, relax.ShapeExpr) for ty in results):
         return Refusal("loop", "the shape of a result is known only when it ends")
-    sources: dict[relax.Expr, Any] = {}
-    launches = []
-    for binding in all_bindings(body.body):
-        value = binding.value
-        if dps_packed_name(value) in kernels:
-            launches.append(binding)
-        elif (
-            isinstance(binding, relax.MatchCast) or op_name(value) or isinstance(value, relax.Call | relax.If)
-        ):
-            return Refusal("loop", "a step needs more than fused kernels")
-        elif isinstance(value, relax.TupleGetItem):
-            whole = sources.get(value.tuple_value, value.tuple_value)
-            sources[binding.var] = (
-                whole.fields[value.index] if isinstance(whole, relax.Tuple) else (whole, value.index)
-            )
-        else:
-            sources[binding.var] = sources.get(value, value)
-    return _Writer(loop, body, results, sources).kernel(launches, kernels)
+    step = LaunchList(body)
+    if step.others or any(each.kernel not in kernels for each in step.launches):
+        return Refusal("loop", "a step needs more than fused kernels")
+    return _Writer(loop, body, step.results).kernel(step.launches, kernels)
 
 
 class _Writer:
-    def __init__(
-        self, loop: Loop, body: relax.Function, results: Sequence[Any], sources: Mapping[Any, Any]
-    ) -> None:
-        self._loop, self._sources = loop, sources
+    def __init__(self, loop: Loop, body: relax.Function, made: Sequence[relax.Expr]) -> None:
+        """`made` has a step's new states, and then its rows."""
+        self._loop = loop
         own_step, *own_sizes = body.params[0].ty.values
         self._count, self._counter = tirx.Var("count", "int64"), declare("taken", "int64", [1], "local")
         self._step = tirx.Var("step", "int64")
@@ -70,25 +56,26 @@ class _Writer:
         self._places: dict[Any, tuple[Any, Any]] = {}
         """For each tensor of the body, a buffer and where it starts in that."""
         self._reads: list[tuple[relax.Expr, Any]] = []
-        given, made = body.params[1:], self._source(body.body.body).fields
         self._states, self._writes = [], []
-        for n, (parameter, operand) in enumerate(zip(given, [*loop.states, *loop.captured], strict=True)):
+        for n, (parameter, operand) in enumerate(
+            zip(body.params[1:], [*loop.states, *loop.captured], strict=True)
+        ):
             outer = self._read(parameter, operand)
             if n < len(loop.states):
                 size = self._elements(parameter.ty)
                 halves = self._allocated(parameter.ty, 2 * size)
                 self._places[parameter] = halves, _half(self._step) * size
-                self._places[self._source(made[n])] = halves, _half(self._step + 1) * size
+                self._places[made[n]] = halves, _half(self._step + 1) * size
                 self._writes.append(declare("last", dtype_of(parameter), [size]))
                 self._states.append((outer, halves, self._writes[-1], size))
         for row in made[len(loop.states) :]:
             self._writes.append(
                 declare("stack", dtype_of(row), [self._count * (size := self._elements(row.ty))])
             )
-            self._places[self._source(row)] = self._writes[-1], self._step * size
+            self._places[row] = self._writes[-1], self._step * size
 
-    def kernel(self, launches: Sequence[relax.Binding], kernels: Mapping[str, tirx.PrimFunc]) -> LoopKernel:
-        steps = [self._launch(each, kernels[dps_packed_name(each.value)]) for each in launches]
+    def kernel(self, launches: Sequence[KernelLaunch], kernels: Mapping[str, tirx.PrimFunc]) -> LoopKernel:
+        steps = [self._launch(each, kernels[each.kernel]) for each in launches]
         taken = self._counter[0]
         going = taken < self._count
         if self._loop.is_conditional:
@@ -116,9 +103,6 @@ class _Writer:
         outer = [self._loop.count, *self._loop.sizes]
         return LoopKernel(function.with_attr("tirx.noalias", True), outer, [each for each, _ in self._reads])
 
-    def _source(self, value: relax.Expr) -> Any:
-        return self._sources.get(value, value)
-
     def _in_kernel(self, size: Any) -> Any:
         return tvm_ffi.structural_map(size, (tirx.Var, lambda variable: self._sizes[variable]))
 
@@ -135,16 +119,17 @@ class _Writer:
         self._places[inner] = buffer, tirx.const(0, "int64")
         return buffer
 
-    def _launch(self, binding: relax.Binding, function: tirx.PrimFunc) -> tirx.Stmt:
-        function, ty = s_tir.renew_defs(function), binding.var.ty
-        operands = list(map(self._source, binding.value.args[1].fields))
-        many = isinstance(ty, relax.TupleType)
-        written = {(binding.var, n): each for n, each in enumerate(ty.fields)} if many else {binding.var: ty}
-        for result, own in written.items():
-            if result not in self._places:
-                self._places[result] = self._allocated(own, self._elements(own)), tirx.const(0, "int64")
+    def _launch(self, launch: KernelLaunch, function: tirx.PrimFunc) -> tirx.Stmt:
+        function = s_tir.renew_defs(function)
+        for result in (each for each in launch.writes if each not in self._places):
+            self._places[result] = (
+                self._allocated(result.ty, self._elements(result.ty)),
+                tirx.const(0, "int64"),
+            )
         sizes, places = [], {}
-        for parameter, operand in zip(function.params, [*operands, *written], strict=True):
+        for parameter, operand in zip(
+            function.params, [*launch.sizes, *launch.reads, *launch.writes], strict=True
+        ):
             if not tirx.is_buffer_var(parameter):
                 sizes.append(tirx.Bind(parameter, self._in_kernel(operand)))
                 continue

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import relax, te, tirx
@@ -13,22 +12,11 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.ops.windows import Windows, flat_position, over_windows
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import is_float, value_type
-
-
-@dataclass(frozen=True)
-class Windows:
-    """Along one axis."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: Index
-    after: Index
-    count: Index
 
 
 def windows_of(node: Node, kernel: Sequence[int]) -> list[Windows]:
@@ -52,30 +40,11 @@ def windows_of(node: Node, kernel: Sequence[int]) -> list[Windows]:
     return found
 
 
-def _over_windows(
-    node: Node, x: Expr, windows: Sequence[Windows], fold: Callable[..., Any], *others: Expr
-) -> Expr:
-    """`fold(inside, position, taps, result's position, *tensors)` gives each element."""
-
-    def pool(shape: Any, starts: Any, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
-        taps = [te.reduce_axis((0, tirx.const(w.taps, "int64")), f"k{n}") for n, w in enumerate(windows)]
-
-        def element(*i: Any) -> Any:
-            at = [i[2 + a] * w.stride - starts[a] + taps[a] * w.dilation for a, w in enumerate(windows)]
-            inside = tirx.all(*(tirx.all(p >= 0, p < data.shape[2 + a]) for a, p in enumerate(at)))
-            return fold(inside, (*i[:2], *at), taps, i, data, *tensors)
-
-        return te.compute(shape, element, "pool")
-
-    shape, starts = [*shape_of(x)[:2], *(w.count for w in windows)], [w.before for w in windows]
-    return node.builder.emit_te(pool, shape_expr(shape), shape_expr(starts), x, *others)
-
-
 def _sums(node: Node, x: Expr, windows: Sequence[Windows]) -> Expr:
     def fold(inside: Any, at: Any, taps: Any, _: Any, data: te.Tensor) -> Any:
         return te.sum(tirx.if_then_else(inside, data(*at), tirx.const(0, data.dtype)), axis=taps)
 
-    return _over_windows(node, node.builder.normalize(x), windows, fold)
+    return over_windows(node.builder, node.builder.normalize(x), windows, fold)
 
 
 def _suits_tvm(node: Node, windows: Sequence[Windows]) -> bool:
@@ -129,7 +98,7 @@ def _max_pool(node: Node) -> Expr | None:
         return te.max(tirx.if_then_else(inside, data(*at), lowest), axis=taps)
 
     if not _suits_tvm(node, windows):
-        maxima = _over_windows(node, x, windows, fold)
+        maxima = over_windows(node.builder, x, windows, fold)
     elif node.output_count < 2:
         return None
     else:
@@ -143,10 +112,10 @@ def _positions(node: Node, maxima: Expr, windows: Sequence[Windows]) -> Expr:
     def first(inside: Any, at: Any, taps: Any, i: Any, data: te.Tensor, best: te.Tensor) -> Any:
         never, hit = tirx.const(2**63 - 1, "int64"), data(*at) == best(*i)
         hit = tirx.any(hit, tirx.isnan(data(*at).astype("float32"))) if is_float(dtype_of(maxima)) else hit
-        offset = at[0]
-        for position, length in zip(at[1:], data.shape[1:], strict=True):
-            offset = offset * length + position
-        return te.min(tirx.if_then_else(inside, tirx.Select(hit, offset, never), never), axis=taps)
+        return te.min(
+            tirx.if_then_else(inside, tirx.Select(hit, flat_position(at, data.shape), never), never),
+            axis=taps,
+        )
 
     def columns_first(rows_first: te.Tensor, image: Any) -> te.Tensor:
         def element(*i: Any) -> Any:
@@ -157,7 +126,7 @@ def _positions(node: Node, maxima: Expr, windows: Sequence[Windows]) -> Expr:
 
         return te.compute(rows_first.shape, element, "reordered")
 
-    found = _over_windows(node, node.inputs[0], windows, first, maxima)
+    found = over_windows(node.builder, node.inputs[0], windows, first, maxima)
     image = shape_expr(shape_of(node.inputs[0])[2:])
     return node.builder.emit_te(columns_first, found, image) if node.attrs.get("storage_order") else found
 

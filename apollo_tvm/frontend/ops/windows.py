@@ -1,0 +1,67 @@
+"""The geometry of pooling: which positions of an image each window holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import relax, te, tirx
+
+from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
+from relay_passes.expr.index import Index
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Along one axis. Window `n` of `count` holds the positions `n * stride - before + tap * dilation`."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: Index
+    after: Index
+    count: Index
+
+    @property
+    def overlap(self) -> int:
+        """How many of them can hold one position."""
+        return -(-((self.taps - 1) * self.dilation + 1) // self.stride)
+
+
+def tap_axes(counts: Sequence[int]) -> list[Any]:
+    return [te.reduce_axis((0, tirx.const(count, "int64")), f"k{n}") for n, count in enumerate(counts)]
+
+
+def is_inside(at: Sequence[Any], lengths: Sequence[Any]) -> Any:
+    return tirx.all(*(tirx.all(i >= 0, i < length) for i, length in zip(at, lengths, strict=True)))
+
+
+def flat_position(at: Sequence[Any], lengths: Sequence[Any]) -> Any:
+    offset = at[0]
+    for position, length in zip(at[1:], lengths[1:], strict=True):
+        offset = offset * length + position
+    return offset
+
+
+def over_windows(
+    builder: relax.BlockBuilder,
+    x: relax.Expr,
+    windows: Sequence[Windows],
+    fold: Callable[..., Any],
+    *others: relax.Expr,
+) -> relax.Expr:
+    """Pool the last axes. `fold(inside, position, taps, result's position, *tensors)` gives an element."""
+    rank = len(windows)
+
+    def pool(shape: Any, starts: Any, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
+        taps = tap_axes([w.taps for w in windows])
+
+        def element(*i: Any) -> Any:
+            at = [i[a - rank] * w.stride - starts[a] + taps[a] * w.dilation for a, w in enumerate(windows)]
+            return fold(is_inside(at, data.shape[-rank:]), (*i[:-rank], *at), taps, i, data, *tensors)
+
+        return te.compute(shape, element, "pool")
+
+    shape, starts = [*shape_of(x)[:-rank], *(w.count for w in windows)], [w.before for w in windows]
+    return builder.emit_te(pool, shape_expr(shape), shape_expr(starts), x, *others)
