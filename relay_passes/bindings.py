@@ -110,6 +110,17 @@ def module_bindings(module: tvm.IRModule) -> list[relax.Binding]:
     return [each for _, function in entry_functions(module) for each in all_bindings(function.body)]
 
 
+def with_variables_apart(module: tvm.IRModule) -> tvm.IRModule:
+    """Give a function that stands under a second name variables of its own, as passes expect."""
+    module, seen = module.clone(), set[relax.Var]()
+    for name, function in entry_functions(module):
+        own = {binding.var for binding in all_bindings(function.body)}
+        if not seen.isdisjoint(own):
+            module[name] = relax.utils.copy_with_new_vars(function)
+        seen |= own
+    return module
+
+
 def with_body(builder: relax.BlockBuilder, function: relax.Function, body: relax.SeqExpr) -> relax.Function:
     changed = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
     return builder.normalize(changed)

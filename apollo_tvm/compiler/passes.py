@@ -18,6 +18,7 @@ from apollo_tvm.lower.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.lower.updates import UpdateInPlace
 from apollo_tvm.options import Options
 from apollo_tvm.targets.target import Passes, Target
+from relay_passes.bindings import with_variables_apart
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
@@ -36,7 +37,7 @@ def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | 
 
 def with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
     """For a module whose functions are called through TVM, and not through a `Model`."""
-    return check_sizes(resolve_open_sizes(module))
+    return check_sizes(resolve_open_sizes(with_variables_apart(module)))
 
 
 def fusion_passes(target: Target, options: Options, hooks: Hooks | None = None) -> Passes:

@@ -153,7 +153,7 @@ def test_the_library_takes_what_it_is_measured_to_do_faster_and_that_is_remember
     for clock in (mock.Mock(side_effect=[ratio, 1] * library.ROUNDS), mock.Mock(side_effect=AssertionError)):
         torch.compiler.reset()
         ours, plans = compiled(lambda a, b: (a @ b).relu(), library="measured")
-        with mock.patch.object(library, "_seconds", clock):
+        with mock.patch("apollo_tvm.cost.timer.seconds_of", clock):
             assert_close(ours(a, b), (a @ b).relu())
         assert in_torch(plans) == left
 
