@@ -22,6 +22,7 @@ REFUSED = {
     "test_castlike_FLOAT16_to_FLOAT8E4M3FN_cpu",
     "test_string_split_no_delimiter_cpu",
 }
+UNUSUAL_ATTRIBUTES = ("test_flexattention_scaled_cpu", "test_groupedmatmul_transB_nonzero_2_cpu")
 RANDOM = ("bernoulli", "random", "training_dropout")
 
 
@@ -45,7 +46,7 @@ def test_a_sample_of_onnx_node_tests_is_right_or_refused(monkeypatch):
     names = unittest.defaultTestLoader.getTestCaseNames(suite)
     names = [name for name in names if name.endswith("_cpu") and not any(word in name for word in RANDOM)]
     refused = {}
-    for name in random.Random(0).sample(names, SAMPLE):
+    for name in [*random.Random(0).sample(names, SAMPLE), *UNUSUAL_ATTRIBUTES]:
         try:
             getattr(suite(name), name)()
         except apollo_tvm.ModelError as error:

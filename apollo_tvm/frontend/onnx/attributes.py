@@ -7,6 +7,8 @@ from typing import Any
 
 import onnx
 
+from apollo_tvm.frontend.onnx.functions import domain_of
+
 MICROSOFT_DOMAIN = "com.microsoft"
 _WINDOW = "auto_pad kernel_shape pads strides"
 _ATTENTION = "num_heads scale mask_filter_value unidirectional"
@@ -61,7 +63,7 @@ _FLAGS = frozenset(
     "detect_positive do_rotary exclude_outside exclusive fmod input_forget interleaved inverse is_causal "
     "keepdims largest layout linear_before_reset new_axis noop_with_empty_axes onesided reverse "
     "rotary_interleaved scan_input_directions scan_output_directions select_last_index sorted storage_order "
-    "time_axis training_mode transA transB transBatchA transBatchB unidirectional upper".split()
+    "time_axis training_mode transBatchA transBatchB unidirectional upper".split()
 )
 _WORDS = {
     "auto_pad": "NOTSET VALID SAME_UPPER SAME_LOWER",
@@ -93,23 +95,24 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {name: tuple(v) if isinstance(v, list) else v for name, v in values.items() if v != []}
 
 
-def check_attributes(node: onnx.NodeProto, opset: int, rank: int | None) -> None:
-    """Raises a `ValueError` for one that is unknown or impossible. `rank` is that of the first input."""
+def check_attributes(node: onnx.NodeProto, opsets: Mapping[str, int], rank: int) -> None:
+    """Raises a `ValueError` for one that is unknown or impossible. `rank` is the first input's, or -1."""
     attrs = attributes_of(node)
-    if node.domain != MICROSOFT_DOMAIN and onnx.defs.has(node.op_type):
-        _check_against_schema(node, opset)
+    if onnx.defs.has(node.op_type, domain := domain_of(node)):
+        _check_against_schema(node, opsets.get(domain, 1))
     else:
         _check_that_all_are_followed(node.op_type, attrs)
     for name, value in attrs.items():
         _check_value(node.op_type, name, value)
-    if rank is not None:
+    if rank >= 0:
         _check_against_rank(node.op_type, attrs, rank)
 
 
 def _check_against_schema(node: onnx.NodeProto, opset: int) -> None:
     """ONNX Runtime's optimizer writes some operators into files whose opset is older than they are."""
     versions = range(opset, max(opset, onnx.defs.onnx_opset_version()) + 1)
-    schema = onnx.defs.get_schema(node.op_type, next(n for n in versions if onnx.defs.has(node.op_type, n)))
+    name, domain = node.op_type, domain_of(node)
+    schema = onnx.defs.get_schema(name, next(n for n in versions if onnx.defs.has(name, n, domain)), domain)
     known: Mapping[str, Any] = schema.attributes
     kinds = onnx.AttributeProto.AttributeType
     for each in node.attribute:

@@ -334,7 +334,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
         if _key(node) not in self._functions:
             first = getattr(self._nodes.get(node.input[0] if node.input else ""), "ty", None)
-            check_attributes(node, self.opset, first.ndim if isinstance(first, relax.TensorType) else None)
+            check_attributes(node, self._opsets, first.ndim if isinstance(first, relax.TensorType) else -1)
         if _key(node) in self._functions:
             self._call(node, self._functions[_key(node)])
         elif not _has_converter(node):
