@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -527,6 +527,11 @@ def _power(op: str, operands: Sequence[Scalar]) -> Scalar | None:
 
 def work(values: Sequence[Scalar]) -> int:
     """Roughly how many vector instructions one evaluation of `values` takes."""
+    return _work(tuple(values))
+
+
+@lru_cache(maxsize=1024)
+def _work(values: tuple[Scalar, ...]) -> int:
     return sum(map(own_work, walk(values)))
 
 

@@ -7,6 +7,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 T = TypeVar("T", bound="Term")
@@ -85,7 +86,12 @@ def walk(roots: Iterable[Term], enter: Callable[[Term], bool] | None = None) -> 
 
 
 def find(roots: Iterable[Term], kind: type[T]) -> list[T]:
-    return [term for term in walk(roots) if isinstance(term, kind)]
+    return list(_found(tuple(roots), kind))
+
+
+@lru_cache(maxsize=1024)
+def _found(roots: tuple[Term, ...], kind: type) -> tuple[Any, ...]:
+    return tuple(term for term in walk(roots) if isinstance(term, kind))
 
 
 def rewrite(roots: Sequence[T], change: Callable[[Any], Term]) -> list[T]:
