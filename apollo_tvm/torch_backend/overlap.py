@@ -34,10 +34,11 @@ def guarded_against_overlap(
     sizes = [n for n, each in enumerate(examples) if isinstance(each, int | torch.SymInt)]
     written = {n for n in tensors if len(updated) != len(examples) or updated[n]}
     storages = {n: examples[n].untyped_storage()._cdata for n in tensors}
+    traced = {
+        each for each in _overlaps(examples, tensors, written) if storages[each[0]] == storages[each[1]]
+    }
     # A backward graph may read a saved input after it was updated under another name.
     trains = torch.is_grad_enabled() and any(examples[n].requires_grad for n in tensors)
-    seen = () if trains else _overlaps(examples, tensors, written)
-    traced = {each for each in seen if storages[each[0]] == storages[each[1]]}
     safe: set[tuple[int, ...]] = set()
 
     @functools.cache
@@ -48,7 +49,7 @@ def guarded_against_overlap(
     def call(*arguments: Any) -> Any:
         places = (*[arguments[n].data_ptr() for n in tensors], *[arguments[n] for n in sizes])
         if places not in safe:
-            if _overlaps(arguments, tensors, written) != traced:
+            if (trains and traced) or _overlaps(arguments, tensors, written) != traced:
                 say_so()
                 return eager(*arguments)
             if len(safe) >= _REMEMBERED:

@@ -89,6 +89,8 @@ def calls(*changes):
         (["r = r.sin()"], [calls({"backward_passes": 1}, {"backward_passes": 2})] * 2),
         (["x.mul_(2)", "r = r + x * y"], [calls({}, {"shift": 1}), calls({"shift": 1}, {"shift": -2}, {})]),
         (["r = (r + x * y) * w.sin()", "x[2] = s"], [calls({"shift": 0, "backward_passes": 1})]),
+        (["x.mul_(2)", "r = r + x * y"], [calls({"shift": 0, "backward_passes": 1}, {"backward_passes": 1})]),
+        (["x.mul_(2)", "r = r + x * y"], [calls({"shift": 9}, {}, {"shift": 1})]),
         (["x[1:] = y[:-1] * s"], [calls({}, {"shift": -2}, {"shift": 0})]),
         (["x[1:] = x.view(torch.int32)[:-1].remainder(5)"], [calls({})]),
     ],
