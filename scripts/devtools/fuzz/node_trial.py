@@ -29,7 +29,7 @@ _TYPES = {"float": "float32", "double": "float64"} | {
 # We give these a meaning at sizes that ONNX Runtime refuses, such as reflecting further than an axis is long.
 _LENIENT = frozenset(
     "Pad AveragePool LpPool MaxPool QLinearAveragePool FusedConv EmbedLayerNormalization "
-    "SkipLayerNormalization SkipSimplifiedLayerNormalization".split()
+    "SkipLayerNormalization SkipSimplifiedLayerNormalization GroupQueryAttention".split()
 )
 _TOLERANCE = {"float16": 1e-2, "float32": 1e-4, "float64": 1e-6}
 
