@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -32,7 +33,7 @@ from relay_passes.limits import FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_ITERATION
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.scopes import function_scope
 
-WORTH_KEEPING_HALF = 1 << 14  # elements
+WORTH_KEEPING_HALF = _WORTH_NUMBERING = 1 << 14  # elements
 _REMEMBERED = 16  # results for each set of operands, which are searched one by one
 _RESHAPES = ("reshape", "broadcast_to", "squeeze", "flatten", "astype")
 
@@ -65,9 +66,33 @@ def _merge_equal_calls(module: tvm.IRModule, _: tvm.transform.PassContext) -> tv
     kept = {
         name: function for name, function in entry_functions(module) if not may_merge_calls(module, function)
     }
-    merged = relax.transform.EliminateCommonSubexpr()(module).clone()
+    weights: dict[relax.Expr, int] = {}
+
+    def numbered(constant: relax.Expr) -> relax.Expr:
+        """TVM would hash all the bytes of each weight, so a number stands in for it."""
+        if not is_constant(constant) or math.prod(constant.value.shape) < _WORTH_NUMBERING:
+            return constant
+        return tvm.ir.GenericConst(tvm_ffi.Shape([weights.setdefault(constant, len(weights))]), constant.ty)
+
+    def restored(constant: relax.Expr) -> relax.Expr:
+        return (
+            by_number[constant.value[0]]
+            if is_constant(constant) and isinstance(constant.value, tvm_ffi.Shape)
+            else constant
+        )
+
+    merged = relax.transform.EliminateCommonSubexpr()(_with_constants(module, numbered))
+    by_number = list(weights)
+    merged = _with_constants(merged, restored)
     merged.update(tvm.IRModule(kept))
     return merged
+
+
+def _with_constants(module: tvm.IRModule, change: Callable[[relax.Expr], relax.Expr]) -> tvm.IRModule:
+    module = module.clone()
+    for name, function in entry_functions(module):
+        module[name] = tvm_ffi.structural_map(function, (tvm.ir.GenericConst, change))
+    return module
 
 
 class _Folder:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import tvm
@@ -127,9 +128,7 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name, wraps
         return from_storage(to_storage(first, half), half)
     if op == "scalef":
         extra = first, tirx.IntImm("int16", -1), tirx.IntImm("int32", 4)
-        return tirx.call_llvm_pure_intrin(
-            "float32x16", "llvm.x86.avx512.mask.scalef.ps.512", *operands, *extra
-        )
+        return llvm_intrinsic("llvm.x86.avx512.mask.scalef.ps.512", "float32x16", *operands, *extra)
     if op == "sigmoid":
         one, exp = (
             number(1, dtype, width),
@@ -142,9 +141,21 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name, wraps
     return tirx.call_intrin(vector_type(dtype, width), f"{family}.{op}", *operands)
 
 
+def llvm_intrinsic(name: str, dtype: Any, *operands: Expr) -> Expr:
+    """A call of one of LLVM's intrinsics that have no side effects."""
+    callee, number = _intrinsic(name)
+    return tvm.ir.Call(callee, [number, *operands], ret_ty=dtype)
+
+
+@cache
+def _intrinsic(name: str) -> tuple[tvm.ir.Op, Expr]:
+    call = tirx.call_llvm_pure_intrin("int32", name)
+    return call.op, call.args[0]
+
+
 def rounded(product: Expr) -> Expr:
     """Keeps LLVM from making it part of an FMA, which it would do in one kernel and not in another."""
-    return tirx.call_llvm_pure_intrin(dtype_of(product), "llvm.arithmetic.fence", product)
+    return llvm_intrinsic("llvm.arithmetic.fence", dtype_of(product), product)
 
 
 def fenced(integers: Expr) -> Expr:
@@ -157,10 +168,10 @@ def fenced(integers: Expr) -> Expr:
 def across_lanes(op: str, vector: Expr, name: Name) -> Expr:
     dtype, width = split_type(vector)
     if op == "or" and width > 1:
-        return tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", vector)
+        return llvm_intrinsic("llvm.vector.reduce.or", "bool", vector)
     if op in ("max", "min") and is_float(dtype):
         quick = across_lanes("clamp_low" if op == "max" else "clamp_high", vector, name)
-        bits = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", _is_nan(vector))
+        bits = llvm_intrinsic("llvm.vector.reduce.or", "bool", _is_nan(vector))
         return tirx.Select(bits, number(math.nan, dtype), quick)
     while width > 1:
         width //= 2
@@ -175,7 +186,7 @@ def table_entry(entries: Sequence[float], numbers: Expr) -> Expr:
     full = (
         spread(numbers, 16) if width in (1, 16) else tirx.Shuffle([numbers] * (16 // width), list(range(16)))
     )
-    found = tirx.call_llvm_pure_intrin("float32x16", "llvm.x86.avx512.permvar.sf.512", table, full)
+    found = llvm_intrinsic("llvm.x86.avx512.permvar.sf.512", "float32x16", table, full)
     return found if width == 16 else lanes(found, range(width))
 
 

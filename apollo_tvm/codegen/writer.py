@@ -142,8 +142,12 @@ class Writer(ABC):
         known = self._known(term)
         return self.value(term) if known is None else known
 
-    def _evaluate(self, roots: Sequence[Term]) -> None:
-        """Deepest nodes first, which interleaves independent chains for the CPU to overlap."""
+    def _evaluate(self, roots: Sequence[Term], used_at_once: Term | None = None) -> None:
+        """Write the roots' values, deepest nodes first, which interleaves chains for the CPU to overlap.
+
+        Each name is two more statements to compile. So a value that depends on scratch gets none if it is
+        `used_at_once`, or if it is only an operand and reading it again costs no more than a name would.
+        """
         terms = walk(roots, lambda term: not isinstance(term, Index) and self._known(term) is None)
         height = dict.fromkeys(terms, 0)
         for term in reversed(terms):
@@ -155,8 +159,16 @@ class Writer(ABC):
             if not on_demand and self._known(term) is None:
                 scope = self._home(term)
                 read = load(term.table, as_index(term.place)) if isinstance(term, Passed) else term
-                value = self._name(self._emit(read, scope), scope, "i" if isinstance(term, Index) else "v")
-                (scope.values if self._scratch.isdisjoint(term.varies_with) else self._volatile)[term] = value
+                value, is_volatile = self._emit(read, scope), not self._scratch.isdisjoint(term.varies_with)
+                if not is_volatile or not (
+                    term is used_at_once or (term not in roots and self._is_plain(term))
+                ):
+                    value = self._name(value, scope, "i" if isinstance(term, Index) else "v")
+                (self._volatile if is_volatile else scope.values)[term] = value
+
+    def _is_plain(self, term: Term) -> bool:
+        """Whether it is one read of memory, and nothing else."""
+        return False
 
     def _home(self, term: Term) -> Scope:
         if not self._scratch.isdisjoint(term.varies_with):

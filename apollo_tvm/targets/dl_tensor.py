@@ -32,11 +32,14 @@ def _first_element(tensor: Any) -> Any:
 def AddByteOffsets() -> tvm.transform.Pass:
     """Start each buffer at its tensor's `byte_offset`. `MakePackedAPI` only asserts that this is 0."""
 
-    def with_offset(call: tvm.ir.Call) -> Any:
+    def with_offset(call: tvm.ir.Call, mutator: Any) -> Any:
         is_data = getattr(call.op, "name", "") == "tirx.tvm_struct_get" and call.args[2].value == Field.DATA
-        return _first_element(call.args[0]) if is_data else call
+        return _first_element(call.args[0]) if is_data else mutator.default_mutate(call)
 
     def add(function: tirx.PrimFunc, *_: object) -> tirx.PrimFunc:
-        return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, with_offset)))
+        skip_loop = tirx.For, lambda loop, _: loop  # the arguments are unpacked before the first
+        return function.with_body(
+            tvm_ffi.structural_mutate(function.body, [(tvm.ir.Call, with_offset), skip_loop])
+        )
 
     return tirx.transform.prim_func_pass(add, opt_level=0, name="AddByteOffsets")

@@ -41,6 +41,8 @@ _EMITTED = re.compile(
     r"s?sse.*|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|xop|tbm|adx|egpr|ndd|push2pop2|ppx|ccmp|nf|zu|cf"
     r"|neon|fp-armv8|fullfp16|fp16fml|bf16|dotprod|i8mm|lse|rdm|sve.*"
 )
+# Kernels come unrolled and vectorised. At its default of 3, LLVM takes a third longer and gains nothing.
+_EFFORT = {"opt-level": 2}
 Passes = list[tvm.transform.Pass]
 
 
@@ -205,7 +207,9 @@ class Target(Hardware, ABC):
             host_code, device_code = split_host_device_mods(module)
             host_code = tvm.transform.Sequential([T.LowerTVMBuiltin(), *for_host])(host_code)
             with self.compiling():
-                return tir_to_runtime(host_code, device_code, self.host)
+                return tir_to_runtime(
+                    host_code, device_code, tvm.target.Target({**_EFFORT, **self.host.export()})
+                )
 
     def build_kernel(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
         """Ready to be called."""

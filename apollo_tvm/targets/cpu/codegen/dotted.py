@@ -12,6 +12,7 @@ from apollo_tvm.codegen.instructions import (
     convert,
     fenced,
     lanes,
+    llvm_intrinsic,
     number,
     reinterpret,
     split_type,
@@ -60,4 +61,4 @@ def _kept_apart(total: Expr, width: int) -> Expr:
 
 
 def _call(intrinsic: str, dtype: str, width: int, *operands: Expr) -> Expr:
-    return tirx.call_llvm_pure_intrin(vector_type(dtype, width), intrinsic, *operands)
+    return llvm_intrinsic(intrinsic, vector_type(dtype, width), *operands)

@@ -68,7 +68,8 @@ class VectorWriter(Writer):
     def assign(self, stores: Sequence[Store]) -> None:
         self._prefetch([store for store in stores if isinstance(store, Prefetch)])
         stores = [store for store in stores if store.guard is not FALSE and not isinstance(store, Prefetch)]
-        self._evaluate([part for store in stores for part in (store.value, store.guard)])
+        alone = stores[0].value if len(stores) == 1 and stores[0].guard is TRUE else None
+        self._evaluate([part for store in stores for part in (store.value, store.guard)], alone)
         scope = self._scopes[-1]
         for store in stores:
             access = self._access(store.buffer, store.offset, store.guard)
@@ -77,6 +78,15 @@ class VectorWriter(Writer):
             value = ins.upper_half(value) if is_exact else ins.to_storage(value, dtype)
             scope.statements += access.store(value, lambda expr: self._name(expr, scope))
         self._volatile.clear()
+
+    def _is_plain(self, term: Term) -> bool:
+        if (
+            not isinstance(term, Load)
+            or term.guard is not TRUE
+            or term.buffer.dtype != ins.storage_type(term.dtype)
+        ):
+            return False
+        return (lane := lane_of(term.offset)) is None or term.offset.stride(lane) is ONE
 
     def _prefetch(self, requests: Sequence[Prefetch]) -> None:
         """One instruction for each cache line, into the second level. Any address is safe."""
@@ -186,6 +196,8 @@ class VectorWriter(Writer):
         if op in ("min", "max") and bounds and scalar.is_float(term.dtype):
             op = "clamp_low" if op == "max" else "clamp_high"
             operands = [operands[bounds[0]], operands[1 - bounds[0]]]
+        if op == "fma":
+            return ins.llvm_intrinsic("llvm.fmuladd", dtype_of(operands[0]), *operands)
         wraps = term.dtype != "int32" or may_overflow(term)  # LLVM does not always narrow what wraps
         result = ins.instruction(op, term.dtype, operands, name, wraps)
         negates = any(isinstance(x, Constant) and x.value == -1 for x in term.operands)
@@ -246,7 +258,14 @@ class VectorWriter(Writer):
         live = _fixed_lanes(guard, lane) if lane and mask is not None and not self._has_masks else None
         whole_groups = stride is not None and stride > 1 and buffer.size % stride is ZERO
         place = (offset % stride).value if whole_groups and stride else None
-        return Access(storage.buffer, prefix, self._get(offset), stride, width, mask, live, place)
+        return Access(storage.buffer, prefix, self._address(offset), stride, width, mask, live, place)
+
+    def _address(self, offset: Index) -> Expr:
+        """An offset as a constant step from a named one, which the accesses of an unrolled loop share."""
+        step = dict(offset.terms).get((), 0)
+        if not step or offset.value is not None:
+            return self._get(offset)
+        return tirx.Add(self._get(offset - step), number(step, "int64", width_of(offset)))
 
 
 def _is_narrow_run(read: Load) -> bool:

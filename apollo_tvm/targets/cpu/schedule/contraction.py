@@ -65,10 +65,13 @@ class Contractor:
     streams: Sequence[Stream]
     kept: _Kept | None = None
 
-    @property
-    def unroll(self) -> int:
-        """In groups of the depth. Where products need a register of their own, LLVM would spill."""
-        return 4 if self.blocking.dot.accumulates else 1
+    def _unroll(self, row: Axis) -> int:
+        """How many groups of the depth one step takes. Two hide the loop's own instructions.
+
+        The few rows that are left over are not worth the code. Where products need a register of their own,
+        LLVM would spill.
+        """
+        return 2 if self.blocking.dot.accumulates and 2 * row.extent.hint > self.blocking.rows else 1
 
     def write(self, m: Matrices, series: Index) -> None:
         """Consecutive tiles of one `series` have the same right operand."""
@@ -258,19 +261,16 @@ class Contractor:
             for (r, c), at in cells.items()
         ]
         run = as_index(self.blocking.left_run // group) if self.blocking.left_run else word.extent
-        turns, per_row = word.extent // run if self.blocking.left_run else ONE, pitch // lanes
+        turns, unroll = word.extent // run if self.blocking.left_run else ONE, self._unroll(m.row)
         with writer.loop(turns) as turn:
-            for start, count in blocks(writer, run, self.unroll):
-                for fetch in within(
-                    within(fetches, turn, turns), start // self.unroll, run.ceildiv(self.unroll)
-                ):
+            for start, count in blocks(writer, run, unroll):
+                for fetch in within(within(fetches, turn, turns), start // unroll, run.ceildiv(unroll)):
                     if len(fetch.lines) <= LINES_IN_A_STEP:
                         fetch.write(writer)
                 with writer.loop(ONE if count.value else count) as step:
                     for k in range(count.value or 1):
-                        placed = substitute(updates, {word: turn * run + start + step + k})
-                        for first in range(0, len(placed), per_row):
-                            writer.assign(placed[first : first + per_row])
+                        for update in substitute(updates, {word: turn * run + start + step + k}):
+                            writer.assign([update])
         return registers
 
     def _update(self, m: Matrices, row: int, column: int, word: Axis, total: Scalar) -> Scalar:
