@@ -35,7 +35,7 @@ def Legalize() -> tvm.transform.Pass:
 def legalize(module: tvm.IRModule) -> tvm.IRModule:
     module = rewrite_bindings(module, _hide_scalars)
     module = relax.transform.LegalizeOps(_MENDED)(module)
-    module = rewrite_bindings(module, _open_stages)
+    module = rewrite_bindings(module, open_stages)
     return relax.transform.DeadCodeElimination()(module)
 
 
@@ -90,7 +90,8 @@ def _slice_scatter(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 _MENDED = {"relax.take": _take, "relax.slice_scatter": _slice_scatter, **LEGALIZERS}
 
 
-def _open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+def open_stages(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
+    """For `rewrite_bindings`: turn the call of a function of several loop nests into one call for each."""
     if isinstance(value, relax.TupleGetItem) and isinstance(editor.resolve(value.tuple_value), relax.Tuple):
         return editor.resolve(value.tuple_value).fields[value.index]
     function = called_function(editor.module, value)
