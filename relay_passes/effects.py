@@ -28,6 +28,7 @@ FRESH_KEYS = "apollo_tvm.fresh_keys"  # of random numbers; it stands in a graph 
 # An update in place is pure, since nothing else reads what it overwrites. These go when it is built.
 AFTER = "apollo_tvm.after"  # its first argument, once the others are computed
 UPDATED = "apollo_tvm.updated"  # its first argument, in which the second has been stored
+REMEMBER = "apollo_tvm.remember"  # has the runtime keep what an update of a state will overwrite
 DONATED = (
     "apollo.donated"  # on a function: JSON, pairs of a parameter and the result that may take its memory
 )

@@ -52,7 +52,7 @@ def test_the_runtime_names_no_compiler():
     heavy = {
         by[-1] for by, of in imports() if by[1] == "runtime" and of[0] in ("tvm", "onnx", "torch", "xgboost")
     }
-    assert heavy == {"machine"}  # where Linux does not list an instruction set
+    assert not heavy
 
 
 def test_no_target_imports_another():

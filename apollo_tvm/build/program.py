@@ -14,8 +14,9 @@ from apollo_tvm.build.entry import AddRelease, SkipEntryChecks
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.kernels import BuildKernels, split_kernels
 from apollo_tvm.build.layouts import CheckLayouts
-from apollo_tvm.build.link import Unlinked, can_link_objects, link
+from apollo_tvm.build.link import Unlinked, link
 from apollo_tvm.build.memory import KeepStorageInScope, RoundUpAllocations
+from apollo_tvm.build.release import RELEASE_NAME
 from apollo_tvm.build.scratch import bytes_written_by
 from apollo_tvm.build.updates import LowerUpdates
 from apollo_tvm.frontend.ops.random import LowerFreshKeys
@@ -60,24 +61,27 @@ def build_program(
     requirements: Requirements,
     target: Target,
     objects: ObjectFiles,
+    replays: bool = True,
 ) -> Program:
-    """Linked if it can be: LLVM then emits each kernel once, for running, the cache and saving."""
-    if not can_link_objects(target):
-        return _unlinked(
-            fused, signature, requirements, target, target.replay_passes(signature, Plan.of(fused))
-        )
+    """A CPU's code is linked at once, so LLVM emits each kernel once for running, the cache and saving."""
+    if not target.has_object_files:
+        replay = target.replay_passes(signature, Plan.of(fused)) if replays else []
+        return unlinked_program(fused, signature, requirements, target, replay)
     rest, kernels = split_kernels(fused)
     for each in kernels:
         objects.start(each)
-    program = _unlinked(rest, signature, requirements, target)
-    return replace(program, code=link(program.code.open().modules, target, objects.of(kernels)))
+    program = unlinked_program(rest, signature, requirements, target)
+    return replace(program, code=link(program.code.open(), target, objects.of(kernels)))
 
 
 def model_to_watch(
     fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target
 ) -> Model:
-    """With no cache, no linker and no replay, so that every launch can be seen."""
-    return Model(_unlinked(fused, signature, requirements, target), target.threads)
+    """A model without a cache or a replay, so that every launch can be seen."""
+    with ObjectFiles(target, None) as objects:
+        return Model(
+            build_program(fused, signature, requirements, target, objects, replays=False), target.threads
+        )
 
 
 def build_executable(fused: tvm.IRModule, target: Target) -> Any:
@@ -85,17 +89,20 @@ def build_executable(fused: tvm.IRModule, target: Target) -> Any:
     return executable_of(_lowered(fused, target, ()), target)
 
 
-def _unlinked(
+def unlinked_program(
     fused: tvm.IRModule,
     signature: Signature,
     requirements: Requirements,
     target: Target,
     replay: Sequence[tvm.transform.Pass] = (),
 ) -> Program:
+    """A program whose code is still LLVM's modules."""
     module, weights = target.without_weights(_lowered(fused, target, replay))
     executable = executable_of(module, target).mod
     bytecode, code = bytes_written_by(executable, "bin"), Unlinked(_code_modules(executable.imports), target)
-    return Program(signature, requirements, Plan.of(fused), target.machine, bytecode, code, weights)
+    return Program(
+        signature, requirements, Plan.of(fused), target.machine, bytecode, code, weights, release=RELEASE_NAME
+    )
 
 
 def _code_modules(imports: Sequence[tvm.runtime.Module]) -> tuple[tvm.runtime.Module, ...]:

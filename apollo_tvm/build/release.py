@@ -24,9 +24,13 @@ COMPILER = digest(
     [
         *package_files(_PACKAGE),
         *package_files(_PACKAGE.with_name("relay_passes")),
-        *map(importlib.metadata.version, ("apache-tvm", "apache-tvm-ffi", "onnx", "numpy", "ml_dtypes")),
+        *map(
+            importlib.metadata.version,
+            ("apache-tvm", "apache-tvm-ffi", "onnx", "numpy", "ml_dtypes", "ziglang"),
+        ),
         platform.system(),
         platform.machine(),
         *platform.libc_ver(),
     ]
 )
+RELEASE_NAME = f"{importlib.metadata.version('apollo-tvm')}+{COMPILER[:12]}"

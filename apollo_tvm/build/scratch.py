@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tvm
 
-from apollo_tvm.runtime.temporary import temporary_folder
+from apollo_tvm.build.temporary import temporary_folder
 
 
 def bytes_written_by(module: tvm.runtime.Module, suffix: str) -> bytes:

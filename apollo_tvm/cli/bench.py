@@ -25,7 +25,7 @@ from apollo_tvm.bench.workloads import SUBGRAPHS
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import built_in, open_model
 from apollo_tvm.errors import InputError
-from apollo_tvm.runtime.atomic import check_destination
+from apollo_tvm.runtime.atomic import check_destination, output_file
 from apollo_tvm.targets import spec_of_flags, target_of
 
 ALL_PUBLISHED, ALL_DEPLOYED, ALL_SEQUENCES, ALL_DECODERS = "models", "quantized", "sequences", "generate"
@@ -67,7 +67,7 @@ def bench(
     ] = None,
 ) -> None:
     """Check and time apollo-tvm beside stock TVM and each installed peer."""
-    check_destination(json_file)
+    check_destination(json_file, options.files_read(models or (), inputs))
     names = _engines(against, ablation)
     built_for = target_of(spec_of_flags("cpu", None, cpu))
     built_for.require_here()
@@ -113,7 +113,8 @@ def bench(
             model: {n: asdict(m) | {"seconds": m.seconds} for n, m in row.items()}
             for model, row in rows.items()
         }
-        json_file.write_text(json.dumps({"version": 1, "models": data}, indent=1), encoding="utf-8")
+        with output_file(json_file) as file:
+            file.write(json.dumps({"version": 1, "models": data}, indent=1).encode())
     raise typer.Exit(any(row[OURS].failure for row in rows.values()))
 
 

@@ -32,7 +32,7 @@ from apollo_tvm.compiler.subjects import Functions, public_functions
 from apollo_tvm.cost.timer import side_by_side
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.runtime.arrays import from_tvm
-from apollo_tvm.runtime.atomic import check_destination
+from apollo_tvm.runtime.atomic import check_destination, output_file
 from apollo_tvm.runtime.threads import use_all_cores
 from apollo_tvm.targets.cpu.target import CpuTarget
 from apollo_tvm.tuning import run
@@ -55,7 +55,8 @@ def compare(
     plot: Annotated[Path | None, typer.Option(help="Also plot to this .png, .svg or .pdf file.")] = None,
 ) -> None:
     """Check and time models beside stock TVM."""
-    check_destination(plot)
+    check_destination(plot, options.files_read(models, inputs, tuning_log))
+    check_destination(tuning_log if budget else None, options.files_read(models, inputs))
     if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"cannot plot to {plot}: name a .png, .svg or .pdf file")
     if plot and importlib.util.find_spec("matplotlib") is None:
@@ -205,4 +206,5 @@ def _plot(times: Times, note: str, path: Path) -> None:
         axes.invert_yaxis()
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.supxlabel(f"Time for one call; shorter is better. {note}", fontsize="small", wrap=True)
-    figure.savefig(path, dpi=110)
+    with output_file(path) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=110)

@@ -8,15 +8,15 @@ from typing import Annotated
 
 import typer
 
-from apollo_tvm.build.link import compiler_for
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.compiler import entries
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining.text import summary
-from apollo_tvm.export.folder import check_folder
+from apollo_tvm.export.folder import files_of_export
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination
+from apollo_tvm.runtime.toolchain import require_system
 from apollo_tvm.targets import spec_of_flags, target_of
 
 
@@ -55,21 +55,15 @@ def compile(
     """Compile a model to one file, for `run` and `apollo_tvm.load`, or to a folder for C."""
     if output is None and export is None:
         raise InputError("give a file to write with --output, or a folder with --export")
-    check_destination(output)
-    if export:
-        check_folder(export)
-    if (
-        output
-        and output.exists()
-        and any(each and Path(each).exists() and output.samefile(each) for each in (model, inputs))
-    ):
-        raise InputError(f"cannot write {output}: it is an input of this command")
+    check_destination(output, options.files_read([model], inputs, tuning_log, cost_model))
+    for path in files_of_export(export) if export else ():
+        check_destination(path, options.files_read([model], inputs, tuning_log, cost_model))
     ties = options.parse_state(state)
     cpus = dict.fromkeys((cpu or "").replace(",", " ").split()) or [None]
     chosen = [spec_of_flags(target.value, arch, each, atomics) for each in cpus]
     folder = options.choose_cache(cache, no_cache)
     for each in chosen:
-        compiler_for(target_of(each).machine)
+        require_system(target_of(each).machine.system)
     start = time.perf_counter()
     source, _, arrays = source_to_compile(model, inputs, shape)
     with progress_bar():

@@ -12,7 +12,7 @@ from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.explaining import explanation
 from apollo_tvm.progress import progress_bar
-from apollo_tvm.runtime.atomic import check_destination
+from apollo_tvm.runtime.atomic import check_destination, output_file
 from apollo_tvm.targets import spec_of_flags, target_of
 
 
@@ -49,7 +49,7 @@ def explain(
     threads: options.ThreadsOption = None,
 ) -> None:
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
-    check_destination(html)
+    check_destination(html, options.files_read([model], inputs, tuning_log, cost_model))
     spec = spec_of_flags(target.value, arch, atomics=atomics)
     if profile:
         target_of(spec).require_here()  # before a large file is read
@@ -75,5 +75,6 @@ def explain(
             code=language.value if source else None,
         )
     if html is not None:
-        html.write_text(explained.to_html(Path(model).name), encoding="utf-8")
+        with output_file(html) as file:
+            file.write(explained.to_html(Path(model).name).encode())
     typer.echo(explained.to_json() if as_json else f"wrote {html}" if html else explained)

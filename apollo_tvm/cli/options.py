@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +15,7 @@ from rich.console import Console
 
 from apollo_tvm.bench.workloads import WORKLOADS
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import Input, Signature, format_shape
 
 
@@ -162,3 +163,18 @@ def _named(arrays: Arrays, signature: Signature) -> Arrays:
     if list(arrays) == unnamed and not set(unnamed) & {each.name for each in signature.inputs}:
         return {each.name: array for each, array in zip(signature.inputs, arrays.values(), strict=True)}
     return arrays
+
+
+def files_read(models: Sequence[str], *others: Path | Sequence[Path] | None) -> Iterator[Path]:
+    """The files that a command reads, for `check_destination`. `others` may be folders of logs."""
+    for each in (
+        path for given in others if given for path in ([given] if isinstance(given, Path) else given)
+    ):
+        yield from each.glob("*.jsonl") if each.is_dir() else [each]
+    for model in models:
+        yield Path(model.rpartition(":")[0])  # a script, before the name of its module
+        yield (path := Path(model))
+        if path.is_file() and path.suffix not in (".py", ".json") and not is_saved_model(path):
+            from apollo_tvm.frontend.onnx.file import weight_files  # a saved model needs no ONNX
+
+            yield from weight_files(path)

@@ -14,7 +14,7 @@ from apollo_tvm.cli import options
 from apollo_tvm.errors import InputError
 from apollo_tvm.explaining.text import summary
 from apollo_tvm.progress import progress_bar
-from apollo_tvm.runtime.atomic import check_destination
+from apollo_tvm.runtime.atomic import check_destination, output_file
 from apollo_tvm.runtime.model import load
 from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import format_shape
@@ -41,7 +41,7 @@ def run(
     weights: options.WeightsOption = None,
 ) -> None:
     """Compile or load a model, and run it once."""
-    check_destination(output)
+    check_destination(output, options.files_read([model], inputs, tuning_log, cost_model))
     folder = options.choose_cache(cache, no_cache)
     screen = options.console()
     start = time.perf_counter()
@@ -93,7 +93,8 @@ def run(
         preview = np.array2string(array.ravel(), precision=5, threshold=6, max_line_width=200)
         screen.print(f"{name}: {array.dtype} {format_shape(array.shape)} {preview}", soft_wrap=True)
     if output is not None:
-        with zipfile.ZipFile(output, "w") as archive:  # np.savez cannot store a result named "file"
+        # `np.savez` cannot store a result that is named "file".
+        with output_file(output) as file, zipfile.ZipFile(file, "w") as archive:
             for name, array in named.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
                     np.lib.format.write_array(entry, array)

@@ -11,6 +11,7 @@ from rich.text import Text
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import spec_of_flags, target_of
 from apollo_tvm.tuning import run
 
@@ -37,6 +38,7 @@ def tune(
     state: options.StateOption = None,
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
+    check_destination(log, options.files_read([model], inputs, cost_model))
     tracker, spec = _tracker(rpc, key), spec_of_flags(target.value, arch, cpu)
     if tracker is None:
         target_of(spec).require_here()  # before a large file is read

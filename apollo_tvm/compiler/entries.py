@@ -12,7 +12,6 @@ from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.keys import model_key
 from apollo_tvm.build.legalizations import legalizations_are_stock
-from apollo_tvm.build.link import can_link_objects
 from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.build.program import build_program, building_passes
 from apollo_tvm.compiler.passes import fuse, with_sizes_checked
@@ -26,6 +25,7 @@ from apollo_tvm.lower.weights import PackedWeights
 from apollo_tvm.options import Options
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.cuda import on_gpu_of
+from apollo_tvm.runtime.description import description_of
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
 from apollo_tvm.runtime.threads import thread_count
@@ -84,13 +84,14 @@ def _program(
             return_freed_memory(resident)
             requirements = requirements_of(each.module)
             with ObjectFiles(chosen, folder) as objects:
-                hooks = Hooks(objects=objects if can_link_objects(chosen) else None, packed=packed)
+                hooks = Hooks(objects=objects if chosen.has_object_files else None, packed=packed)
                 each.module = fuse(each.module, chosen, options, hooks)
                 built = build_program(each.module, each.signature, requirements, chosen, objects)
             programs.append(replace(built, when=each.when, weights=tuple(map(known.same_as, built.weights))))
             del each.module, built
         del packed
         program = replace(programs[0], variants=tuple(programs[1:]))
+        program = replace(program, description=description_of(program))
         if folder:
             if key:
                 folder.add_model(key, program)

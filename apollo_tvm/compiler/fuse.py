@@ -42,7 +42,7 @@ from relay_passes.bindings import (
     packed_name,
     rewrite_blocks,
 )
-from relay_passes.effects import AFTER, FRESH_KEYS, IDENTITY, UPDATED
+from relay_passes.effects import AFTER, FRESH_KEYS, IDENTITY, REMEMBER, UPDATED
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer
 from relay_passes.graph import Graph
@@ -51,7 +51,7 @@ from relay_passes.micrograph import calls_micro_graph
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
-_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS, AFTER, UPDATED)
+_BOOKKEEPING = ("shape_of", "null_value", IDENTITY, CHECK_SIZES, FRESH_KEYS, AFTER, UPDATED, REMEMBER)
 
 
 def FuseKernels(

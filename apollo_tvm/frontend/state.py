@@ -177,14 +177,16 @@ class Tied:
             view = views.window(builder, buffer, [0] * rank, [1] * rank, shape_of(variable))
             builder.emit_normalized(relax.VarBinding(variable, builder.normalize(view)))
 
-        def write(number: int, rows: relax.Expr, start: relax.Expr) -> None:
+        def write(number: int, rows: relax.Expr, start: relax.Expr | None) -> None:
+            """Without a `start`, the rows follow those that are in use."""
             (old, new), axis = self._pairs[number], axes[number]
             end, shape = shape_of(new)[axis], shape_of(held[number])
             require(builder, end, shape[axis], "the state", "a larger capacity for this call")
             require_equal(builder, lengths.setdefault(shape_of(old)[axis], end), end, "the state")
             shape[axis] = shape_of(rows)[axis]
             rows = equalized(builder, rows, shape, "the state")
-            kept[number] = written_at(builder, held[number], rows, axis, start)
+            at = position(builder, shape_of(old)[axis]) if start is None else start
+            kept[number] = written_at(builder, held[number], rows, axis, at, appends=start is None)
 
         growths = {self._pairs[n][1]: (n, g) for n in axes if (g := self._growth(*self._pairs[n]))}
         for number in axes:
@@ -193,12 +195,8 @@ class Tied:
             if binding.var not in growths:
                 builder.emit_normalized(binding)
                 continue
-            number, (axis, rows, start) = growths[binding.var]
-            write(
-                number,
-                rows,
-                position(builder, shape_of(self._pairs[number][0])[axis]) if start is None else start,
-            )
+            number, (_, rows, start) = growths[binding.var]
+            write(number, rows, start)
             show(binding.var, kept[number])
         for number, (old, new) in ((n, pair) for n, pair in self._pairs.items() if n not in kept):
             if ZERO in shape_of(new) and ZERO not in shape_of(old):  # a branch with nothing to say of it
@@ -207,7 +205,7 @@ class Tied:
             elif number in axes:
                 words = "to be new, since this call starts from no past"
                 require(builder, shape_of(old)[axes[number]], 0, "the state", words)
-                write(number, new, position(builder, 0))
+                write(number, new, None)
             else:
                 for own, given in zip(shape_of(old), shape_of(new), strict=True):
                     wanted = own if own.value is not None else lengths.setdefault(own, given)

@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx
 
-from apollo_tvm.frontend.ops.updates import WRITES_ALONG
+from apollo_tvm.frontend.ops.updates import APPENDS, WRITES_ALONG
 from apollo_tvm.lower.scatter import scatter_in_place
 from apollo_tvm.targets.target import Target
 from relay_passes.bindings import (
@@ -19,7 +19,7 @@ from relay_passes.bindings import (
     op_name,
     rewrite_bindings,
 )
-from relay_passes.effects import AFTER, UPDATED, donations
+from relay_passes.effects import AFTER, CALLED_BY_MODEL, REMEMBER, UPDATED, donations
 from relay_passes.expr.parse import BELOW, PUT
 from relay_passes.operations import Operation, Tensors, read_operation
 
@@ -34,6 +34,7 @@ def UpdateInPlace(target: Target) -> tvm.transform.Pass:
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         functions = (function for _, function in entry_functions(module) if donations(function))
         earlier = {update: first for each in functions for update, first in _updates(module, each)}
+        is_state = any(CALLED_BY_MODEL in function.attrs for _, function in entry_functions(module))
 
         def rewrite(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
             if variable not in earlier:
@@ -43,6 +44,8 @@ def UpdateInPlace(target: Target) -> tvm.transform.Pass:
             # A start is checked where it is computed, which must be over before anything is written.
             waits = not is_scatter and _depends_on_data(operands[1], editor)
             first = [*earlier[variable], *operands[1:2] * waits]
+            if is_state and (is_scatter or APPENDS not in editor.module[value.args[0]].attrs):
+                first.append(editor.emit(_remembered(editor, value), f"{variable.name}/kept"))
             if first:
                 base = editor.emit(_same(AFTER, base, *first), f"{variable.name}/before")
             part = scatter_in_place(value, base, target) if is_scatter else _put(editor, value, base)
@@ -51,6 +54,20 @@ def UpdateInPlace(target: Target) -> tvm.transform.Pass:
         return rewrite_bindings(module, rewrite) if earlier and target.updates_in_place else module
 
     return tvm.transform.module_pass(run, 0, "UpdateInPlace")
+
+
+def _remembered(editor: Editor, update: relax.Call) -> relax.Expr:
+    """The call by which `runtime/c/undo.c` keeps the old rows, in case the model's call fails later."""
+    if op_name(update) == "scatter_nd":
+        (base, where, _), axis, rows = _operands(update), -1, 1
+    else:
+        (base, new, where), (axis, step) = (
+            _operands(update),
+            editor.module[update.args[0]].attrs[WRITES_ALONG],
+        )
+        rows = (new.ty.shape.values[int(axis)] - 1) * int(step) + 1
+    numbers = map(relax.prim_value, (int(axis), rows))
+    return relax.call_pure_packed(REMEMBER, base, where, *numbers, ty_args=relax.ShapeType([]))
 
 
 def _depends_on_data(tensor: relax.Expr, editor: Editor) -> bool:

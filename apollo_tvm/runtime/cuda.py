@@ -99,7 +99,7 @@ class CudaCaller:
 
     def open(self) -> object:
         require_gpu(str(self._program.machine.gpu))
-        return self._program.loaded
+        return self._program.modules()
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
         """Results stay on the GPU, and may still be in the making, if any input was there."""

@@ -7,23 +7,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from apollo_tvm.errors import ModelError
+from apollo_tvm.runtime.host import runtime
 from apollo_tvm.runtime.native import Module, ffi
-from apollo_tvm.runtime.pool import join_pool
-from apollo_tvm.runtime.temporary import temporary_folder
-from apollo_tvm.runtime.threads import use_threads
+from apollo_tvm.runtime.toolchain import in_memory
 
 _CALLBACK = "tvm_callback_cuda_compile"
-
-
-@dataclass(frozen=True)
-class Loaded:
-    modules: tuple[Module, ...]
-    use_threads: Callable[[int], None] = use_threads
-    """Sizes the pool that they launch on, for the calling thread."""
 
 
 @dataclass(frozen=True)
@@ -35,15 +26,21 @@ class Library:
     def linked(self) -> Library:
         return self
 
-    def open(self) -> Loaded:
-        compiled = compiling_with(lambda s: self.fatbins[source_hash(s)]) if self.fatbins else nullcontext()
-        with temporary_folder(len(self.code)) as folder, compiled:
-            path = Path(folder, "model.so")
-            path.write_bytes(self.code)
-            try:
-                return Loaded((ffi.load_module(str(path), keep_module_alive=False),), join_pool(path))
-            except RuntimeError as error:
-                raise ModelError(f"cannot load the model's machine code: {first_lines(error)}") from error
+    def open(self) -> tuple[Module, ...]:
+        """Load it, with its kernels on the runtime's pool of threads."""
+        with compiling_with(lambda s: self.fatbins[source_hash(s)]) if self.fatbins else nullcontext():
+            return (load_library(self.code, lambda path: runtime().apollo_join_pool(path.encode())),)
+
+
+def load_library(code: bytes, connect: Callable[[str], object]) -> Module:
+    """Load a library from memory. `connect` is given the path by which the system knows it."""
+    with in_memory(code) as path:
+        try:
+            module = ffi.get_global_func("ffi.Module.load_from_file.so")(path, "so")
+        except RuntimeError as error:
+            raise ModelError(f"cannot load the model's machine code: {first_lines(error)}") from error
+        connect(path)
+    return module
 
 
 class _Compilers:

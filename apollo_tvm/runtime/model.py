@@ -10,22 +10,22 @@ from pathlib import Path
 from typing import Any
 
 from apollo_tvm.errors import InputError
-from apollo_tvm.runtime.model_file import read_archive, read_program, write_archive, write_program
+from apollo_tvm.runtime.atomic import replacing
+from apollo_tvm.runtime.model_file import read_archive, read_program, write_archive
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.runner import Runner
 from apollo_tvm.runtime.state import State
 from apollo_tvm.runtime.threads import thread_count
-from apollo_tvm.runtime.virtual_machine import refuse_for_memory
 
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None, mapped: bool | None = None) -> Model:
     """A model that `Model.save` wrote. The file holds machine code: load only what you would run.
 
-    By default large weights are `mapped` if they can be kept safe from someone who overwrites the file.
+    The model does not depend on the file afterwards. Unless `mapped` is false, processes that load the same
+    file share one copy of its weights.
     """
-    running_threads = thread_count(threads)
-    model = Model(read_program(Path(path), mapped), running_threads)
-    model._open()  # so that a machine that cannot run it is told now
+    model = Model(read_program(Path(path), mapped is not False), thread_count(threads))
+    model._start()
     return model
 
 
@@ -52,15 +52,7 @@ class Model(Runner):
         if self._signature.state:
             raise InputError("this model keeps state: call what its new_state() returns")
         arrays = self._signature.ordered(inputs, named)
-        try:
-            return (
-                self._run_on_cpu(arrays)
-                if self._cuda is None
-                else self._cuda(self._with_good_indices(arrays))
-            )
-        except RuntimeError as error:
-            refuse_for_memory(error)
-            raise
+        return self._run_on_gpu(arrays) if self._cuda else self._run(self._opened or self._open(), arrays)
 
     def new_state(self, capacity: int = 4096, initial: Mapping[str, Any] | None = None) -> State:
         """One conversation with a model that was compiled with `state`. Call it as you would the model.
@@ -68,14 +60,13 @@ class Model(Runner):
         What grows in place may reach `capacity` positions. It starts empty, and all else as zeros,
         unless `initial` has it under its input's name.
         """
-        if not self._signature.state:
-            raise InputError("this model keeps no state: compile it with `state`")
         return State(self, capacity, initial or {})
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `apollo_tvm.load`. A file that is already there is replaced only by a whole."""
         try:
-            write_program(self._program, Path(path).resolve())
+            with replacing(Path(path).resolve()) as file:
+                write_archive(self._program, file)
         except OSError as error:  # it would name the temporary file
             raise OSError(error.errno, f"cannot write {path}: {error.strerror}") from error
 

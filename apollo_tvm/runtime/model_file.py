@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import math
 import mmap
+import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
@@ -17,11 +20,10 @@ from typing import IO, Any, BinaryIO
 import numpy as np
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.runtime import native
-from apollo_tvm.runtime.atomic import replacing
+from apollo_tvm.runtime import host, native
+from apollo_tvm.runtime.description import description_of
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.machine import Machine
-from apollo_tvm.runtime.mapping import map_file
 from apollo_tvm.runtime.native import TVM_VERSION, memory_of
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
@@ -29,7 +31,7 @@ from apollo_tvm.runtime.released import upgraded_programs
 from apollo_tvm.runtime.requirements import Condition, Requirements
 from apollo_tvm.runtime.signature import Input, Kept, Signature
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ALIGNMENT = 64
 WORTH_MAPPING = 4 << 20  # bytes
 _PADDING_FIELD, _ZIP64_BYTES = 0xD935, 20
@@ -45,11 +47,6 @@ def is_saved_model(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(_FIRST_NAME_OFFSET + len(MANIFEST))
     return start.startswith(b"PK") and start.endswith(MANIFEST.encode())
-
-
-def write_program(program: Program, path: Path, durable: bool = True) -> None:
-    with replacing(path, durable) as file:
-        write_archive(program, file)
 
 
 def distinct_weights(programs: Sequence[Program]) -> tuple[list[native.Tensor], list[list[int]]]:
@@ -73,6 +70,7 @@ def write_archive(program: Program, file: BinaryIO) -> None:
             "bytecode": each.bytecode,
             "library.so": library.code,
         }
+        parts |= {} if each.when else {"model.so": description_of(each)}
         parts |= {f"fatbins/{name}": code for name, code in library.fatbins.items()}
         entries.update((prefix + name, content) for name, content in parts.items())
         return {
@@ -82,11 +80,13 @@ def write_archive(program: Program, file: BinaryIO) -> None:
             "weights": [{"shape": list(w.shape), "dtype": str(w.dtype), "number": n} for w, n in listed],
             "fatbins": list(library.fatbins),
             "when": each.when,
+            "release": each.release,
             "variants": [described(variant, f"{prefix}{n}/") for n, variant in enumerate(each.variants)],
         }
 
     programs = [described(each, f"{n}/") for n, each in enumerate(roots)]
-    manifest = {"version": FORMAT_VERSION, "programs": programs, "tvm": TVM_VERSION}
+    manifest = {"version": FORMAT_VERSION, "programs": programs, "tvm": TVM_VERSION, "host": host.DIGEST}
+    entries |= {_host_name(each.machine.system): host.library_for(each.machine.system) for each in roots}
     with zipfile.ZipFile(file, "w") as archive:
         for name, content in ({MANIFEST: json.dumps(manifest).encode()} | entries).items():
             archive.writestr(zipfile.ZipInfo(name), content)
@@ -98,8 +98,12 @@ def write_archive(program: Program, file: BinaryIO) -> None:
                 stored.write(memory_of(weight))
 
 
-def read_program(path: Path, mapped: bool | None = False) -> Program:
-    """Runs none of the file's code. Every byte that is used has passed its checksum."""
+def _host_name(system: str) -> str:
+    return f"hosts/{system.replace(' ', '-')}.so"
+
+
+def read_program(path: Path, shared: bool = False) -> Program:
+    """Read a saved model. Every byte that is used has passed its checksum, and no kernel is loaded."""
     try:
         ours, file = is_saved_model(path), path.open("rb")
     except OSError as error:
@@ -107,22 +111,36 @@ def read_program(path: Path, mapped: bool | None = False) -> Program:
     with file:
         if not ours:
             raise ModelError(f"{path} is not a model that apollo-tvm saved")
-        worth_mapping = mapped or (mapped is None and path.stat().st_size >= WORTH_MAPPING)
-        return read_archive(file, str(path), map_file(file, bool(mapped)) if worth_mapping else None)
+        if not shared or os.fstat(file.fileno()).st_size < WORTH_MAPPING:
+            return read_archive(file, str(path))
+        with _opened_archive(file, str(path)):  # for the runtime that it brings
+            if (copy := host.runtime().apollo_sealed_copy(file.fileno())) < 0:
+                raise ModelError(f"cannot read {path}: {os.strerror(ctypes.get_errno())}")
+    with open(copy, "rb") as file:
+        return read_archive(file, str(path), mmap.mmap(copy, 0, access=mmap.ACCESS_COPY))
 
 
 def read_archive(file: BinaryIO, label: str, memory: mmap.mmap | None = None) -> Program:
+    with _opened_archive(file, label) as (archive, manifest):
+        content = cache(partial(_weight_bytes, archive, memory))
+        programs = [_program(archive, *each, content) for each in upgraded_programs(manifest).items()]
+    return best_here(programs)
+
+
+@contextmanager
+def _opened_archive(file: BinaryIO, label: str) -> Iterator[tuple[zipfile.ZipFile, dict[str, Any]]]:
     try:
         with zipfile.ZipFile(file) as archive:
             manifest = json.loads(_read(archive, MANIFEST))
             _check_versions(label, manifest)
-            content = cache(partial(_weight_bytes, archive, memory))
-            programs = [_program(archive, *each, content) for each in upgraded_programs(manifest).items()]
+            for system in {each["machine"]["system"] for each in upgraded_programs(manifest).values()}:
+                if _host_name(system) in archive.NameToInfo:
+                    host.offer(system, manifest["host"], _read(archive, _host_name(system)))
+            yield archive, manifest
     except ModelError:
         raise
     except _DAMAGE as error:
         raise ModelError(f"{label} is damaged or cut short") from error
-    return best_here(programs)
 
 
 def _check_versions(label: str, manifest: dict[str, Any]) -> None:
@@ -164,6 +182,8 @@ def _program(
         tuple(weight(**each) for each in manifest["weights"]),
         variants=tuple(_program(archive, f"{prefix}{n}/", each, content) for n, each in variants),
         when=manifest["when"],
+        release=manifest.get("release", ""),
+        description=read("model.so") if prefix + "model.so" in archive.NameToInfo else b"",
     )
 
 

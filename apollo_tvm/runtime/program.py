@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
-from apollo_tvm.runtime.library import Library, Loaded
-from apollo_tvm.runtime.machine import Machine, unlisted_features
+from apollo_tvm.runtime.library import Library
+from apollo_tvm.runtime.machine import Machine, absent_features
 from apollo_tvm.runtime.native import Module, Tensor, memory_of
 from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.runtime.released import stores_past_rows
 from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.runtime.virtual_machine import Instrument, start
@@ -21,7 +21,7 @@ from apollo_tvm.runtime.virtual_machine import Instrument, start
 class Code(Protocol):
     def linked(self) -> Library: ...
 
-    def open(self) -> Loaded: ...
+    def open(self) -> tuple[Module, ...]: ...
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,27 @@ class Program:
     """The same model for narrower inputs. A call takes the first that it fits, or else this program."""
     when: Sequence[Sequence[Any]] = ()
     """What a variant needs: an input's number, an axis or None for its one element, and a value."""
+    release: str = ""
+    """That compiled it. The first two did not say."""
+    description: bytes = b""
+    """The library that `description.py` makes of it and its variants, if that has been built."""
 
     def start(self, device: Any, instrument: Instrument | None = None) -> Module:
         """A new virtual machine, which reports every call to `instrument`."""
-        return start(self.bytecode, self.loaded.modules, device, instrument)
+        return start(self.bytecode, self.modules(), device, instrument, self.stores_past_rows)
 
-    @cached_property
-    def loaded(self) -> Loaded:
-        """Not opened sooner, since a model may be compiled and saved for another machine."""
-        self.machine.require_host()
-        return self.code.open()
+    def modules(self) -> tuple[Module, ...]:
+        """Its machine code. That is not opened sooner, since a model may be compiled for another machine."""
+        if "opened" not in vars(self):  # `cached_property` has a lock, which a fork may leave taken
+            self.machine.require_host()
+            vars(self).setdefault("opened", self.code.open())
+        return tuple(vars(self)["opened"])
+
+    @property
+    def stores_past_rows(self) -> bool:
+        return not self.release and stores_past_rows(
+            self.machine.features, self.code.linked().code, self.plan
+        )
 
 
 class DistinctWeights:
@@ -76,6 +87,6 @@ class DistinctWeights:
 def best_here(programs: Sequence[Program]) -> Program:
     """The one that uses most of this CPU, or else the one that asks least. The others are its siblings."""
     ranked = sorted(programs, key=lambda each: len(each.machine.features))
-    able = [p for p in ranked if p.machine.is_this_system and not unlisted_features(p.machine.features)]
+    able = [p for p in ranked if p.machine.is_this_system and not absent_features(p.machine.features)]
     best = able[-1] if able else min(ranked, key=lambda each: not each.machine.is_this_system)
     return replace(best, siblings=tuple(each for each in ranked if each is not best))

@@ -32,6 +32,27 @@ def upgraded_kernel(fields: dict[str, Any]) -> dict[str, Any]:
     return {"scheduled_by": "TVM"} | fields if fields.get("fallback") else fields
 
 
+def stores_past_rows(features: Sequence[str], library: bytes, plan: Any) -> bool:
+    """Whether it is AVX-512 code of the first release, which had no pool, and writes narrow integers.
+
+    Such a kernel may store a row's last element as a whole word. On one thread the next row overwrites the
+    excess, and after the last row there must be room for it.
+    """
+    if "avx512f" not in features or b"apollo_pool1" in library:
+        return False
+    narrow = {"bool", "int8", "uint8", "int16", "uint16"}
+    return any(
+        not each.launch or narrow.intersection(each.launch.writes)
+        for each in plan.kernels
+        if not each.fallback
+    )
+
+
+def allocate_with_room(stock: Any, machine: Any, shape: Sequence[int], *others: Any) -> Any:
+    """The virtual machine's `alloc_storage`, for such kernels."""
+    return stock(machine, ffi.Shape([shape[0] + 64]), *others)
+
+
 def check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) -> Any:
     """Check the sizes that a branch needs. The bytecode of the first saved models calls it before an `If`."""
     value = copy_to_numpy(condition) if isinstance(condition, ffi.Tensor) else condition

@@ -1,4 +1,4 @@
-"""What a model needs of its inputs' sizes, checked before any kernel runs."""
+"""What a model needs of its inputs' sizes, as formulas. `description.py` generates the checks."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-from apollo_tvm.errors import InputError
 
 Shapes = Sequence[Sequence[int]]
 Formula = list[list[Any]]
@@ -35,25 +33,6 @@ class Requirements:
     sizes: Sequence[str]
     """Their names, which may repeat."""
 
-    def check(self, names: Sequence[str], shapes: Shapes) -> None:
-        """Of the first inputs, if there are fewer shapes."""
-        sizes = self._sizes(shapes)
-
-        def listed() -> str:
-            return ", ".join(f"{self.sizes[number]} is {length}" for number, length in sizes.items())
-
-        for name, wanted, shape in zip(names, self.input_shapes, shapes, strict=False):
-            for axis, (extent, length) in enumerate(zip(wanted, shape, strict=True)):
-                if (needed := value_of(extent, sizes)) not in (None, length):
-                    origin = f" ({self.spelled(extent)}, where {listed()})" * (value_of(extent, {}) is None)
-                    raise InputError(
-                        f"input {name!r}: axis {axis} has length {length}, but must have {needed}{origin}"
-                    )
-        for each in self.conditions:
-            low, high = value_of(each.low, sizes), value_of(each.high, sizes)
-            if low is not None and high is not None and (low != high if each.exact else low > high):
-                raise InputError(f"{self.in_words(each)}, but {listed()}")
-
     def in_words(self, condition: Condition) -> str:
         sign = " == " if condition.exact else " <= "
         inequality = sign.join(map(self.spelled, (condition.low, condition.high)))
@@ -65,16 +44,16 @@ class Requirements:
 
     def index_bounds(self, shapes: Shapes) -> list[tuple[int, int, int]]:
         """An input's number, and the least and the greatest value that it may hold."""
-        sizes, bounds = self._sizes(shapes), []
+        sizes, bounds = self.sizes_in(shapes), []
         for number, *formulas in self.indices:
             low, high, gathered = (value_of(formula, sizes) for formula in formulas)
             if low is not None and high is not None and gathered:
                 bounds.append((number, low, high - 1))
         return bounds
 
-    def _sizes(self, shapes: Shapes) -> dict[int, int]:
-        """Each is taken from the first input that has it as a length."""
-        sizes: dict[int, int] = {}
+    def sizes_in(self, shapes: Sequence[Sequence[Any]]) -> dict[int, Any]:
+        """Each open size by its number, taken from the first input that has it as a length."""
+        sizes: dict[int, Any] = {}
         for wanted, shape in zip(self.input_shapes, shapes, strict=False):
             for extent, length in zip(wanted, shape, strict=True):
                 match extent:

@@ -1,8 +1,9 @@
-"""Check the inputs of one compiled program, and run it. `Model` and `State` both call this."""
+"""Hand Python's arrays to the runtime, and say what is wrong with them. `Model` and `State` share this."""
 
 from __future__ import annotations
 
 import copy
+import ctypes
 import operator
 import weakref
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from apollo_tvm.errors import BAD_INDEX, InputError
+from apollo_tvm.errors import BAD_INDEX, InputError, ModelError
 from apollo_tvm.runtime.arrays import (
     as_array,
     dtype_name,
@@ -22,36 +23,48 @@ from apollo_tvm.runtime.arrays import (
     write_back,
 )
 from apollo_tvm.runtime.cuda import CudaCaller
-from apollo_tvm.runtime.forking import calls, gate
-from apollo_tvm.runtime.native import CPU, ffi, numpy_type
+from apollo_tvm.runtime.description import description_of
+from apollo_tvm.runtime.host import Refused, runtime
+from apollo_tvm.runtime.native import CPU, ffi, function, numpy_type
 from apollo_tvm.runtime.program import Program
-from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument, free_unused_memory
+from apollo_tvm.runtime.toolchain import in_memory
+from apollo_tvm.runtime.virtual_machine import Instrument, refuse_for_memory
 
-# Plain arrays of exactly the compiled shapes need no conversion, and are told without a loop in Python.
-_PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("shape", "dtype", "flags.carray")
+# Dense arrays of the right types need no conversion, and are told without a loop in Python.
+_PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("dtype", "flags.carray")
 
 
-class _PoolUser:
-    def __init__(self) -> None:
-        weakref.finalize(self, free_unused_memory).atexit = False
+class Opened:
+    """An `apollo_model`, which is closed when the last model or state that uses it is dropped."""
+
+    def __init__(self, program: Program, threads: int, instrument: Instrument | None) -> None:
+        if not program.machine.is_this_system:
+            program.machine.require_host()
+        close, variants = runtime().apollo_close, (*program.variants, program)
+        parts = (
+            x for each in variants for x in (partial(each.start, CPU, instrument), ffi.Array(each.weights))
+        )
+        with in_memory(description_of(program)) as path:
+            try:
+                self.address = function("apollo_tvm.open")(
+                    path, 1 if program.stores_past_rows else threads, *parts
+                )
+            except Refused as error:
+                raise ModelError(f"cannot load the model's machine code: {error}") from error
+        self.call = function("apollo_tvm.call")
+        weakref.finalize(self, close, ctypes.c_void_p(self.address)).atexit = False
 
 
 class Runner:
     def __init__(self, program: Program, threads: int) -> None:
         self.plan = program.plan
-        self._program, self._threads = program, threads
-        self._signature = signature = program.signature
+        self._program, self._threads, self._signature = program, threads, program.signature
         self._cuda = CudaCaller(program) if program.machine.gpu else None
-        types = [(each.shape, numpy_type(each.dtype)) for each in signature.inputs]
-        special = any(dtype.isbuiltin == 2 or 0 in (shape or ()) for shape, dtype in types)
-        self._usual = None if special else [(*each, True) for each in types]
-        # A program uses few shapes, and each is checked once.
-        self._check_sizes = lru_cache(1024)(partial(program.requirements.check, self.input_names))
+        types = [numpy_type(each.dtype) for each in self._signature.inputs]
+        self._usual = None if any(each.isbuiltin == 2 for each in types) else [(each, True) for each in types]
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
-        self._idle: list[tuple[Any, Any]] = []
         self._instrument: Instrument | None = None
-        self._variants = [Runner(each, threads) for each in program.variants]
-        self._owner = _PoolUser()  # last, so that it goes after all that holds memory
+        self._opened: Opened | None = None  # last, so that a GPU's memory is back in the pool when it closes
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -66,66 +79,66 @@ class Runner:
         vars(twin).update(vars(self))
         return twin
 
-    def _open(self) -> object:
+    def _open(self) -> Opened:
+        opened = self._opened = self._opened or Opened(self._program, self._threads, self._instrument)
+        return opened
+
+    def _start(self) -> None:
+        """Load the code, so that a machine that cannot run it is told now."""
         if self._cuda:
-            return self._cuda.open()
-        self._idle.append(self._start())
-        return self._program.loaded
+            self._cuda.open()
+        else:
+            self._program.modules()
+            opened = self._open()
+            function("apollo_tvm.start")(opened.address)
 
-    def _run_on_cpu(self, arrays: Sequence[Any]) -> Any:
-        usual = _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual
-        as_torch = not usual and any(map(is_torch, arrays))
-        return from_tvm(
-            self._run(arrays, arrays) if usual else self._run_checked(self._checked(arrays)), as_torch
-        )
+    def _run(self, opened: Opened, arrays: Sequence[Any], state: int = 0) -> Any:
+        """Run on a CPU. The runtime checks the shapes, and only a call that fails is looked at again here."""
+        try:
+            if _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual:
+                return from_tvm(opened.call(opened.address, state, *arrays), False)
+            return from_tvm(self._run_converted(opened, arrays, state), any(map(is_torch, arrays)))
+        except Refused as error:
+            self._checked(arrays)
+            raise InputError(str(error)) from None
+        except IndexError as error:
+            if BAD_INDEX not in str(error):  # from a function of the user's
+                raise
+            raise InputError(f"{error}{self._integer_ranges(self._with_good_indices(arrays))}") from None
+        except InputError as error:  # from a check of sizes that the graph computed
+            raise InputError(f"{error}{self._integer_ranges(self._checked(arrays))}") from None
+        except RuntimeError as error:
+            refuse_for_memory(error)
+            raise
 
-    def _run_checked(self, arrays: Sequence[Any], kept: Sequence[Any] = ()) -> Any:
-        """Run on the arrays, or on copies of those that kernels cannot take as they are."""
-        for each, array in zip(self._signature.inputs, arrays, strict=True):
+    def _run_converted(self, opened: Opened, given: Sequence[Any], state: int) -> Any:
+        """Run on copies of the arrays that kernels cannot take as they are."""
+        inputs = self._signature.inputs
+        arrays = list(map(as_array, given, inputs))
+        for each, array in zip(inputs, arrays, strict=True):
+            if dtype_name(array) != each.dtype:
+                raise Refused
             if is_torch(array) and not array.is_cpu:
-                raise InputError(f"input {each.name!r}: expected a CPU tensor, got one on {array.device}")
-        tensors = [
-            to_tvm(x, each.may_be_updated) for each, x in zip(self._signature.inputs, arrays, strict=True)
-        ]
-        results = self._run([*tensors, *kept], arrays)
-        for each, array, tensor in zip(self._signature.inputs, arrays, tensors, strict=True):
+                raise Refused(f"input {each.name!r}: expected a CPU tensor, got one on {array.device}")
+        tensors = [to_tvm(x, each.may_be_updated) for each, x in zip(inputs, arrays, strict=True)]
+        results = opened.call(opened.address, state, *tensors)
+        for each, array, tensor in zip(inputs, arrays, tensors, strict=True):
             if each.may_be_updated:
                 write_back(tensor, array, each.name)
         return results
 
-    def _run(self, tensors: Sequence[Any], arrays: Sequence[Any]) -> Any:
-        """`tensors` are checked. `arrays` are the inputs as they were given, for messages."""
-        with gate:
-            calls.append(None)
-        functions = None
+    def _run_on_gpu(self, given: Sequence[Any]) -> Any:
+        """Its kernels check no index, so that is done first."""
+        assert self._cuda
+        arrays, opened = self._checked(given), self._open()
         try:
-            self._program.loaded.use_threads(self._threads)
-            functions = self._take_machine()
-            return functions[0](*tensors)
-        except IndexError as error:
-            if BAD_INDEX not in str(error):  # from a function of the user's
-                raise
-            arrays = self._with_good_indices(arrays)
-            raise InputError(f"{error}{self._integer_ranges(arrays)}") from None
-        except InputError as error:  # from a check of sizes that the graph computed
-            raise InputError(f"{error}{self._integer_ranges(self._checked(arrays))}") from None
-        finally:
-            if functions:
-                functions[1]()
-                self._idle.append(functions)
-            calls.pop()
-
-    def _take_machine(self) -> tuple[Any, Any]:
-        """A virtual machine serves one call at a time, so there are as many as calls have ever overlapped."""
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._start()
-
-    def _start(self) -> tuple[Any, Any]:
-        machine = self._program.start(CPU, self._instrument)
-        main, weights = machine["main"], self._program.weights
-        return partial(main, ffi.Array(weights)) if weights else main, machine[RELEASE]
+            function("apollo_tvm.check")(opened.address, *(ffi.Shape(tuple(x.shape)) for x in arrays))
+            return self._cuda(self._with_good_indices(arrays))
+        except Refused as error:
+            raise InputError(str(error)) from None
+        except RuntimeError as error:
+            refuse_for_memory(error)
+            raise
 
     def _watched(self, instrument: Instrument) -> Any:
         """A copy whose virtual machine reports every call to `instrument`."""
@@ -133,21 +146,20 @@ class Runner:
         if self._cuda:
             twin._cuda = CudaCaller(self._program, instrument)
         else:
-            twin._idle, twin._instrument = [], instrument
+            twin._opened, twin._instrument = None, instrument
         return twin
 
-    def _checked(self, arrays: Sequence[Any], with_sizes: bool = True) -> list[Any]:
+    def _checked(self, arrays: Sequence[Any]) -> list[Any]:
+        """The inputs as arrays, unless one has another type or shape than the signature says."""
         sizes: dict[str, tuple[int, str]] = {}
         arrays = list(map(as_array, arrays, self._signature.inputs))
         for expected, array in zip(self._signature.inputs, arrays, strict=True):
             expected.check_dtype(dtype_name(array))
             expected.check_shape(array.shape, sizes)
-        if sizes and with_sizes:
-            self._check_sizes(tuple(tuple(array.shape) for array in arrays))
         return arrays
 
     def _with_good_indices(self, arrays: Sequence[Any]) -> list[Any]:
-        """On a GPU this comes before the kernels. A CPU's kernels check, and this then names the input."""
+        """The inputs as arrays, unless one that a gather reads holds an index outside its axis."""
         arrays = self._checked(arrays)
         for number, low, high in self._index_bounds(tuple(tuple(array.shape) for array in arrays)):
             for value in value_range(arrays[number]):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import importlib
-import platform
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,22 +13,39 @@ import numpy as np
 from apollo_tvm.errors import ModelError
 from apollo_tvm.runtime.cuda_replay import OUR_NAME, STOCK_NAME, Replay
 from apollo_tvm.runtime.library import first_lines
-from apollo_tvm.runtime.native import CPU, TVM_VERSION, Module, Tensor, copy_from_numpy, copy_to_numpy, ffi
-from apollo_tvm.runtime.released import CHECK_BRANCH, check_branch
+from apollo_tvm.runtime.native import (
+    CPU,
+    TVM_VERSION,
+    Module,
+    Tensor,
+    copy_from_numpy,
+    copy_to_numpy,
+    ffi,
+    function,
+)
+from apollo_tvm.runtime.released import CHECK_BRANCH, allocate_with_room, check_branch
 
 RELEASE = "apollo_release"  # a function of every model's, which makes the machine drop its last result
 Instrument = Callable[..., int]
 
-_POOLED_ALLOCATOR = 2
+_POOLED_ALLOCATOR, _ALLOCATE = 2, "vm.builtin.alloc_storage"
 _DEBUGGING = (b"relax.run.print", b"relax.run.assert_op", b"vm.builtin.debug_print")
 _starting = threading.Lock()
 
 
-def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Instrument | None) -> Module:
-    """Each machine gets an executable of its own, since it writes to it when it starts."""
+def start(
+    bytecode: bytes,
+    code: Sequence[Module],
+    device: Any,
+    instrument: Instrument | None,
+    with_room: bool = False,
+) -> Module:
+    """Start a machine. Each gets an executable of its own, since it writes to it when it starts."""
     if any(name in bytecode for name in _DEBUGGING):
         importlib.import_module("tvm.relax")
     own = _HOST_FUNCTIONS | {"relax.run.shape_to_tensor": partial(_shape_to_tensor, device)}
+    if with_room:
+        own[_ALLOCATE] = partial(allocate_with_room, function(_ALLOCATE))
     if device != CPU:
         bytecode = bytecode.replace(STOCK_NAME.encode(), OUR_NAME.encode(), 1)
         own[OUR_NAME] = Replay(device)
@@ -55,10 +70,10 @@ def start(bytecode: bytes, code: Sequence[Module], device: Any, instrument: Inst
                 ffi.register_global_func(name, own[name], override=True)
             machine["vm_initialization"](*(n for place in places for n in (*place, _POOLED_ALLOCATOR)))
         finally:
-            for name, function in stock.items():
+            for name, earlier in stock.items():
                 ffi.remove_global_func(name)
-                if function is not None:
-                    ffi.register_global_func(name, function)
+                if earlier is not None:
+                    ffi.register_global_func(name, earlier)
     if instrument is not None:
         machine["set_instrument"](instrument)
     return machine
@@ -68,13 +83,6 @@ def refuse_for_memory(error: RuntimeError) -> None:
     """If that is what a call failed for."""
     if "bad_alloc" in str(error) or "out of memory" in str(error):
         raise MemoryError("there is not enough memory for the model's results at these sizes") from None
-
-
-def free_unused_memory() -> None:
-    """TVM's pool, on every device, keeps whatever is returned to it until this is called."""
-    ffi.get_global_func("vm.builtin.memory_manager.clear")()
-    if platform.libc_ver()[0] == "glibc":  # and so does glibc's heap
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, axis: int | None = None) -> Any:

@@ -22,7 +22,8 @@ from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.options import Options
 from apollo_tvm.plan.hardware import Hardware
-from apollo_tvm.runtime.machine import Machine, absent_features, system_of
+from apollo_tvm.runtime.host import system_of
+from apollo_tvm.runtime.machine import Machine
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled
@@ -38,12 +39,17 @@ STRUCTURE = "apollo.structure"  # on a kernel: a hash of what it was written fro
 OUTPUTS = "apollo.outputs"  # on a kernel: how many of its last parameters it writes
 # The extensions that LLVM uses unasked. Virtual machines hide many of the others, such as `pku`.
 _EMITTED = re.compile(
-    r"s?sse.*|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|xop|tbm|adx|egpr|ndd|push2pop2|ppx|ccmp|nf|zu|cf"
+    r"s?sse\d?.?.?|avx.*|fma4?|f16c|bmi2?|lzcnt|popcnt|movbe|gfni|xop|tbm|adx|egpr|ndd|push2pop2|ppx|ccmp|nf|zu|cf"
     r"|neon|fp-armv8|fullfp16|fp16fml|bf16|dotprod|i8mm|lse|rdm|sve.*"
 )
 # Kernels come unrolled and vectorised. At its default of 3, LLVM takes a third longer and gains nothing.
 _EFFORT = {"opt-level": 2}
 Passes = list[tvm.transform.Pass]
+
+
+def emitted_features(spec: tvm.target.Target) -> set[str]:
+    """The extensions that code for this target may hold, by LLVM's names."""
+    return {str(name) for name in codegen.llvm_get_cpu_features(spec) if _EMITTED.fullmatch(name)}
 
 
 class KernelStore(Protocol):
@@ -237,9 +243,7 @@ class Target(Hardware, ABC):
     def machine(self) -> Machine:
         host = self.host
         cpu = str(host.attrs.get("mcpu", "generic"))
-        features = {str(name) for name in codegen.llvm_get_cpu_features(host) if _EMITTED.fullmatch(name)}
-        if cpu == codegen.llvm_get_system_cpu() and "mattr" not in host.attrs:
-            features -= absent_features(features)  # LLVM's name for this CPU may promise more than it has
+        features = emitted_features(host)
         system = system_of(str(host.attrs.get("mtriple", codegen.llvm_get_system_triple())))
         return Machine(system, cpu, tuple(sorted(features)), None)
 

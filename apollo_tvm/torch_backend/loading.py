@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm.support import cc
 
 from apollo_tvm.build.cache import Cache
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.kernels import split_kernels
-from apollo_tvm.build.link import KernelObject, can_link_objects
-from apollo_tvm.runtime.temporary import temporary_folder
+from apollo_tvm.build.link import KernelObject
+from apollo_tvm.runtime.host import THIS_SYSTEM
 from apollo_tvm.runtime.threads import core_count
+from apollo_tvm.runtime.toolchain import compile_c, link_objects
 from apollo_tvm.targets.target import Target
 from apollo_tvm.torch_backend.openmp import Linked
 
@@ -23,7 +24,7 @@ from apollo_tvm.torch_backend.openmp import Linked
 def load_kernels(
     fused: tvm.IRModule, target: Target, cache: Cache | None
 ) -> Mapping[str, Callable[..., Any]]:
-    if can_link_objects(target):
+    if target.has_object_files:
         with ObjectFiles(target, cache) as objects:
             return _linked(objects.of(split_kernels(fused)[1]))
     target.store = cache
@@ -34,10 +35,11 @@ def load_kernels(
 
 
 def _linked(kernels: Sequence[KernelObject]) -> Linked:
-    with temporary_folder() as folder:
-        objects = {Path(folder, f"{kernel.symbol}.o"): kernel.code for kernel in kernels}
-        for file, code in objects.items():
-            file.write_bytes(code)
-        path = Path(folder, "kernels.so")
-        cc.create_shared(str(path), [*map(str, objects), str(Path(__file__).with_name("openmp.c"))], ["-O2"])
-        return Linked(path.read_bytes(), {kernel.name: kernel.symbol for kernel in kernels})
+    objects = {kernel.symbol: kernel.code for kernel in kernels}
+    library = link_objects([*objects.values(), _openmp_object()], THIS_SYSTEM)
+    return Linked(library, {kernel.name: kernel.symbol for kernel in kernels})
+
+
+@functools.cache
+def _openmp_object() -> bytes:
+    return compile_c(Path(__file__).with_name("openmp.c").read_text(encoding="utf-8"), THIS_SYSTEM)

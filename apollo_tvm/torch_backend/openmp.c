@@ -1,9 +1,5 @@
 /* TVM's parallel launch, on an OpenMP runtime that is already in the process. */
 
-#ifdef __cplusplus
-extern "C" {
-#endif
-
 typedef struct {
   void* barrier;
   int tasks;
@@ -42,7 +38,3 @@ void apollo_use_openmp(Parallel start, int (*number)(void), int (*count)(void)) 
   thread_count = count;
   __TVMBackendParallelLaunch = launch;
 }
-
-#ifdef __cplusplus
-}
-#endif

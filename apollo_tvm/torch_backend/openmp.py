@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from apollo_tvm.runtime.native import ffi
-from apollo_tvm.runtime.temporary import temporary_folder
+from apollo_tvm.runtime.library import load_library
 
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")  # LLVM's and Intel's have them too
 
@@ -20,12 +18,14 @@ class Linked(dict[str, Callable[..., Any]]):
 
     def __init__(self, library: bytes, symbols: Mapping[str, str]) -> None:
         self._parts = library, symbols
-        with temporary_folder() as folder:
-            (path := Path(folder, "kernels.so")).write_bytes(library)
-            module, torchs = ffi.load_module(str(path)), ctypes.CDLL(torch._C.__file__)
-            if all(hasattr(torchs, name) for name in _OPENMP):
-                ctypes.CDLL(str(path)).apollo_use_openmp(*(getattr(torchs, name) for name in _OPENMP))
+        module = load_library(library, _use_openmp)
         super().__init__((name, module[symbol]) for name, symbol in symbols.items())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Linked, self._parts
+
+
+def _use_openmp(path: str) -> None:
+    torchs = ctypes.CDLL(torch._C.__file__)
+    if all(hasattr(torchs, name) for name in _OPENMP):
+        ctypes.CDLL(path).apollo_use_openmp(*(getattr(torchs, name) for name in _OPENMP))

@@ -16,7 +16,6 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from apollo_tvm.build.link import require_linker
 from apollo_tvm.compiler.entries import checked_options
 from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.compiler.planner import Hooks
@@ -78,7 +77,6 @@ def tune(
     chosen = target_of(target, options)
     if not tracker:
         chosen.require_here()
-    require_linker()
     place = Place(thread_count(options.threads), chosen.name, chosen.is_synchronous, tracker)
     workers = [Worker(place, time_limit) for _ in range(server_count(tracker) if tracker else 1)]
 

@@ -14,6 +14,7 @@ import tvm
 from tvm import rpc
 
 from apollo_tvm.cost.timer import call_each, turn
+from apollo_tvm.runtime.host import runtime
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.tuning.jobs import Job, Runnable, Tensor
 from relay_passes.expr.scalar import bytes_of, is_float
@@ -120,9 +121,8 @@ class Bench:
         if self._session is not None:
             self._session.upload(str(candidate.library))
             return self._session.load_module(candidate.library.name)
-        loaded = Library(candidate.library.read_bytes(), candidate.fatbins).open()
-        loaded.use_threads(self._threads)
-        return loaded.modules[0]
+        runtime().apollo_use_threads(self._threads)
+        return Library(candidate.library.read_bytes(), candidate.fatbins).open()[0]
 
     def _tensor(self, tensor: Tensor, copy: int) -> Any:
         key = tensor, copy * tensor.is_weight

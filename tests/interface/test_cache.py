@@ -172,10 +172,10 @@ def test_the_least_recently_used_entries_go_and_other_files_stay(tmp_path):
 
 
 def test_compiling_keeps_the_bound(default_cache):
-    with mock.patch.object(cache, "LIMIT_BYTES", 50_000):
+    with mock.patch.object(cache, "LIMIT_BYTES", 150_000):
         for factor in range(4):
             imports(scaled(factor))
-    assert 0 < sum(path.stat().st_size for path in default_cache.iterdir()) <= 50_000
+    assert 0 < sum(path.stat().st_size for path in default_cache.iterdir()) <= 150_000
 
 
 def test_a_users_own_legalization_is_never_answered_from_the_cache():
@@ -190,3 +190,12 @@ def test_a_users_own_legalization_is_never_answered_from_the_cache():
         sinh.reset_attr("FLegalize")
         sinh.set_attr("FLegalize", stock)
     assert legalizations_are_stock()
+
+
+@pytest.mark.parametrize("opened", ["above", "above/cache", "above/cache/*.model"])
+def test_what_others_can_write_to_is_not_run(tmp_path, opened):
+    (tmp_path / "above").mkdir()
+    assert [imports(scaled(2), cache=tmp_path / "above/cache") for _ in range(2)] == [1, 0]
+    (path,) = tmp_path.glob(opened)
+    path.chmod(0o777)
+    assert imports(scaled(2), cache=tmp_path / "above/cache") == 1

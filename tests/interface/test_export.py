@@ -2,7 +2,9 @@
 
 import platform
 import shutil
+import subprocess
 import zipfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -58,7 +60,7 @@ def test_c_gives_what_onnx_runtime_gives(program, rows):
         ([X], "has 2 inputs and 4 outputs, not 1 and 4"),
         ([X.astype(float), AT], f"input '{NAME}': expected dtype float32, got float64"),
         ([X[0], AT], "expected a shape of rank 2, got rank 1"),
-        ([X[:, :39], AT], "axis 1 must have length 40"),
+        ([X[:, :39], AT], "axis 1 has length 39, but must have 40"),
         ([X[:3], AT], "needs"),
         ([X, AT + 100], "outside its axis"),
     ],
@@ -69,11 +71,50 @@ def test_bad_arguments_return_an_error_and_its_text(program, inputs, message):
     assert message in str(raised.value)
 
 
-def test_a_folder_that_is_cut_short_is_refused(folder, tmp_path):
-    copy = shutil.copytree(folder, tmp_path / "copy")
-    (copy / "weights.bin").write_bytes(b"short")
-    with pytest.raises(ValueError, match="weights.bin is missing, cut short"):
-        through_c(copy)(X, AT)
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Two exports, which answer 13 and 300, and a program whose libraries lie in the folder "live"."""
+    site = tmp_path_factory.mktemp("site")
+    for name, op, weight in (("old", "Add", 10), ("new", "Mul", 100)):
+        source = onnx_text("(float[8192] x) => (float[] y)", f"y = {op}(x, w)")
+        source.graph.initializer.append(
+            onnx.numpy_helper.from_array(np.arange(8192, dtype="f") + weight, "w")
+        )
+        apollo_tvm.compile(source).export(site / name)
+    linked = ["-Iold", "-Lold", "-lapollo", "-Wl,-rpath,$ORIGIN/live", "-Wl,-rpath-link,old"]
+    subprocess.run(["cc", Path(__file__).with_name("reopen.c"), *linked, "-o", "serve"], cwd=site, check=True)
+    return site
+
+
+def overwritten(name, at):
+    return f"printf damage | dd of=live/{name} bs=1 seek={at} conv=notrunc status=none"
+
+
+@pytest.mark.parametrize(
+    ("command", "second"),
+    [
+        ("cp new/* live", "300"),
+        ("rm -r live && cp -r new live", "300"),
+        ("rm -r live", "refused"),
+        ("truncate -s 0 live/*", "refused"),
+        *((f"cp new/{name} live", "refused") for name in ("weights.bin", "code0.so", "model.so")),
+        *((f"truncate -s -8 live/{name}", "refused") for name in ("weights.bin", "code0.so", "model.so")),
+        *((overwritten(name, 1000), "refused") for name in ("weights.bin", "code0.so", "model.so")),
+    ],
+)
+def test_nothing_that_happens_to_the_folder_reaches_an_open_model(site, command, second):
+    shutil.rmtree(site / "live", ignore_errors=True)
+    shutil.copytree(site / "old", site / "live")
+    assert subprocess.check_output(["./serve", command], cwd=site, text=True).split() == ["13", "13", second]
+
+
+@pytest.mark.parametrize("name", ["codec.so", "code7.so", "libtvm_mine.so", "weights.bin", "model.so"])
+def test_a_users_file_is_never_replaced_or_deleted(folder, tmp_path, name):
+    mine = tmp_path if (folder / name).exists() else shutil.copytree(folder, tmp_path / "copy")
+    (mine / name).write_text("mine")
+    with pytest.raises(apollo_tvm.InputError, match=f"it holds {name}"):
+        apollo_tvm.compile(onnx_text("(float[2] x) => (float[] y)", "y = Neg(x)")).export(mine)
+    assert (mine / name).read_text() == "mine"
 
 
 def test_only_an_earlier_export_is_replaced(cli, folder, tmp_path):
@@ -99,7 +140,7 @@ def test_one_file_serves_several_cpus_with_one_copy_of_the_weights(tmp_path):
     stored = sum(each.file_size for each in zipfile.ZipFile(path).infolist() if "weights/" in each.filename)
     assert stored <= sum(weight.nbytes for weight in bert.weights)
     assert_close(apollo_tvm.load(path)(**bert.inputs), bert.reference())
-    with mock.patch("apollo_tvm.runtime.program.unlisted_features", {"avx2"}.intersection):
+    with mock.patch("apollo_tvm.runtime.program.absent_features", {"avx2"}.intersection):
         oldest = apollo_tvm.load(path)
     assert oldest._program.machine.cpu == "x86-64-v2"
     assert_close(oldest(**bert.inputs), bert.reference())

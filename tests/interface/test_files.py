@@ -187,3 +187,16 @@ def test_no_name_reaches_the_cuda_of_a_fallback(tmp_path):
     model = apollo_tvm.compile(oddly_named(), target="cuda", cache=False)
     assert model.plan.fallbacks
     assert len(model._program.code.linked().fatbins) == 2
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["run {0} --output", "explain {0} --html", "compile {0} -o", "tune {0} --log", "bench {0} --json"],
+)
+def test_no_command_writes_over_what_it_reads(cli, external, tmp_path, command):
+    np.savez(inputs := tmp_path / "x.npz", x=normal(1))
+    (link := tmp_path / "link").symlink_to(external)
+    for victim in (*external.parent.glob("*.*"), inputs, link):
+        before = victim.read_bytes()
+        message, _ = cli(*command.format(external).split(), victim, "--inputs", inputs)
+        assert "it is an input of this command" in message and victim.read_bytes() == before

@@ -19,6 +19,7 @@ from tvm.target import Target
 
 import apollo_tvm
 from apollo_tvm import InputError, ModelError
+from apollo_tvm.build.release import RELEASE_NAME
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.model_file import MANIFEST, read_program
 from apollo_tvm.targets.cuda.codegen import nvcc
@@ -146,7 +147,7 @@ def test_other_files_are_named_for_what_they_are(saved, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: (m.clear(), m.update(version=3)), "format version 3.* upgrade"),
+        (lambda m: (m.clear(), m.update(version=4)), "format version 4.* upgrade"),
         (lambda m: m.update(tvm="0.99.0"), "compiled with TVM 0.99.0"),
         (lambda m: m["programs"][0]["machine"].update(system="s390x linux"), "compiled for s390x linux"),
     ],
@@ -187,16 +188,25 @@ def test_only_a_regular_file_is_replaced(model, tmp_path):
     assert (tmp_path / "pipe").is_fifo()
 
 
-def test_without_a_c_compiler_a_model_runs_and_saving_names_the_cause(tmp_path, default_cache, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setenv("CXX", str(tmp_path / "absent"))
-        model = apollo_tvm.compile(pairs_module())
-        assert_is_pairs(model)
-        with pytest.raises(ModelError, match="needs a C compiler"):
-            model.save(tmp_path / "file")
-    assert not list(default_cache.glob("*"))
-    model.save(tmp_path / "file")
+def test_compiling_caching_saving_and_exporting_need_no_system_compiler(tmp_path, default_cache, monkeypatch):
+    for name in ("PATH", "CC", "CXX"):
+        monkeypatch.setenv(name, str(tmp_path / "absent"))
+    (model := apollo_tvm.compile(pairs_module())).save(tmp_path / "file")
+    model.export(tmp_path / "folder")
+    assert list(default_cache.glob("*.model"))
     assert_is_pairs(apollo_tvm.load(tmp_path / "file"))
+
+
+def test_a_file_names_the_release_that_built_it(saved):
+    apollo_tvm.load(saved).save(again := saved.with_name("again"))
+    assert read_program(again).release == RELEASE_NAME and RELEASE_NAME.startswith("0.")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444])
+def test_saving_over_a_file_keeps_its_permissions(model, saved, mode):
+    saved.chmod(mode)
+    model.save(saved)
+    assert saved.stat().st_mode & 0o777 == mode
 
 
 @needs_nvcc

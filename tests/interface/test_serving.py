@@ -19,7 +19,7 @@ from tvm import relax, te, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
-from apollo_tvm.runtime import threads
+from apollo_tvm.runtime.host import runtime
 from relay_passes.scopes import function_scope, one_at_a_time
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 from tests.interface.test_standalone import in_new_process
@@ -95,21 +95,73 @@ print(me.memory_info().rss - before < 20e6)
     assert in_new_process(folder, START + code) == "True\n"
 
 
-def test_weights_are_mapped_and_outlive_the_file_in_parent_and_child(folder, tmp_path):
+def test_weights_outlive_the_file_in_parent_and_child(folder, tmp_path):
     shutil.copy(folder / "model", tmp_path / "model")
     code = """
-model, (wait, go) = apollo_tvm.load("model"), os.pipe()
-is_mapped, want = lambda: os.getcwd() in open("/proc/self/maps").read(), model(x)
-print(is_mapped(), flush=True)
-if child := os.fork():
-    open("model", "wb").close()
-    os.write(go, b".")
-    os.waitpid(child, 0)
-else:
-    os.read(wait, 1)
-print(is_mapped(), np.array_equal(model(x), want), flush=True)
+model, child = apollo_tvm.load("model"), os.fork()
+want = model(x)
+open("model", "wb").close()
+print(os.getcwd() in open("/proc/self/maps").read(), np.array_equal(model(x), want), flush=True)
+child and os.waitpid(child, 0)
 """
-    assert in_new_process(tmp_path, START + code).split() == ["True", "False", "True", "False", "True"]
+    assert sorted(in_new_process(tmp_path, START + code).split()) == ["False", "False", "True", "True"]
+
+
+def test_separate_loads_share_one_copy_but_only_of_equal_files(folder, tmp_path):
+    inodes = "{line.split()[4] for line in open('/proc/self/maps') if 'memfd:apollo-tvm.' in line}"
+    code = f"model = apollo_tvm.load('model')\nprint(*{inodes}, model(x)[0, 0])"
+    kept = apollo_tvm.load(folder / "model")
+    module = relax_module(lambda _, x: R.matmul(x, relax.const(-WEIGHT)), (tirx.Var("n", "int64"), 1024))
+    apollo_tvm.compile(module).save(tmp_path / "model")
+    (same, answer), (other, negated) = (
+        in_new_process(each, START + code).split() for each in (folder, tmp_path)
+    )
+    assert same in eval(inodes) and other not in eval(inodes)
+    assert float(answer) == pytest.approx(-float(negated))
+    assert_right(kept)
+
+
+def test_loading_writes_to_no_folder_and_starts_no_program(folder):
+    code = """
+def watch(event, arguments):
+    writes = event == "open" and isinstance(arguments[0], str) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    assert not writes and event not in ("subprocess.Popen", "os.mkdir"), (event, arguments)
+sys.dont_write_bytecode = True
+sys.addaudithook(watch)
+print(apollo_tvm.load("model")(x).shape)
+"""
+    assert in_new_process(folder, START + code) == "(64, 1100)\n"
+
+
+def test_interrupted_calls_do_not_hold_up_a_fork(folder):
+    code = """
+import signal
+model = apollo_tvm.load("model")
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for delay in np.random.default_rng(0).uniform(1e-5, 2e-4, 200):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while True:
+            model(x[:0])
+    except KeyboardInterrupt:
+        pass
+signal.signal(signal.SIGALRM, signal.SIG_DFL)
+signal.alarm(8)  # a fork that took a call to be running would wait for 10 s
+print(os.waitpid(os.fork() or os._exit(0), 0)[1])
+"""
+    assert in_new_process(folder, START + code) == "0\n"
+
+
+def test_results_are_the_same_bits_while_a_core_lags(folder):
+    """Eight threads on one CPU make the pool cut its shares into chunks."""
+    code = """
+x = np.random.default_rng(0).normal(size=(301, 1024)).astype("f")
+want = apollo_tvm.load("model", threads=1)(x)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+model = apollo_tvm.load("model", threads=8)
+print(all(np.array_equal(model(x), want) for _ in range(40)))
+"""
+    assert in_new_process(folder, START + code) == "True\n"
 
 
 def test_a_changed_weight_is_refused_when_mapped(folder, tmp_path):
@@ -126,18 +178,23 @@ def test_a_changed_weight_is_refused_when_mapped(folder, tmp_path):
         ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2),
         ("0::/hidden", {"cpu.max": "50000 100000"}, 1),
         ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
-        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ("4:cpu,cpuacct:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 2**31 - 1),
+        ("3:cpuset:/a\n2:cpu:/", {"cpu/a/cpu.cfs_quota_us": "1", "cpu/a/cpu.cfs_period_us": "1"}, 2**31 - 1),
     ],
 )
-def test_a_containers_quota_bounds_the_threads(own, files, cores, tmp_path, monkeypatch):
-    for name, text in (files | {"own": own}).items():
+def test_a_containers_quota_bounds_the_threads(own, files, cores, tmp_path):
+    for name, text in (
+        {f"sys/fs/cgroup/{name}": files[name] for name in files} | {"proc/self/cgroup": own}
+    ).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(threads, "_GROUPS", tmp_path)
-    monkeypatch.setattr(threads, "_OWN_GROUPS", tmp_path / "own")
-    monkeypatch.setattr(threads, "usable_cpus", lambda: range(8))
-    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
-    assert threads.core_count() == cores
+    assert runtime().apollo_quota(bytes(tmp_path)) == cores
+
+
+def test_threads_follow_the_usable_cores(folder):
+    code = "from apollo_tvm.runtime.threads import thread_count\nos.environ.pop('TVM_NUM_THREADS', 0)\n"
+    code += "os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])\nprint(thread_count(None))"
+    assert in_new_process(folder, START + code) == "1\n"
 
 
 def test_compiling_in_threads_leaves_the_process_as_it_was():
@@ -167,19 +224,20 @@ def test_a_vast_empty_input_returns(body, shape, tmp_path):
     assert in_new_process(tmp_path, code) == f"{shape}\n"
 
 
-def test_a_full_temporary_folder_is_named(folder):
-    with mock.patch("shutil.disk_usage", return_value=mock.Mock(free=4096)):
-        graph = onnx_text("(float[3] x) => (float[] y)", "y = Exp(x)")
-        for attempt in (lambda: apollo_tvm.load(folder / "model"), lambda: apollo_tvm.compile(graph)):
-            with pytest.raises(OSError, match="temporary folder .* is full") as raised:
-                attempt()
-            assert raised.value.errno == errno.ENOSPC
+def test_a_full_temporary_folder_is_named():
+    with (
+        mock.patch("shutil.disk_usage", return_value=mock.Mock(free=4096)),
+        pytest.raises(OSError, match="temporary folder .* is full") as raised,
+    ):
+        apollo_tvm.compile(onnx_text("(float[3] x) => (float[] y)", "y = Exp(x)"))
+    assert raised.value.errno == errno.ENOSPC
 
 
-def test_a_killed_save_leaves_nothing(folder, tmp_path):
+@pytest.mark.parametrize("write", ["save('copy')", "export('.')"])
+def test_a_killed_save_or_export_leaves_nothing(folder, tmp_path, write):
     code = f"""import os, apollo_tvm
 os.fsync = lambda _: os.kill(os.getpid(), 9)
-apollo_tvm.load({str(folder / "model")!r}).save("copy")"""
+apollo_tvm.load({str(folder / "model")!r}).{write}"""
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path).returncode == -signal.SIGKILL
     assert not os.listdir(tmp_path)
 

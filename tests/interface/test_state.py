@@ -203,6 +203,7 @@ def test_from_c(merged, tmp_path):
     lines = subprocess.check_output([tmp_path / "converse", folder], text=True).splitlines()
     assert lines[:3] == ["this model keeps state: call apollo_step", "3 after 2", "-24 after 3"]
     assert "larger capacity" in lines[3] and lines[4] == "-20 after 4"
+    assert lines[5:] == ["past_own has 4", "-3 after 6"]
 
 
 def test_a_kernel_that_is_timed_gets_room_for_what_an_update_reaches():

@@ -37,6 +37,19 @@ _NOT_ONNX = (
 
 
 def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    model = _without_external_weights(path)
+    for tensor in filter(external_data_helper.uses_external_data, weights_of(model)):
+        _load_weight(tensor, Path(path))
+    return model
+
+
+def weight_files(path: Path) -> set[Path]:
+    """The files beside an ONNX file that hold its weights."""
+    entries = (entry for each in weights_of(_without_external_weights(path)) for entry in each.external_data)
+    return {path.parent / str(entry.value) for entry in entries if entry.key == "location"}
+
+
+def _without_external_weights(path: str | os.PathLike[str]) -> onnx.ModelProto:
     try:
         model = onnx.load(path, load_external_data=False)
     except IsADirectoryError as error:
@@ -50,8 +63,6 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
         raise ModelError(f"{path} is {_what_it_is(Path(path))}") from error
     if not model.graph.output:
         raise ModelError(f"{path} is {_what_it_is(Path(path))}")
-    for tensor in filter(external_data_helper.uses_external_data, weights_of(model)):
-        _load_weight(tensor, Path(path))
     return model
 
 

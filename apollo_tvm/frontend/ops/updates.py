@@ -12,6 +12,7 @@ from apollo_tvm.frontend.sizes.lengths import Length, shape_expr, shape_of, size
 from relay_passes.expr.index import as_index
 
 WRITES_ALONG = "apollo.writes_along"  # on the PrimFunc of `written_at`: the axis and the step
+APPENDS = "apollo.appends"  # on the same: nothing that it overwrites is in use
 
 
 def written_at(
@@ -22,6 +23,7 @@ def written_at(
     start: Expr,
     step: int = 1,
     length: Length | None = None,
+    appends: bool = False,
 ) -> Expr:
     """`base`, with `new` from `start` on: one int64, or one for each sample. The caller checks that it fits.
 
@@ -42,9 +44,8 @@ def written_at(
 
         return te.compute(lengths, element, "write")
 
-    return builder.emit_te(
-        write, base, new, start, shape_expr(shape), primfunc_attrs={WRITES_ALONG: [axis, step]}
-    )
+    attributes = {WRITES_ALONG: [axis, step]} | ({APPENDS: [1]} if appends else {})
+    return builder.emit_te(write, base, new, start, shape_expr(shape), primfunc_attrs=attributes)
 
 
 def position(builder: relax.BlockBuilder, at: Length) -> Expr:

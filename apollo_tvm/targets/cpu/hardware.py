@@ -8,7 +8,7 @@ from pathlib import Path
 import tvm
 from tvm.target import codegen
 
-from apollo_tvm.runtime.machine import absent_features, system_of
+from apollo_tvm.runtime.host import system_of
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.layout import Parameters
 from apollo_tvm.targets.cpu.dots import BFLOAT16_PAIRS, DOTS, Dot
@@ -75,10 +75,6 @@ def describe(target: tvm.target.Target) -> Cpu:
     has_fma = not x86 or codegen.target_has_features("fma", target)
     name = str(target.attrs.get("mcpu", "generic"))
     features = set(map(str, codegen.llvm_get_cpu_features(target)))
-    if (
-        name == codegen.llvm_get_system_cpu() and "mattr" not in target.attrs
-    ):  # a virtual machine may hide some
-        features -= absent_features({dot.feature for dot in DOTS if dot.feature in features and dot.feature})
     if not name.startswith("znver"):  # on Intel's it is no faster than two FMAs
         features -= {BFLOAT16_PAIRS.feature}
     is_ours = system_of(triple) == system_of(codegen.llvm_get_system_triple())

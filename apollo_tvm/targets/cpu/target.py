@@ -21,6 +21,7 @@ from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
+from apollo_tvm.runtime.machine import absent_features
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
@@ -43,7 +44,7 @@ from apollo_tvm.targets.cpu.schedule.lines import write_lines
 from apollo_tvm.targets.cpu.schedule.scatter import CpuScatter
 from apollo_tvm.targets.cpu.schedule.streamed import CpuStream
 from apollo_tvm.targets.cpu.weights import lift_weights
-from apollo_tvm.targets.target import Passes, Target
+from apollo_tvm.targets.target import Passes, Target, emitted_features
 from relay_passes.expr.index import Size
 from relay_passes.expr.ranges import SMALL_WEIGHT
 from relay_passes.prepare.winograd import Winograd
@@ -70,6 +71,7 @@ class CpuTarget(Target):
 
     @classmethod
     def of(cls, spec: tvm.target.Target, options: Options) -> CpuTarget:
+        spec = _as_it_is(spec)
         cpu = describe(spec)
         correction = None if options.cost_model is None else Correction.read(Path(options.cost_model))
         return cls(
@@ -105,7 +107,8 @@ class CpuTarget(Target):
     @property
     def can_be_timed(self) -> bool:
         is_here = self.hardware.name == codegen.llvm_get_system_cpu() and not _is_foreign(self.spec)
-        return is_here and "mattr" not in self.spec.attrs and self.threads <= core_count()
+        is_whole = [*self.spec.attrs.get("mattr", ())] == [*_as_it_is(self.spec_of()).attrs.get("mattr", ())]
+        return is_here and is_whole and self.threads <= core_count()
 
     @property
     def threads(self) -> int:
@@ -220,6 +223,22 @@ class CpuTarget(Target):
     def fingerprint(self) -> list[str]:
         own = [self._correction.to_bytes().decode()] if self._correction else []
         return [*super().fingerprint(), *own]
+
+
+def _as_it_is(spec: tvm.target.Target) -> tvm.target.Target:
+    """LLVM's name for this CPU may promise extensions that it lacks, or that a virtual machine hides.
+
+    AMD's `sse4a` is left out too: it gains nothing, and would tie the code to AMD.
+    """
+    if "mattr" in spec.attrs or _is_foreign(spec):
+        return spec
+    features, is_here = emitted_features(spec), spec.attrs.get("mcpu") == codegen.llvm_get_system_cpu()
+    unwanted = features & {"sse4a"} | (absent_features(features) if is_here else set())
+    return (
+        tvm.target.Target({**spec.export(), "mattr": [f"-{name}" for name in sorted(unwanted)]})
+        if unwanted
+        else spec
+    )
 
 
 def _is_foreign(spec: tvm.target.Target) -> bool:

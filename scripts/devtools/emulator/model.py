@@ -9,7 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from apollo_tvm.build.program import model_to_watch
+from apollo_tvm.build.program import unlinked_program
 from apollo_tvm.compiler.passes import fusion_passes
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import Examples, Shapes, Source, to_relax
@@ -64,7 +64,7 @@ def emulate(
     module, signature = to_relax(source, example_inputs, shapes)
     fused = cpu.run(fusion_passes(gpu, options), module)
     kernels = emulate_kernels(fused, gpu, edit)
-    model = model_to_watch(kernels.built, signature, requirements_of(module), cpu)
+    model = Model(unlinked_program(kernels.built, signature, requirements_of(module), cpu), cpu.threads)
     return EmulatedModel(model, Plan.of(fused), kernels)
 
 

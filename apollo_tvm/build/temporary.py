@@ -1,4 +1,4 @@
-"""A temporary folder that says when it is full. TVM and the linker would give errors that do not."""
+"""A temporary folder that says when it is full. TVM would give errors that do not."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ SPARE_BYTES = 4 << 20
 
 
 @contextmanager
-def temporary_folder(needed: int = 0) -> Iterator[Path]:
+def temporary_folder() -> Iterator[Path]:
     """Room is looked for afterwards too, since LLVM may leave a file short without a word."""
-    _require_room(needed + SPARE_BYTES)
+    _require_room(SPARE_BYTES)
     with tempfile.TemporaryDirectory() as folder:
         try:
             yield Path(folder)

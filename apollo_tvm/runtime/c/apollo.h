@@ -31,7 +31,8 @@ typedef struct {
   const int64_t* shape;
 } apollo_port;
 
-/* With 0 threads it takes TVM_NUM_THREADS, or else the CPUs that this process may use. */
+/* With 0 threads it takes TVM_NUM_THREADS, or else the cores that this process may use.
+ * An open model does not depend on its folder. */
 int apollo_open(const char* folder, int threads, apollo_model** model);
 void apollo_close(apollo_model* model);
 
@@ -49,10 +50,20 @@ void apollo_release(apollo_tensor* output);
 int apollo_new_state(apollo_model* model, int64_t capacity, apollo_state** state);
 void apollo_free_state(apollo_state* state);
 
-/* As apollo_run. Calls of one state take turns, and one that is refused leaves the state as it was. */
+/* As apollo_run. Calls of one state take turns, and one that fails leaves the state as it was. */
 int apollo_step(apollo_state* state, const apollo_tensor* inputs, int input_count, apollo_tensor* outputs,
                 int output_count);
 int64_t apollo_state_length(apollo_state* state);
+
+/* The nth tensor of the model's state, or NULL past the last. */
+const apollo_port* apollo_state_port(const apollo_model* model, int n);
+
+/* Fills in a copy of each tensor of the state, to be released as an output is.
+ * One that no call has made yet, and that was not restored, has a dtype of NULL. */
+int apollo_read_state(apollo_state* state, apollo_tensor* tensors, int count);
+
+/* Goes on from copies of these tensors. One with a dtype of NULL starts as it would in a new state. */
+int apollo_restore_state(apollo_state* state, const apollo_tensor* tensors, int count);
 
 /* Of the calling thread's last failure. */
 const char* apollo_error(void);

@@ -1,0 +1,91 @@
+"""The runtime in `c/`, which Python and C share. A process opens it once.
+
+A saved model brings it along, so that loading compiles nothing. If that copy is another release's, or
+there is none, it is built here.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import threading
+from typing import Any
+
+from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.native import ffi
+from apollo_tvm.runtime.toolchain import SOURCES, compile_c, in_memory, link_objects
+
+DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
+_built: dict[str, bytes] = {}
+
+
+@ffi.register_error
+class Refused(InputError):
+    """What the runtime says of a call before any kernel runs."""
+
+
+class Tensor(ctypes.Structure):
+    """`apollo_tensor`."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_char_p),
+        ("rank", ctypes.c_int),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("owner", ctypes.c_void_p),
+    )
+
+
+def system_of(triple: str) -> str:
+    """Such as `x86_64 linux`: without the vendor and the version, which do not matter to machine code."""
+    kernel = re.search("linux|darwin|macos|windows", triple)
+    return f"{triple.split('-')[0].replace('arm64', 'aarch64')} {kernel[0] if kernel else triple}"
+
+
+THIS_SYSTEM = system_of(f"{platform.machine()}-{platform.system()}".lower())
+
+
+def library_for(system: str) -> bytes:
+    if system not in _built:
+        _built.setdefault(system, link_objects([compile_c('#include "host.c"', system)], system))
+    return _built[system]
+
+
+def offer(system: str, digest: str, library: bytes) -> None:
+    """Keep the runtime that a file has brought, if it was built from our own source."""
+    if digest == DIGEST:
+        _built.setdefault(system, library)
+
+
+_opened: dict[None, Any] = {}
+_opening: dict[int, Any] = {}
+
+
+def runtime() -> Any:
+    """The C functions. Opening them also registers `python.c`'s with TVM."""
+    if not _opened:
+        with _opening.setdefault(
+            os.getpid(), threading.RLock()
+        ):  # a child must not wait for its parent's lock
+            if not _opened:
+                _opened[None] = _open(library_for(THIS_SYSTEM))
+    return _opened[None]
+
+
+def _open(code: bytes) -> Any:
+    with in_memory(code) as path:
+        library = ctypes.CDLL(path, use_errno=True)
+    library.apollo_error.restype = ctypes.c_char_p
+    library.apollo_state_length.restype, library.apollo_checksum.restype = ctypes.c_int64, ctypes.c_uint64
+    os.register_at_fork(before=library.apollo_close_gate, after_in_parent=library.apollo_open_gate)
+    return library
+
+
+def require(status: int) -> None:
+    """Raise the error of a function of apollo.h that has failed."""
+    if status:
+        message = runtime().apollo_error().decode(errors="replace")
+        raise (MemoryError if message.startswith("there is not enough memory") else InputError)(message)
