@@ -75,8 +75,8 @@ def test_bad_arguments_return_an_error_and_its_text(program, inputs, message):
 def site(tmp_path_factory):
     """Two exports, which answer 13 and 300, and a program whose libraries lie in the folder "live"."""
     site = tmp_path_factory.mktemp("site")
-    for name, op, weight in (("old", "Add", 10), ("new", "Mul", 100)):
-        source = onnx_text("(float[8192] x) => (float[] y)", f"y = {op}(x, w)")
+    for name, op, weight in (("old", "Abs", 10), ("new", "Neg", -303)):
+        source = onnx_text("(int64[1] x) => (float[] y)", f"row = Gather(w, x)  y = {op}(row)")
         source.graph.initializer.append(
             onnx.numpy_helper.from_array(np.arange(8192, dtype="f") + weight, "w")
         )

@@ -190,13 +190,13 @@ def test_no_name_reaches_the_cuda_of_a_fallback(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command",
-    ["run {0} --output", "explain {0} --html", "compile {0} -o", "tune {0} --log", "bench {0} --json"],
+    ("command", "option"),
+    [("run", "--output"), ("explain", "--html"), ("compile", "-o"), ("tune", "--log"), ("bench", "--json")],
 )
-def test_no_command_writes_over_what_it_reads(cli, external, tmp_path, command):
+def test_no_command_writes_over_what_it_reads(cli, external, tmp_path, command, option):
     np.savez(inputs := tmp_path / "x.npz", x=normal(1))
     (link := tmp_path / "link").symlink_to(external)
-    for victim in (*external.parent.glob("*.*"), inputs, link):
+    for victim in (*external.parent.iterdir(), inputs, link):
         before = victim.read_bytes()
-        message, _ = cli(*command.format(external).split(), victim, "--inputs", inputs)
+        message, _ = cli(command, external, option, victim, "--inputs", inputs)
         assert "it is an input of this command" in message and victim.read_bytes() == before

@@ -25,7 +25,7 @@ pytestmark = on_x86
 
 
 def test_every_extension_that_llvm_may_use_is_known_and_read_as_llvm_reads_it():
-    cpus = [name for name in codegen.llvm_get_cpu_archlist(CpuTarget.spec_of())]
+    cpus = codegen.llvm_get_cpu_archlist(CpuTarget.spec_of())
     names = {name for cpu in cpus for name in emitted_features(CpuTarget.spec_of(cpu))}
     ours = {name: runtime().apollo_has_extension(name.encode(), len(name)) for name in names}
     llvms = tvm.get_global_func("tvm.codegen.llvm.GetHostCPUFeatures")()

@@ -1,5 +1,5 @@
 /* C's way in: open an exported folder, and call it with the tensors of apollo.h. */
-#include <elf.h>
+#include <link.h>
 
 enum { POOLED_ALLOCATOR = 2 };
 
@@ -27,33 +27,36 @@ static int nonzero(void* self, const Any* arguments, int32_t count, Any* result)
   return 0;
 }
 
-/* Moves this library, and TVM's beside it, to private memory. Overwriting their files would wipe their pages. */
-static void leave_own_files(void) {
-  char line[PATH_MAX + 128], own[PATH_MAX] = "", rights[5], *start, *end;
-  FILE* maps = fopen("/proc/self/maps", "re");
-  for (int sweep = 0; maps && sweep < 2; ++sweep, rewind(maps))
-    while (fgets(line, sizeof line, maps)) {
-      char *path = strchr(line, '/'), *name = strrchr(line, '/');
-      if (!path || sscanf(line, "%p-%p %4s", &start, &end, rights) != 3 || *rights != 'r') continue;
-      int is_this = start <= (char*)leave_own_files && (char*)leave_own_files < end;
-      int is_ours = !strncmp(name, "/libtvm_", 8) || !strncmp(name, "/libapollo.", 11);
-      *name = 0;
-      if (is_this) strncpy(own, path, sizeof own - 1);
-      if (!sweep || !is_ours || strcmp(path, own)) continue;
-      size_t size = end - start;
-      char* copy = mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-      if (copy == MAP_FAILED) continue;
-      memcpy(copy, start, size);
-      if (mprotect(copy, size, PROT_READ | PROT_WRITE * (rights[1] == 'w') | PROT_EXEC * (rights[2] == 'x')) ||
-          mremap(copy, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED)
-        munmap(copy, size);
-    }
-  if (maps) fclose(maps);
+/* Moves a library to private memory, if it is this one or TVM's beside it. Overwriting its file would wipe its pages. */
+static int leave_file(struct dl_phdr_info* library, size_t size, void* own_path) {
+  const char *path = library->dlpi_name, *name = strrchr(path, '/');
+  int is_beside = name && !strncmp(path, own_path, name - path + 1) && !strchr((char*)own_path + (name - path + 1), '/');
+  if (!is_beside || (strcmp(path, own_path) && strncmp(name, "/libtvm_", 8))) return 0;
+  uintptr_t page = getpagesize();
+  for (const Elf64_Phdr* part = library->dlpi_phdr; part < library->dlpi_phdr + library->dlpi_phnum; ++part) {
+    uintptr_t first = library->dlpi_addr + part->p_vaddr, start = first & -page, end = first + part->p_memsz;
+    int rights = PROT_READ | (part->p_flags & PF_W ? PROT_WRITE : 0) | (part->p_flags & PF_X ? PROT_EXEC : 0);
+    if (part->p_type == PT_GNU_RELRO) mprotect((void*)start, (end & -page) - start, PROT_READ);
+    size_t length = ((end + page - 1) & -page) - start;
+    char* copy = part->p_type == PT_LOAD ? mmap(0, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) : MAP_FAILED;
+    if (copy == MAP_FAILED) continue;
+    memcpy(copy, (void*)start, end - start);
+    if (mprotect(copy, length, rights) || mremap(copy, length, length, MREMAP_MAYMOVE | MREMAP_FIXED, start) == MAP_FAILED)
+      munmap(copy, length);
+  }
+  return 0;
+}
+
+/* It takes the place of TVM's own, which would read the libraries' files whenever a call fails. */
+const TVMFFIByteArray* TVMFFIBacktrace(const char* file, int line, const char* function, int crosses_boundary) {
+  static const TVMFFIByteArray none = {"", 0};
+  return &none;
 }
 
 static void prepare_caller(void) {
   offer("relax.run.shape_to_tensor", shape_to_tensor), offer("relax.run.nonzero", nonzero);
-  leave_own_files();
+  Dl_info own;
+  if (dladdr(leave_file, &own)) dl_iterate_phdr(leave_file, (void*)own.dli_fname);
 }
 
 /* Opening. */

@@ -16,7 +16,10 @@ static int fail(const char* format, ...) {
   va_start(values, format);
   vsnprintf(message, sizeof message, format, values);
   va_end(values);
-  return TVMFFIErrorSetRaisedFromCStr("Refused", message), -1;
+  TVMFFIObjectHandle error; /* without a backtrace, which takes longer than most calls */
+  TVMFFIByteArray kind = {"Refused", 7}, whole = {message, strlen(message)}, backtrace = {"", 0};
+  if (!TVMFFIErrorCreate(&kind, &whole, &backtrace, &error)) TVMFFIErrorSetRaised(error), TVMFFIObjectDecRef(error);
+  return -1;
 }
 
 static int lacks_memory(void) { return TVMFFIErrorSetRaisedFromCStr("RuntimeError", "bad_alloc"), -1; }
