@@ -8,18 +8,25 @@ from __future__ import annotations
 
 import ctypes
 import hashlib
+import importlib.util
 import os
 import platform
 import re
+import sys
 import threading
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.atomic import replacing
 from apollo_tvm.runtime.native import ffi
 from apollo_tvm.runtime.toolchain import SOURCES, compile_c, in_memory, link_objects
 
 DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
 _built: dict[str, bytes] = {}
+_opened: list[Any] = []
+_locks: dict[int, threading.Lock] = {}  # one for each process, since a fork may leave its parent's taken
 
 
 @ffi.register_error
@@ -49,8 +56,20 @@ THIS_SYSTEM = system_of(f"{platform.machine()}-{platform.system()}".lower())
 
 
 def library_for(system: str) -> bytes:
+    """The runtime for a system. Building takes half a second, so it is kept where Python keeps bytecode."""
     if system not in _built:
-        _built.setdefault(system, link_objects([compile_c('#include "host.c"', system)], system))
+        kept, stamp = (
+            Path(importlib.util.cache_from_source(__file__)).with_suffix(f".{system.split()[0]}"),
+            DIGEST.encode(),
+        )
+        with suppress(OSError):
+            content = kept.read_bytes()
+            offer(system, content[: len(stamp)].decode(errors="replace"), content[len(stamp) :])
+        if system not in _built:
+            _built[system] = link_objects([compile_c('#include "host.c"', system)], system)
+            if not sys.dont_write_bytecode:
+                with suppress(OSError), replacing(kept, mode=0o644) as file:
+                    file.write(stamp + _built[system])
     return _built[system]
 
 
@@ -60,19 +79,13 @@ def offer(system: str, digest: str, library: bytes) -> None:
         _built.setdefault(system, library)
 
 
-_opened: dict[None, Any] = {}
-_opening: dict[int, Any] = {}
-
-
 def runtime() -> Any:
-    """The C functions. Opening them also registers `python.c`'s with TVM."""
+    """The C functions. Opening them also registers those of `python.c` with TVM."""
     if not _opened:
-        with _opening.setdefault(
-            os.getpid(), threading.RLock()
-        ):  # a child must not wait for its parent's lock
+        with _locks.setdefault(os.getpid(), threading.Lock()):
             if not _opened:
-                _opened[None] = _open(library_for(THIS_SYSTEM))
-    return _opened[None]
+                _opened.append(_open(library_for(THIS_SYSTEM)))
+    return _opened[0]
 
 
 def _open(code: bytes) -> Any:

@@ -76,6 +76,11 @@ class Signature:
         """One value for each input, in the model's order."""
         if not named and len(positional) == len(self.inputs):
             return positional
+        if not positional and len(named) == len(self.inputs):
+            try:
+                return [named[each.name] for each in self.inputs]
+            except KeyError:  # it is named below
+                pass
         values = self._by_name(positional, named)
         if missing := [each.name for each in self.inputs if each.name not in values]:
             raise InputError(f"missing input {', '.join(map(repr, missing))}; {self._takes()}")

@@ -31,11 +31,13 @@ static int swap(int* place, int from, int to) {
   return __atomic_compare_exchange_n(place, &from, to, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
 }
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
+static int64_t time_on(clockid_t clock) {
+  struct timespec time = {0};
+  clock_gettime(clock, &time);
   return time.tv_sec * 1000000000ll + time.tv_nsec;
 }
+
+static int64_t now(void) { return time_on(CLOCK_MONOTONIC); }
 
 #include "values.c"
 #include "machine.c"
