@@ -41,10 +41,11 @@ class Unlinked:
 def link(
     modules: Sequence[tvm.runtime.Module], target: Target, kernels: Sequence[KernelObject] = ()
 ) -> Library:
+    """One library of what TVM has built and of our kernels."""
     root = tvm.get_global_func("codegen.LLVMModuleCreate")(str(target.host), "model")
     for module in modules:
         root.import_module(module)
-    fatbins, objects = target.device_code(root), list({each.symbol: each.code for each in kernels}.values())
+    fatbins, objects = target.device_code(root), list[bytes]()
 
     def collect(_: str, files: Sequence[str], options: Sequence[str] = ()) -> None:
         for file in files:
@@ -54,5 +55,12 @@ def link(
 
     with temporary_folder() as folder:
         root.export_library(str(folder / "model.so"), fcompile=collect, workspace_dir=str(folder))
+    return Library(link_kernels(kernels, objects, target), fatbins)
+
+
+def link_kernels(kernels: Sequence[KernelObject], others: Sequence[bytes], target: Target) -> bytes:
+    """A library of object files, in which each kernel has the name that its model calls it."""
     names = (f"--defsym=__tvm_ffi_{each.name}=__tvm_ffi_{each.symbol}" for each in kernels)
-    return Library(link_objects(objects, target.machine.system, *names), fatbins)
+    return link_objects(
+        [*{each.symbol: each.code for each in kernels}.values(), *others], target.machine.system, *names
+    )

@@ -11,21 +11,24 @@ from tvm import relax
 
 from apollo_tvm.build.empty_constants import AllocateEmptyConstants
 from apollo_tvm.build.entry import AddRelease, SkipEntryChecks
+from apollo_tvm.build.host_function import host_function
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.kernels import BuildKernels, split_kernels
 from apollo_tvm.build.layouts import CheckLayouts
-from apollo_tvm.build.link import Unlinked, link
+from apollo_tvm.build.link import Unlinked, link, link_kernels
 from apollo_tvm.build.memory import KeepStorageInScope, RoundUpAllocations
 from apollo_tvm.build.release import RELEASE_NAME
 from apollo_tvm.build.scratch import bytes_written_by
 from apollo_tvm.build.updates import LowerUpdates
 from apollo_tvm.frontend.ops.random import LowerFreshKeys
 from apollo_tvm.frontend.sizes.checks import GuardSizeDivisions, LowerSizeChecks
+from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import Program
 from apollo_tvm.runtime.requirements import Requirements
 from apollo_tvm.runtime.signature import Signature
+from apollo_tvm.runtime.toolchain import compile_c
 from apollo_tvm.targets.target import Passes, Target
 
 
@@ -61,15 +64,29 @@ def build_program(
     requirements: Requirements,
     target: Target,
     objects: ObjectFiles,
-    replays: bool = True,
+    watched: bool = False,
 ) -> Program:
     """A CPU's code is linked at once, so LLVM emits each kernel once for running, the cache and saving."""
     if not target.has_object_files:
-        replay = target.replay_passes(signature, Plan.of(fused)) if replays else []
+        replay = [] if watched else target.replay_passes(signature, Plan.of(fused))
         return unlinked_program(fused, signature, requirements, target, replay)
     rest, kernels = split_kernels(fused)
     for each in kernels:
         objects.start(each)
+    names = {str(each.attrs["global_symbol"]) for each in kernels}
+    if not watched and (host := host_function(rest, names, requirements)):
+        tables = compile_c(host.source, target.machine.system, "-w")
+        code = Library(link_kernels(objects.of(kernels), [tables], target), {})
+        return Program(
+            signature,
+            requirements,
+            Plan.of(fused),
+            target.machine,
+            b"",
+            code,
+            host.weights,
+            release=RELEASE_NAME,
+        )
     program = unlinked_program(rest, signature, requirements, target)
     return replace(program, code=link(program.code.open(), target, objects.of(kernels)))
 
@@ -77,10 +94,10 @@ def build_program(
 def model_to_watch(
     fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target
 ) -> Model:
-    """A model without a cache or a replay, so that every launch can be seen."""
+    """A model on the virtual machine, without a cache or a replay, so that every launch can be seen."""
     with ObjectFiles(target, None) as objects:
         return Model(
-            build_program(fused, signature, requirements, target, objects, replays=False), target.threads
+            build_program(fused, signature, requirements, target, objects, watched=True), target.threads
         )
 
 

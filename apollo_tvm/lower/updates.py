@@ -67,7 +67,7 @@ def _remembered(editor: Editor, update: relax.Call) -> relax.Expr:
         )
         rows = (new.ty.shape.values[int(axis)] - 1) * int(step) + 1
     numbers = map(relax.prim_value, (int(axis), rows))
-    return relax.call_pure_packed(REMEMBER, base, where, *numbers, ty_args=relax.ShapeType([]))
+    return relax.call_pure_packed(REMEMBER, *numbers, base, where, ty_args=relax.ShapeType([]))
 
 
 def _depends_on_data(tensor: relax.Expr, editor: Editor) -> bool:

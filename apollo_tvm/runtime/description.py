@@ -15,13 +15,10 @@ from apollo_tvm.runtime.requirements import Formula, Requirements
 from apollo_tvm.runtime.signature import Kept
 from apollo_tvm.runtime.toolchain import compile_c, link_objects
 
-_SOURCE = """
-#include "description.h"
+ARITHMETIC = """
 typedef __int128 Wide;
-static Wide quotient(Wide a, Wide b) {{ return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }}
-static Wide least(Wide a, Wide b) {{ return a < b ? a : b; }}
-{functions}
-const Description apollo_description = {{DESCRIPTION_VERSION, {fields}}};
+static Wide quotient(Wide a, Wide b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
+static Wide least(Wide a, Wide b) { return a < b ? a : b; }
 """
 _FIRST_NUMBER, _SECOND_NUMBER, _ALL_SIZES = "\\001", "\\002", "\\003"  # as C spells them
 
@@ -49,16 +46,16 @@ def describe(variants: Sequence[Placed], size: int = 0, checksums: Sequence[int]
     fields = [
         *map(len, (inputs, outputs, variants, state)),
         size,
-        _table("apollo_port", ([_text(each.name), *_type(each.dtype, each.shape or ())] for each in inputs)),
-        _table("apollo_port", ([_text(name)] for name in outputs)),
-        _table("Variant", (_variant(*each) for each in enumerate(variants))),
-        _table(
+        c_table("apollo_port", ([_text(each.name), *_type(each.dtype, each.shape or ())] for each in inputs)),
+        c_table("apollo_port", ([_text(name)] for name in outputs)),
+        c_table("Variant", (_variant(*each) for each in enumerate(variants))),
+        c_table(
             "Kept", ([_text(k.dtype), len(k.shape), -1 if k.counter is None else k.counter] for k in state)
         ),
         "first_shapes",
         _text(program.release),
-        _table("uint64_t", ([f"{each}u"] for each in checksums)),
-        _table(
+        c_table("uint64_t", ([f"{each}u"] for each in checksums)),
+        c_table(
             "Named",
             ([_text(k.name), *_type(k.dtype, k.shape), -1 if k.axis is None else k.axis] for k in named),
         ),
@@ -69,7 +66,8 @@ def describe(variants: Sequence[Placed], size: int = 0, checksums: Sequence[int]
         *(line for n, each in enumerate(variants) for line in _tests(n, each.program)),
         *_first_shapes(state),
     ]
-    source = _SOURCE.format(functions="\n".join(functions), fields=", ".join(map(str, fields)))
+    whole = f"const Description apollo_description = {{DESCRIPTION_VERSION, {', '.join(map(str, fields))}}};"
+    source = "\n".join(['#include "description.h"', ARITHMETIC, *functions, whole])
     return link_objects([compile_c(source, program.machine.system, "-w")], program.machine.system)
 
 
@@ -105,14 +103,14 @@ def _variant(number: int, placed: Placed) -> list[Any]:
     names = map(_text, (program.machine.cpu, placed.library, features))
     tests = f"fits{number}" if program.when else 0, f"check{number}"
     sizes = placed.bytecode, len(program.bytecode), len(program.weights)
-    return [*names, *sizes, _table("Weight", weights), *tests]
+    return [*names, *sizes, c_table("Weight", weights), *tests]
 
 
 def _type(dtype: str, shape: Sequence[int | str | None]) -> list[Any]:
-    return [_text(dtype), len(shape), _table("int64_t", ([n if isinstance(n, int) else -1] for n in shape))]
+    return [_text(dtype), len(shape), c_table("int64_t", ([n if isinstance(n, int) else -1] for n in shape))]
 
 
-def _table(element: str, rows: Iterable[Sequence[Any]]) -> str:
+def c_table(element: str, rows: Iterable[Sequence[Any]]) -> str:
     listed = "".join(f"{{{', '.join(map(str, row))}}},\n" for row in rows)
     return f"(const {element}[]){{{listed}{{0}}}}"
 
@@ -128,25 +126,14 @@ def _escaped(text: str) -> str:
 
 def _checks(needs: Requirements, names: Sequence[str]) -> Iterator[str]:
     """The statements that return a message for the first length or condition that does not hold."""
-    sizes = needs.sizes_in(
-        [[f"inputs[{n}].shape[{a}]" for a in range(len(s))] for n, s in enumerate(needs.input_shapes)]
-    )
-    listed = _table("Length", ([_text(needs.sizes[n]), at] for n, at in sizes.items()))
+    sizes = given_sizes(needs)
+    listed = c_table("Length", ([_text(needs.sizes[n]), at] for n, at in sizes.items()))
     yield f"const Length* sizes = {listed};"
-    yield from (f"Wide size{n} = {at};" for n, at in sizes.items())
-
-    def value(formula: Formula) -> str:
-        terms = (" * ".join([_wide(factor), *(atom(*each) for each in atoms)]) for factor, *atoms in formula)
-        return f"({' + '.join(terms) or 0})"
-
-    def atom(kind: str, *operands: Any) -> str:
-        if kind == "size":
-            return f"size{operands[0]}"
-        return f"{'least' if kind == 'min' else 'quotient'}({', '.join(map(value, operands))})"
+    yield from size_variables(needs)
 
     for number, shape in enumerate(needs.input_shapes):
         for axis, extent in (each for each in enumerate(shape) if needs.is_known(each[1], sizes)):
-            given, wanted = f"inputs[{number}].shape[{axis}]", value(extent)
+            given, wanted = f"inputs[{number}].shape[{axis}]", c_value(extent)
             text = _escaped(f"input {names[number]!r}: axis {axis} has length ")
             text += f"{_FIRST_NUMBER}, but must have {_SECOND_NUMBER}"
             text += f" ({_escaped(needs.spelled(extent))}, where {_ALL_SIZES})" * (
@@ -155,9 +142,31 @@ def _checks(needs: Requirements, names: Sequence[str]) -> Iterator[str]:
             yield f'if ({given} != {wanted}) return worded("{text}", {given}, {wanted}, sizes);'
     for each in needs.conditions:
         if needs.is_known(each.low, sizes) and needs.is_known(each.high, sizes):
-            broken = f"{value(each.low)} {'!=' if each.exact else '>'} {value(each.high)}"
+            broken = f"{c_value(each.low)} {'!=' if each.exact else '>'} {c_value(each.high)}"
             text = f"{_escaped(needs.in_words(each))}, but {_ALL_SIZES}"
             yield f'if ({broken}) return worded("{text}", 0, 0, sizes);'
+
+
+def given_sizes(needs: Requirements) -> dict[int, str]:
+    """For each open size that is the length of an input, how C reads that."""
+    shapes = enumerate(needs.input_shapes)
+    return needs.sizes_in([[f"inputs[{n}].shape[{a}]" for a in range(len(shape))] for n, shape in shapes])
+
+
+def size_variables(needs: Requirements) -> list[str]:
+    return [f"Wide size{n} = {at};" for n, at in given_sizes(needs).items()]
+
+
+def c_value(formula: Formula) -> str:
+    """A formula in C, after `ARITHMETIC` and the `size_variables`."""
+
+    def atom(kind: str, *operands: Any) -> str:
+        if kind == "size":
+            return f"size{operands[0]}"
+        return f"{'least' if kind == 'min' else 'quotient'}({', '.join(map(c_value, operands))})"
+
+    terms = (" * ".join([_wide(factor), *(atom(*each) for each in atoms)]) for factor, *atoms in formula)
+    return f"({' + '.join(terms) or 0})"
 
 
 def _wide(number: int) -> str:

@@ -31,7 +31,10 @@ class Program:
     plan: Plan
     machine: Machine
     bytecode: bytes
-    """For TVM's virtual machine, with the constants that are not among the `weights`."""
+    """For TVM's virtual machine, with the constants that are not among the `weights`.
+
+    It is empty if the model is only a list of launches, which the `code` then has.
+    """
     code: Code
     weights: tuple[Tensor, ...]
     """If there are any, `main` takes them as its first argument."""
@@ -47,7 +50,9 @@ class Program:
     """The library that `description.py` makes of it and its variants, if that has been built."""
 
     def start(self, device: Any, instrument: Instrument | None = None) -> Module:
-        """A new virtual machine, which reports every call to `instrument`."""
+        """A new virtual machine, which reports every call to `instrument`; or the list of launches."""
+        if not self.bytecode:
+            return self.modules()[0]
         return start(self.bytecode, self.modules(), device, instrument, self.stores_past_rows)
 
     def modules(self) -> tuple[Module, ...]:

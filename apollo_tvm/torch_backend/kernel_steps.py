@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from tvm import relax
 
+from apollo_tvm.build.launch_list import LaunchList
 from apollo_tvm.frontend.sizes.lengths import shape_of
-from apollo_tvm.lower.launch_list import LaunchList
 from apollo_tvm.runtime.plan import Kernel
 from apollo_tvm.runtime.requirements import Formula
 from apollo_tvm.torch_backend.fetches import Fill, InSlot

@@ -138,7 +138,7 @@ def test_one_file_serves_several_cpus_with_one_copy_of_the_weights(tmp_path):
     model.save(tmp_path / "first")
     apollo_tvm.load(tmp_path / "first").save(path := tmp_path / "model")
     stored = sum(each.file_size for each in zipfile.ZipFile(path).infolist() if "weights/" in each.filename)
-    assert stored <= sum(weight.nbytes for weight in bert.weights)
+    assert stored <= sum(weight.nbytes for weight in bert.weights) + 64  # a line for empty constants
     assert_close(apollo_tvm.load(path)(**bert.inputs), bert.reference())
     with mock.patch("apollo_tvm.runtime.program.absent_features", {"avx2"}.intersection):
         oldest = apollo_tvm.load(path)

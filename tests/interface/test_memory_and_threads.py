@@ -11,9 +11,14 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
+from apollo_tvm.build.launch_list import LaunchList
 from apollo_tvm.build.memory import resident_bytes
 from apollo_tvm.compiler import passes
+from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.frontend import sources
+from apollo_tvm.frontend.sources import to_relax
+from apollo_tvm.options import Options
+from apollo_tvm.targets import target_of
 from devtools import deployment
 from tests.helpers import assert_close, normal, onnx_model, onnx_text, relax_module
 
@@ -35,22 +40,23 @@ def model():
     return apollo_tvm.compile(chain(tirx.Var("rows", "int64")), layers=1)
 
 
-def allocations(model, x):
-    sizes = []
-
-    def watch(_function, name, before, _result, *arguments):
-        if before and name == "vm.builtin.alloc_storage":
-            sizes.append(arguments[1][0])
-        return 0
-
-    model._watched(watch)(x)
-    return sizes
+def fused(module):
+    return fuse(to_relax(module)[0], target_of("cpu"), Options(layers=1))
 
 
-def test_intermediates_share_buffers(model):
-    for each in (model, apollo_tvm.compile(chain(50), layers=1)):
-        assert len(each.plan.kernels) == DEPTH
-        assert len(allocations(each, normal(50, 96))) == 3  # two that take turns, and the result
+def test_intermediates_share_buffers():
+    for rows in (50, tirx.Var("rows", "int64")):
+        listed = LaunchList(fused(chain(rows))["main"])
+        assert list(listed.buffers(lambda _: 1).values()) == [n % 2 for n in range(DEPTH - 1)]
+
+
+def test_only_what_is_more_than_kernels_needs_the_virtual_machine(model):
+    bounds = "a = Constant<value_ints = [0]>()  b = Constant<value_ints = [8]>()"
+    clamped = onnx_text("(float[n] x) => (float[] y)", f"{bounds}  y = Slice(x, a, b)")
+    clamped = apollo_tvm.compile(clamped)
+    assert [len(clamped(normal(n))) for n in (0, 5, 20)] == [0, 5, 8]
+    assert not model._program.bytecode and not clamped._program.bytecode
+    assert apollo_tvm.compile(onnx_text("(float[n] x) => (int64[] y)", "y = NonZero(x)"))._program.bytecode
 
 
 def test_memory_stays_bounded_over_many_lengths(model):
@@ -75,7 +81,7 @@ def test_a_model_keeps_neither_its_source_nor_a_weight_twice():
     gc.collect()
     assert opened[0]() is None
     assert len(model._program.bytecode) < WEIGHT.nbytes
-    assert [weight.numpy().size // WEIGHT.size for weight in model._program.weights] == [1]
+    assert [weight.numpy().size // WEIGHT.size for weight in model._program.weights] == [0, 1]
 
 
 @pytest.mark.parametrize("loaded", [False, True])

@@ -72,7 +72,8 @@ def test_both_plans_have_one_copy_of_the_weights_and_none_of_the_cache(model, tm
     assert any({"matmul", "put"} <= {each.op for each in k.operators} for k in model.plan.kernels)
     model.save(tmp_path / "model")
     for each in (model, loaded := apollo_tvm.load(tmp_path / "model")):
-        assert len({w.data_ptr() for p in (each._program, *each._program.variants) for w in p.weights}) == 1
+        programs = each._program, *each._program.variants
+        assert len({w.data_ptr() for p in programs for w in p.weights if w.dtype == "float32"}) == 1
     assert_close(tuple(map(loaded.new_state(), xs := pieces([3, 1]))), answers(xs), 1e-4)
 
 

@@ -13,8 +13,8 @@ from typing import Any
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
+from apollo_tvm.build.launch_list import KernelLaunch, LaunchList
 from apollo_tvm.codegen.buffers import declare
-from apollo_tvm.lower.launch_list import KernelLaunch, LaunchList
 from apollo_tvm.lower.loops.signals import check_signals
 from apollo_tvm.tir_passes.tile_loops import moved
 from relay_passes.bindings import is_constant

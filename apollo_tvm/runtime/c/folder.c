@@ -131,7 +131,7 @@ static int open_runner(apollo_model* model, Runner* runner, const char* folder) 
   int count = 0, status = 0;
   for (const Weight* w = variant->weights; count < variant->weight_count && !status; ++w)
     count += !(status = make_tensor(model->weights.bytes + w->offset, w->dtype, w->rank, w->shape, weights + count));
-  if (!status) status = call_global("ffi.Array", &runner->weights, weights, count);
+  if (!status) status = make_array(weights, count, &runner->weights);
   while (count) drop(weights[--count]);
   Copy code = {0};
   char path[192];
@@ -172,15 +172,9 @@ int apollo_open(const char* folder, int threads, apollo_model** opened) {
 
 /* Running. */
 
-static int call_method(Any module, const char* name, Any* result, Any* arguments, int count) {
-  Any function;
-  TRY(method(module, name, &function));
-  int status = call(function, result, arguments, count);
-  return drop(function), status;
-}
-
 /* A runner's source is its library of kernels. */
 static int start_machine(const apollo_model* model, const Runner* runner, Any* module) {
+  if (!runner->variant->bytecode_bytes) return *module = held(runner->source), 0;
   TVMFFIByteArray bytes = {model->weights.bytes + runner->variant->bytecode_offset, runner->variant->bytecode_bytes};
   Any executable, bytecode = {.type_index = kTVMFFIByteArrayPtr, .v_ptr = &bytes};
   TRY(call_global("ffi.Module.load_from_bytes.relax.VMExecutable", &executable, &bytecode, 1));

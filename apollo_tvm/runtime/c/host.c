@@ -44,8 +44,9 @@ static int64_t now(void) { return time_on(CLOCK_MONOTONIC); }
 #include "files.c"
 #include "pool.c"
 #include "forks.c"
-#include "model.c"
 #include "undo.c"
+#include "launches.c"
+#include "model.c"
 #include "state.c"
 #ifdef EXPORTED
 #include "folder.c"

@@ -1,9 +1,10 @@
 /* Check the inputs of a call, choose the variant that fits them, and run it. */
 
-/* A virtual machine serves one call at a time, so there are as many as calls have ever overlapped. */
+/* A virtual machine, or else a list of launches. It serves one call at a time, so there may be several. */
 typedef struct Machine {
   struct Machine* next;
   Any module, main, release;
+  const LaunchList* launches;
 } Machine;
 
 /* A variant that is open. */
@@ -51,7 +52,7 @@ void apollo_close(apollo_model* model) {
     drop(runner->source), drop(runner->weights);
   }
   let_go(model->weights), dlclose(model->library), free(model);
-  call_global("vm.builtin.memory_manager.clear", 0, 0, 0), malloc_trim(0); /* both keep what is returned to them */
+  call_global("vm.builtin.memory_manager.clear", 0, 0, 0), free_spare_blocks(), malloc_trim(0); /* all keep what they get back */
   leave();
 }
 
@@ -70,8 +71,11 @@ static Machine* take_machine(apollo_model* model, Runner* runner) {
   leave_lock(&model->lock);
   if (machine) return machine;
   if (!(machine = calloc(1, sizeof *machine))) return lacks_memory(), NULL;
-  int status = start_machine(model, runner, &machine->module) || method(machine->module, "main", &machine->main) ||
-               method(machine->module, "apollo_release", &machine->release);
+  Any list = {0};
+  int status = start_machine(model, runner, &machine->module);
+  if (!runner->variant->bytecode_bytes) status = status || call_method(machine->module, "apollo_launches", &list, 0, 0);
+  else status = status || method(machine->module, "main", &machine->main) || method(machine->module, "apollo_release", &machine->release);
+  machine->launches = list.v_ptr;
   return status ? stop(machine), NULL : machine;
 }
 
@@ -107,23 +111,30 @@ static int check_lengths(const Variant* variant, const apollo_tensor* tensors) {
   return broken ? fail("%s", broken) : 0;
 }
 
-/* The state's tensors follow the checked inputs. A tensor that has an `owner` is passed on as that. */
+/* A tensor that has an `owner` is passed on as that. */
+static int run_bytecode(Machine* machine, const Runner* runner, const apollo_tensor* tensors, int given, Any* results) {
+  Any arguments[given + 1];
+  int count = 0, status = 0;
+  if (runner->variant->weight_count) arguments[count++] = held(runner->weights);
+  for (const apollo_tensor* x = tensors; x < tensors + given && !status; ++x)
+    if (x->owner) arguments[count++] = held(object(x->owner));
+    else count += !(status = make_tensor(elements(x->shape, 0, x->rank) ? x->data : 0, x->dtype, x->rank, x->shape, arguments + count));
+  if (!status) status = call(machine->main, results, arguments, count);
+  call(machine->release, 0, 0, 0);
+  while (count) drop(arguments[--count]);
+  return status;
+}
+
+/* The state's tensors follow the checked inputs. */
 static int run(apollo_model* model, const apollo_tensor* tensors, Any* results) {
   Runner* runner = model->runners;
   while (runner->variant->fits && !runner->variant->fits(tensors)) ++runner;
   TRY(check_lengths(runner->variant, tensors));
   Machine* machine = take_machine(model, runner);
   if (!machine) return -1;
-  const apollo_tensor* end = tensors + model->description->input_count + model->description->kept_count;
-  Any arguments[end - tensors + 1];
-  int count = 0, status = 0;
-  if (runner->variant->weight_count) arguments[count++] = held(runner->weights);
-  for (const apollo_tensor* x = tensors; x < end && !status; ++x)
-    if (x->owner) arguments[count++] = held(object(x->owner));
-    else count += !(status = make_tensor(elements(x->shape, 0, x->rank) ? x->data : 0, x->dtype, x->rank, x->shape, arguments + count));
   apollo_use_threads(model->threads);
-  if (!status) status = call(machine->main, results, arguments, count);
-  call(machine->release, 0, 0, 0), return_machine(model, runner, machine);
-  while (count) drop(arguments[--count]);
-  return status;
+  int count = model->description->input_count + model->description->kept_count;
+  int status = machine->launches ? run_launches(machine->launches, runner->weights, tensors, results)
+                                 : run_bytecode(machine, runner, tensors, count, results);
+  return return_machine(model, runner, machine), status;
 }

@@ -112,7 +112,7 @@ static int advance(apollo_state* state, const apollo_tensor* inputs, Any* result
   current_log = has_run ? &state->log : 0, status = status || run(state->model, given, &all), current_log = outer;
   int shown = status ? 0 : count_of(all) - count;
   if (shown == 1) *results = held(*items_of(all));
-  else if (!status) status = call_global("ffi.Array", results, items_of(all), shown);
+  else if (!status) status = make_array(items_of(all), shown, results);
   for (int n = 0; n < count && !status; ++n) new[n] = view_of(held(items_of(all)[shown + n]));
   if (status) undo(&state->log);
   else replace_tensors(state, new, 1);

@@ -36,26 +36,26 @@ static void forget(UndoLog* log) {
 
 static int64_t integer_at(Any tensor, int64_t at) {
   const char* data = view_of(tensor).data;
-  int size = element_bytes(tensor), is_signed = ((DLTensor*)cell(tensor))->dtype.code == kDLInt;
+  int size = element_bytes(tensor), is_signed = tensor_of(tensor)->dtype.code == kDLInt;
   uint64_t bits = 0;
   memcpy(&bits, data + at * size, size);
   return is_signed ? (int64_t)(bits << (64 - 8 * size)) >> (64 - 8 * size) : bits;
 }
 
-/* Bytecode calls this before each update in place, with the tensor, the positions, an axis and a number of rows.
+/* A model calls this before each update in place, with an axis, a number of rows, the tensor and the positions.
  *
  * The positions are where those rows start along the axis, or with an axis of -1 they are ScatterND's indices.
  * One that lies outside is left to the kernel to refuse.
  */
 static int remember(void* self, const Any* arguments, int32_t count, Any* result) {
-  apollo_tensor base = view_of(arguments[0]), where = view_of(arguments[1]);
-  int axis = arguments[2].v_int64, depth = axis < 0 ? where.shape[where.rank - 1] : axis + 1;
-  int64_t row = elements(base.shape, depth, base.rank) * element_bytes(arguments[0]), rows = arguments[3].v_int64;
+  apollo_tensor base = view_of(arguments[2]), where = view_of(arguments[3]);
+  int axis = arguments[0].v_int64, depth = axis < 0 ? where.shape[where.rank - 1] : axis + 1;
+  int64_t row = elements(base.shape, depth, base.rank) * element_bytes(arguments[2]), rows = arguments[1].v_int64;
   int64_t runs = axis < 0 ? elements(where.shape, 0, where.rank - 1) : elements(base.shape, 0, axis);
   for (int64_t n = 0; current_log && row && rows > 0 && n < runs; ++n) {
     int64_t first = axis < 0 ? 0 : n, is_inside = 1;
     for (int a = axis < 0 ? 0 : axis; a < depth && is_inside; ++a) {
-      int64_t at = integer_at(arguments[1], axis < 0 ? n * depth + a : n / elements(base.shape, where.rank, axis));
+      int64_t at = integer_at(arguments[3], axis < 0 ? n * depth + a : n / elements(base.shape, where.rank, axis));
       at += at < 0 && axis < 0 ? base.shape[a] : 0;
       is_inside = at >= 0 && at <= base.shape[a] - rows, first = first * base.shape[a] + (is_inside ? at : 0);
     }

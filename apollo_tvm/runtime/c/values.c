@@ -73,6 +73,13 @@ static int method(Any module, const char* name, Any* function) {
   return call_global("ffi.ModuleGetFunction", function, ARGUMENTS(module, text(name), integer(0)));
 }
 
+static int call_method(Any module, const char* name, Any* result, Any* arguments, int count) {
+  Any function;
+  TRY(method(module, name, &function));
+  int status = call(function, result, arguments, count);
+  return drop(function), status;
+}
+
 /* Registers a global function, where bytecode and Python find it. */
 static void offer(const char* name, TVMFFISafeCallType body) {
   TVMFFIObjectHandle function;
@@ -88,9 +95,13 @@ static const char* dtype_name(DLDataType type) {
   return type.code <= kDLBool && type.bits >= 8 ? names[type.code][__builtin_ctz(type.bits / 8)] : 0;
 }
 
+static int make_array(Any* items, int count, Any* array) { return call_global("ffi.Array", array, items, count); }
+
+static DLTensor* tensor_of(Any value) { return value.type_index == kTVMFFIDLTensorPtr ? value.v_ptr : cell(value); }
+
 /* A view of one of TVM's tensors, which takes no reference. */
 static apollo_tensor view_of(Any tensor) {
-  DLTensor* x = cell(tensor);
+  DLTensor* x = tensor_of(tensor);
   return (apollo_tensor){(char*)x->data + x->byte_offset, dtype_name(x->dtype), x->ndim, x->shape, tensor.v_obj};
 }
 
@@ -100,9 +111,24 @@ static int64_t elements(const int64_t* shape, int from, int to) {
   return count;
 }
 
-static int element_bytes(Any tensor) { return (((DLTensor*)cell(tensor))->dtype.bits + 7) / 8; }
+static int element_bytes(Any tensor) { return (tensor_of(tensor)->dtype.bits + 7) / 8; }
 
 static void free_managed(DLManagedTensor* managed) { free(managed->manager_ctx), free(managed); }
+
+/* A dense tensor that has no data yet. */
+static DLManagedTensor* new_managed(DLDataType type, int rank, const int64_t* shape) {
+  DLManagedTensor* managed = malloc(sizeof *managed + 2 * rank * sizeof(int64_t));
+  if (!managed) return lacks_memory(), NULL;
+  int64_t *lengths = (int64_t*)(managed + 1), *strides = lengths + rank;
+  for (int axis = 0; axis < rank; ++axis) lengths[axis] = shape[axis], strides[axis] = elements(shape, axis + 1, rank);
+  return *managed = (DLManagedTensor){{0, {kDLCPU, 0}, rank, type, lengths, strides, 0}, 0, free_managed}, managed;
+}
+
+static int adopt(DLManagedTensor* managed, Any* tensor) {
+  TVMFFIObjectHandle handle;
+  if (TVMFFITensorFromDLPack(managed, 0, 0, &handle)) return managed->deleter(managed), -1;
+  return *tensor = object(handle), 0;
+}
 
 /* Makes a tensor over `data`, which stays the caller's. Without data, the tensor has zeros of its own. */
 static int make_tensor(void* data, const char* dtype, int rank, const int64_t* shape, Any* tensor) {
@@ -112,15 +138,10 @@ static int make_tensor(void* data, const char* dtype, int rank, const int64_t* s
   for (int axis = 0; axis < rank; ++axis) size *= shape[axis];
   /* The system provides a page only when it is first written. A gather's idle lanes read element 0. */
   char* zeros = data || size > MOST_ELEMENTS ? 0 : calloc(size + 128, 1);
-  DLManagedTensor* managed = data || zeros ? malloc(sizeof *managed + 2 * rank * sizeof(int64_t)) : 0;
+  DLManagedTensor* managed = data || zeros ? new_managed(type, rank, shape) : 0;
   if (!managed) return free(zeros), lacks_memory();
-  int64_t *lengths = (int64_t*)(managed + 1), *strides = lengths + rank;
-  for (int axis = 0; axis < rank; ++axis) lengths[axis] = shape[axis], strides[axis] = elements(shape, axis + 1, rank);
-  data = data ? data : zeros + -(uintptr_t)zeros % 64;
-  *managed = (DLManagedTensor){{data, {kDLCPU, 0}, rank, type, lengths, strides, 0}, zeros, free_managed};
-  TVMFFIObjectHandle handle;
-  TRY(TVMFFITensorFromDLPack(managed, 0, 0, &handle));
-  return *tensor = object(handle), 0;
+  managed->dl_tensor.data = data ? data : zeros + -(uintptr_t)zeros % 64, managed->manager_ctx = zeros;
+  return adopt(managed, tensor);
 }
 
 static int shape_to_tensor(void* self, const Any* arguments, int32_t count, Any* result) {
