@@ -27,6 +27,7 @@ from apollo_tvm.runtime.plan import Launch
 from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.schedule.packing import Packing
+from apollo_tvm.schedule.tile_loop import UnknownRow
 from apollo_tvm.targets.target import KERNEL, OUTPUTS, STRUCTURE, Target
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer, Checked, Constant, Passed
@@ -87,7 +88,10 @@ class KernelTable:
         return replace(lowered, inputs=inputs, outputs=group.outputs, packings=packings)
 
     def _stitched(self, group: TileGroup) -> Scheduled | Refusal:
-        scheduled = self._target.schedule(group)
+        try:
+            scheduled = self._target.schedule(group)
+        except UnknownRow as reason:
+            return Refusal("neighbour", str(reason))
         scheduled = replace(scheduled, key=exact_key([scheduled.sizes, scheduled.inputs, group]))
         if len(group.stages) == 1:  # there is nothing to split, so it stands even if it spills
             return replace(scheduled, function=self._target.fitted(scheduled.function)[0])

@@ -12,6 +12,10 @@ from relay_passes.expr.index import ONE, Axis, Index, unflatten
 from relay_passes.expr.term import find, substitute
 
 
+class UnknownRow(Exception):
+    """The index algebra cannot show that a tile keeps to one row of an intermediate."""
+
+
 def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> list[Index]:
     """Bind the coordinates of tile number `tile`, and its rows of the intermediates."""
     counts = [cut.count for cut in stage.cuts]
@@ -22,6 +26,8 @@ def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> list[Index]:
     }
     for buffer in find(stage.mdh.stores, TileBuffer):
         row = substitute([buffer.row], starts)[0]
+        if not row.varies_with.isdisjoint(stage.mdh.axes):
+            raise UnknownRow(f"a tile touches a part of {buffer.name} that may be another tile's")
         writer.storage[buffer] = replace(writer.storage[buffer], row=row)
     return [writer.let("at", number, count) for number, count in zip(numbers, counts, strict=True)]
 

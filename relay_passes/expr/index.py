@@ -428,6 +428,7 @@ def _common_factors(numerator: Index, divisor: Index) -> list[Index]:
     content = math.gcd(*(c for _, c in divisor.terms))
     found = {as_index(math.gcd(content, c)): None for atoms, c in numerator.terms if atoms}
     if divisor.value is None:
+        found[as_index(content)] = None  # a positive divisor is at least that
         found |= {f: None for moving, f in numerator._by_moving_part().items() if moving}
     usable = (f for f in found if f is not ONE and f is not divisor and f.interval[0] >= 0)
     return sorted(usable, key=lambda factor: -factor.hint)

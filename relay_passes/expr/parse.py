@@ -12,7 +12,7 @@ from tvm import tirx
 from relay_passes.expr import scalar
 from relay_passes.expr.index import Axis, Index, Size, as_index, flatten
 from relay_passes.expr.scalar import TRUE, Buffer, Scalar
-from relay_passes.expr.term import find, walk
+from relay_passes.expr.term import find, rewrite, walk
 
 _OPERATORS = {
     tirx.Add: "add", tirx.Sub: "sub", tirx.Mul: "mul", tirx.Div: "div", tirx.Mod: "mod",
@@ -66,6 +66,8 @@ class Parser:
         if isinstance(expr, tirx.IntImm):
             return as_index(expr.value)
         index = scalar.index_of(self.scalar(expr))
+        if index is None:  # lengths are checked to be positive, even where their formula does not show it
+            index = scalar.index_of(rewrite([self.scalar(expr)], _as_quotient)[0])
         if index is None:
             raise Unreadable(f"the size {expr} is not plain integer arithmetic")
         return index
@@ -187,3 +189,13 @@ def _divisor(value: Scalar, guard: Scalar) -> Scalar:
     if isinstance(value, scalar.IndexValue):
         return value
     return scalar.checked(value, scalar.cast(value, "bool"), guard, ZERO_DIVISOR)
+
+
+def _as_quotient(term: Any) -> Any:
+    """For `rewrite`: take a size that divides another to be positive."""
+    if not isinstance(term, scalar.Apply) or term.op not in ("floordiv", "floormod"):
+        return term
+    a, b = map(scalar.index_of, term.operands)
+    if a is None or b is None or b.varies_with:
+        return term
+    return scalar.index_value(a // b if term.op == "floordiv" else a % b, term.dtype)

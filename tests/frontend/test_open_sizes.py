@@ -1,5 +1,7 @@
 """Clamping, wrapping and the broadcast of an open 1 mean what the source means, at every entry."""
 
+import re
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -15,6 +17,7 @@ from devtools.fuzz.findings import RIGHT
 from devtools.fuzz.open_programs import ENTRIES, OpenCase
 from relay_passes.expr.evaluate import evaluate_index
 from relay_passes.expr.index import Size, as_index
+from relay_passes.expr.parse import parse_size
 from tests.cuda.devices import emulated, needs_emulator
 from tests.helpers import assert_close, normal, onnx_text, relax_module, through_pipeline
 
@@ -177,3 +180,36 @@ def test_a_scatter_with_an_unknown_reduction_is_refused_by_name(operator):
     signature = "(float[n, 1] x, int64[n, 1] i) => (float[] y)"
     with pytest.raises(apollo_tvm.ModelError, match=f"{operator} 'y'.*a reduction other than"):
         apollo_tvm.compile(onnx_text(signature, f'y = {operator}<reduction = "mean">(x, i, x)'))
+
+
+def test_a_length_may_be_divided_by_one_whose_formula_can_be_negative():
+    quotient = parse_size(N * 12 // (M // 80 - 3))
+    assert evaluate_index(quotient, {Size(N): 5, Size(M): 640}) == 12
+
+
+@pytest.mark.slow
+def test_a_speech_encoder_takes_strides_after_strides_of_an_open_length():
+    import torch
+    import transformers
+
+    config = transformers.Wav2Vec2Config(num_hidden_layers=1, conv_dim=(32,) * 7, intermediate_size=64)
+    encoder = transformers.Wav2Vec2Model(config).eval().requires_grad_(False)
+    axes = dict.fromkeys(range(2), torch.export.Dim.DYNAMIC)
+    program = torch.export.export(encoder, (torch.zeros(2, 16000),), dynamic_shapes=[axes])
+    x = normal(3, 7919)
+    assert_close(
+        apollo_tvm.compile(program, measure=False)(x)[0], encoder(torch.from_numpy(x))[0].numpy(), 1e-4
+    )
+
+
+@pytest.mark.parametrize("shape", ["n, 3, 7, 5", "n, 3, h, w"])
+@pytest.mark.parametrize("pool", ["AveragePool<count_include_pad = 1,", "AveragePool<", "MaxPool<"])
+def test_a_window_that_is_larger_than_its_image_visits_only_the_image(pool, shape):
+    body = (
+        f"y = {pool} kernel_shape = [999, 999], strides = [999, 999], pads = [2, 0, 1, 0], ceil_mode = 1>(x)"
+    )
+    source, x = onnx_text(f"(float[{shape}] x) => (float[] y)", body), normal(2, 3, 7, 5)
+    model = apollo_tvm.compile(source)
+    assert_close(model(x), onnxruntime.InferenceSession(source.SerializeToString()).run(None, {"x": x}))
+    spaces = [stage.space for kernel in model.plan.kernels for stage in kernel.stages]
+    assert not [space for space in spaces if re.search(r"< 99\d\b", space)]

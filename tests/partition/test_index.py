@@ -77,3 +77,9 @@ def test_the_coordinates_of_a_transposed_offset_are_plain_axes(extents, random):
     read = unflatten(flatten([coordinates[n] for n in order], stored), stored)
     parts, read = split_axes([position], read)
     assert read == [parts[position][n].index for n in order]
+
+
+def test_an_offset_below_a_factor_of_an_open_stride_has_no_share_of_it():
+    length = Size(tirx.Var("n", "int64")).index // 320 - 1
+    assert AXES[2].index // (9 * length) is as_index(0)
+    assert AXES[2].index // (8 * length) is not as_index(0)

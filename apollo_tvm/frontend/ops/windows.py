@@ -8,8 +8,10 @@ from typing import Any
 
 from tvm import relax, te, tirx
 
-from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
-from relay_passes.expr.index import Index
+from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of, size_expr
+from relay_passes.expr.index import Index, least
+
+MANY_TAPS = 16  # along one axis; a shorter window keeps its fixed length, so that it can be unrolled
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,18 @@ class Windows:
         """How many of them can hold one position."""
         return -(-((self.taps - 1) * self.dilation + 1) // self.stride)
 
+    def taps_within(self, length: Index) -> Any:
+        """How many of the first taps can lie in an image of this length. A vast window visits no others."""
+        reach = (length + self.before).ceildiv(self.dilation)
+        return (
+            size_expr(least(self.taps, reach))
+            if reach.value is not None or self.taps > MANY_TAPS
+            else self.taps
+        )
 
-def tap_axes(counts: Sequence[int]) -> list[Any]:
-    return [te.reduce_axis((0, tirx.const(count, "int64")), f"k{n}") for n, count in enumerate(counts)]
+
+def tap_axes(counts: Sequence[Any]) -> list[Any]:
+    return [te.reduce_axis((0, tirx.const(0, "int64") + count), f"k{n}") for n, count in enumerate(counts)]
 
 
 def is_inside(at: Sequence[Any], lengths: Sequence[Any]) -> Any:
@@ -55,7 +66,9 @@ def over_windows(
     rank = len(windows)
 
     def pool(shape: Any, starts: Any, data: te.Tensor, *tensors: te.Tensor) -> te.Tensor:
-        taps = tap_axes([w.taps for w in windows])
+        taps = tap_axes(
+            [w.taps_within(length) for w, length in zip(windows, shape_of(x)[-rank:], strict=True)]
+        )
 
         def element(*i: Any) -> Any:
             at = [i[a - rank] * w.stride - starts[a] + taps[a] * w.dilation for a, w in enumerate(windows)]

@@ -12,7 +12,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import views
-from apollo_tvm.frontend.ops.windows import Windows, flat_position, over_windows
+from apollo_tvm.frontend.ops.windows import MANY_TAPS, Windows, flat_position, over_windows
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
 from relay_passes.expr.parse import dtype_of
@@ -52,7 +52,15 @@ def _suits_tvm(node: Node, windows: Sequence[Windows]) -> bool:
     pads = [w.before.value for w in windows] + [w.after.value for w in windows]
     if node.attrs.get("auto_pad", b"").startswith(b"SAME") and None not in pads:
         node.attrs.update(auto_pad=b"NOTSET", pads=tuple(pads), ceil_mode=0)
-    return None not in pads and not (node.attrs.get("ceil_mode") and node.static_shape(2) is None)
+    is_larger = any(
+        w.taps > max(MANY_TAPS, length.value or 0)
+        for w, length in zip(windows, shape_of(node.inputs[0])[2:], strict=True)
+    )
+    return (
+        None not in pads
+        and not is_larger
+        and not (node.attrs.get("ceil_mode") and node.static_shape(2) is None)
+    )
 
 
 def _average_pool(node: Node) -> Expr | None:
@@ -65,8 +73,12 @@ def _average_pool(node: Node) -> Expr | None:
 
         def count(shape: Any, bounds: Any, w: Windows = w) -> te.Tensor:
             def element(i: Any, *_: Any) -> Any:
-                taps = (i * w.stride - bounds[0] + k * w.dilation for k in range(w.taps))
-                return sum(tirx.all(at >= bounds[1], at < bounds[2]).astype("int32") for at in taps)
+                start = i * w.stride - bounds[0]
+                first, end = (
+                    tirx.min(tirx.max(-((start - at) // w.dilation), 0), w.taps)
+                    for at in (bounds[1], bounds[2])
+                )
+                return (end - first).astype("int32")
 
             return te.compute(shape, lambda *i: element(*i), "count")
 
