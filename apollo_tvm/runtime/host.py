@@ -15,6 +15,7 @@ import re
 import sys
 import threading
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -102,3 +103,12 @@ def require(status: int) -> None:
     if status:
         message = runtime().apollo_error().decode(errors="replace")
         raise (MemoryError if message.startswith("there is not enough memory") else InputError)(message)
+
+
+@cache
+def array_call() -> Any:
+    """The function of `numpy.c`, which takes and returns NumPy's arrays."""
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_int)(
+        ("apollo_array_call", runtime())
+    )
+    return make(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, object.__basicsize__)

@@ -24,7 +24,7 @@ from apollo_tvm.runtime.arrays import (
 )
 from apollo_tvm.runtime.cuda import CudaCaller
 from apollo_tvm.runtime.description import description_of
-from apollo_tvm.runtime.host import Refused, runtime
+from apollo_tvm.runtime.host import Refused, array_call, runtime
 from apollo_tvm.runtime.native import CPU, ffi, function, numpy_type
 from apollo_tvm.runtime.program import Program
 from apollo_tvm.runtime.toolchain import in_memory
@@ -32,6 +32,7 @@ from apollo_tvm.runtime.virtual_machine import Instrument, refuse_for_memory
 
 # Dense arrays of the right types need no conversion, and are told without a loop in Python.
 _PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("dtype", "flags.carray")
+_LEFT_FOR_TVM = 1  # as `c/numpy.c` has it
 
 
 class Opened:
@@ -51,7 +52,9 @@ class Opened:
                 )
             except Refused as error:
                 raise ModelError(f"cannot load the model's machine code: {error}") from error
-        self.call = function("apollo_tvm.call")
+        self.call, self.call_with_arrays = function("apollo_tvm.call"), array_call()
+        self.takes_arrays = not any(each.bytecode for each in variants)
+        """The virtual machine needs tensors that own their memory, since a result may be a view of one."""
         weakref.finalize(self, close, ctypes.c_void_p(self.address)).atexit = False
 
 
@@ -60,7 +63,7 @@ class Runner:
         self.plan = program.plan
         self._program, self._threads, self._signature = program, threads, program.signature
         self._cuda = CudaCaller(program) if program.machine.gpu else None
-        types = [numpy_type(each.dtype) for each in self._signature.inputs]
+        self._types = types = tuple(numpy_type(each.dtype) for each in self._signature.inputs)
         self._usual = None if any(each.isbuiltin == 2 for each in types) else [(each, True) for each in types]
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
         self._instrument: Instrument | None = None
@@ -95,7 +98,13 @@ class Runner:
     def _run(self, opened: Opened, arrays: Sequence[Any], state: int = 0) -> Any:
         """Run on a CPU. The runtime checks the shapes, and only a call that fails is looked at again here."""
         try:
-            if _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual:
+            if opened.takes_arrays:
+                results = opened.call_with_arrays(opened.address, state, self._types, *arrays)
+                if type(results) is not int:
+                    return results
+                if results == _LEFT_FOR_TVM:
+                    return from_tvm(function("apollo_tvm.hand_over")(), False)
+            elif _PLAIN.issuperset(map(type, arrays)) and list(map(_FACTS, arrays)) == self._usual:
                 return from_tvm(opened.call(opened.address, state, *arrays), False)
             return from_tvm(self._run_converted(opened, arrays, state), any(map(is_torch, arrays)))
         except Refused as error:

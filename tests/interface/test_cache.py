@@ -110,7 +110,7 @@ def test_relax_modules_that_differ_in_a_sign_or_a_name_are_told_apart():
     def module(zero):
         return relax_module(lambda _, x: R.divide(x, relax.const(np.float32(zero))), X)
 
-    with spy(building, "link") as build:
+    with spy(building, "link_kernels") as build:
         for zero in (0.0, -0.0, 0.0):
             assert np.all(apollo_tvm.compile(module(zero))(abs(X)) == np.copysign(np.inf, zero))
     assert build.call_count == 2

@@ -12,7 +12,7 @@ from apollo_tvm import InputError
 from apollo_tvm.frontend.sizes.requirements import requirements_of
 from apollo_tvm.frontend.sources import to_relax
 from tests.cuda.devices import emulated, needs_emulator, on_each_device
-from tests.helpers import assert_close, normal, onnx_text
+from tests.helpers import assert_close, normal, onnx_text, relax_module
 from tests.interface.test_model import misaligned, read_only
 
 A, IDS = normal(70, 3), np.arange(70, dtype=np.int32)
@@ -139,3 +139,19 @@ def test_the_sizes_of_a_branch_are_checked_only_if_it_is_taken(tmp_path):
         model(normal(6), True)
     assert model(normal(6), False) == normal(6).min()
     assert model(normal(8), True) == normal(8).max()
+
+
+@pytest.mark.parametrize(
+    "dtype", "bool int8 uint8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64".split()
+)
+def test_each_type_comes_back_as_itself_in_memory_that_outlives_the_model(dtype):
+    x = np.arange(12).reshape(3, 4).astype(dtype)
+    model = apollo_tvm.compile(relax_module(lambda _, x: relax.op.permute_dims(x), x))
+    x.flags.writeable = False
+    results = [
+        model(each) for each in (x, np.asfortranarray(x), x.view(np.matrix), x.astype(x.dtype.newbyteorder()))
+    ]
+    del model
+    for each in results:
+        assert each.dtype == dtype and each.flags.writeable and each.tolist() == x.T.tolist()
+    assert not np.shares_memory(*results[:2])

@@ -101,10 +101,10 @@ def test_weights_outlive_the_file_in_parent_and_child(folder, tmp_path):
 model, child = apollo_tvm.load("model"), os.fork()
 want = model(x)
 open("model", "wb").close()
-print(os.getcwd() in open("/proc/self/maps").read(), np.array_equal(model(x), want), flush=True)
 child and os.waitpid(child, 0)
+print(os.getcwd() in open("/proc/self/maps").read(), np.array_equal(model(x), want), flush=True)
 """
-    assert sorted(in_new_process(tmp_path, START + code).split()) == ["False", "False", "True", "True"]
+    assert in_new_process(tmp_path, START + code).split() == ["False", "True", "False", "True"]
 
 
 def test_separate_loads_share_one_copy_but_only_of_equal_files(folder, tmp_path):

@@ -181,7 +181,7 @@ def test_a_mistaken_option_is_named(arguments, problem, model, tmp_path):
 
 def test_a_file_that_is_no_log_is_left_alone(model):
     before = Path(model).read_bytes()
-    with pytest.raises(apollo_tvm.InputError, match="line 1"):
+    with pytest.raises(apollo_tvm.InputError, match="it is an input of this command"):
         tune(model, "--log", model)
     assert Path(model).read_bytes() == before
 

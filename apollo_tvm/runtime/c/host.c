@@ -52,6 +52,7 @@ static int64_t now(void) { return time_on(CLOCK_MONOTONIC); }
 #include "folder.c"
 #else
 #include "python.c"
+#include "numpy.c"
 #endif
 
 /* `pthread_atfork` is this call, but lies in a static part of glibc, which is not at hand when we link. */
