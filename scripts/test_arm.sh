@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Test the Arm64 code on x86. It needs Debian's qemu-user and g++-aarch64-linux-gnu. Arguments go to pytest.
+# Test the Arm64 code on x86. It needs Debian's qemu-user and g++-aarch64-linux-gnu, for the example program. Arguments go to pytest.
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" "[dev]"
 export ARM_RUNTIME=.venv/arm64

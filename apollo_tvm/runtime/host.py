@@ -24,7 +24,8 @@ from apollo_tvm.runtime.atomic import replacing
 from apollo_tvm.runtime.native import ffi
 from apollo_tvm.runtime.toolchain import SOURCES, compile_c, in_memory, link_objects
 
-DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
+_INGREDIENTS = *sorted(SOURCES.glob("*.[ch]")), SOURCES.with_name("toolchain.py")
+DIGEST = hashlib.sha256(b"".join(path.read_bytes() for path in _INGREDIENTS)).hexdigest()
 _built: dict[str, bytes] = {}
 _opened: list[Any] = []
 _locks: dict[int, threading.Lock] = {}  # one for each process, since a fork may leave its parent's taken

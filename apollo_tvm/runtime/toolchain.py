@@ -17,8 +17,12 @@ from pathlib import Path
 from apollo_tvm.errors import ModelError
 
 SOURCES = Path(__file__).with_name("c")
-# For each system: lld's name of its format, and zig's of its headers.
-_SYSTEMS = {"x86_64 linux": ("elf_x86_64", "x86"), "aarch64 linux": ("aarch64linux", "aarch64")}
+# For each system: lld's name of its format, zig's of its headers, and clang's flags. Arm's atomics would
+# otherwise be calls of a static library that we lack.
+_SYSTEMS = {
+    "x86_64 linux": ("elf_x86_64", "x86", ()),
+    "aarch64 linux": ("aarch64linux", "aarch64", ("-mno-outline-atomics",)),
+}
 _SYSTEM_LIBRARIES = ("libm.so.6", "libgcc_s.so.1", "libpthread.so.0", "libdl.so.2", "libc.so.6")
 
 
@@ -43,12 +47,12 @@ def in_memory(content: bytes) -> Iterator[str]:
 def compile_c(source: str, system: str, *flags: str) -> bytes:
     """An object file for the oldest CPU of `system`. The source may include the runtime's files."""
     require_system(system)
-    library, family = _package("ziglang") / "lib", _SYSTEMS[system][1]
+    library, (_, family, own) = _package("ziglang") / "lib", _SYSTEMS[system]
     names = f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"
     headers = library / "include", *(library / "libc/include" / name for name in names)
     folders = (f"-isystem{each}" for each in (*headers, SOURCES, _package("tvm_ffi") / "include"))
     target = f"--target={system.replace(' ', '-')}-gnu", "-D__GLIBC_MINOR__=28", "-nostdinc"
-    return _zig(["clang", *target, *folders, *flags, "-O1", "-fPIC", "-c", "-xc"], [source.encode()])
+    return _zig(["clang", *target, *own, *folders, *flags, "-O1", "-fPIC", "-c", "-xc"], [source.encode()])
 
 
 def link_objects(

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import apollo_tvm
+from apollo_tvm.runtime.host import library_for
 from apollo_tvm.targets.cpu.target import CpuTarget
 from tests.case_graphs import CASES, check_case
 from tests.helpers import assert_close, normal, onnx_text
@@ -54,3 +55,7 @@ def test_bytes_are_exact_with_and_without_sdot(machine, on_arm):
 
 def test_the_code_uses_neon_and_sdot():
     assert "sdot" in str(apollo_tvm.explain(BYTES, target=CpuTarget.spec_of("neoverse-n1"), code="asm"))
+
+
+def test_the_runtime_needs_no_static_helper():
+    assert b"__aarch64_" not in library_for("aarch64 linux")
