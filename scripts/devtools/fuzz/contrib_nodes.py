@@ -181,7 +181,8 @@ def _recurrent(gates: int, usual: int, is_quantized: bool = False) -> Callable[[
 
 def _fused_matmul(g: Draw) -> Operands:
     g.maybe(alpha=0.5, **{f"trans{each}": g.number(0, 1) for each in ("A", "B", "BatchA", "BatchB")})
-    return [g.data([g.pick(3, 3, 1) for _ in range(g.number(1, 4))]) for _ in range(2)]
+    least = 2 if g.attrs.get("transA") else 1  # ONNX Runtime does not transpose what a vector multiplies
+    return [g.data([g.pick(3, 3, 1) for _ in range(g.number(rank, 4))]) for rank in (1, least)]
 
 
 def _activated(name: str) -> Callable[[Draw], Operands]:

@@ -66,12 +66,12 @@ class Contractor:
     kept: _Kept | None = None
 
     def _unroll(self, row: Axis) -> int:
-        """How many groups of the depth one step takes. Two hide the loop's own instructions.
+        """How many groups of the depth one step takes. With two, thin products took a tenth longer.
 
         The few rows that are left over are not worth the code. Where products need a register of their own,
         LLVM would spill.
         """
-        return 2 if self.blocking.dot.accumulates and 2 * row.extent.hint > self.blocking.rows else 1
+        return 4 if self.blocking.dot.accumulates and 2 * row.extent.hint > self.blocking.rows else 1
 
     def write(self, m: Matrices, series: Index) -> None:
         """Consecutive tiles of one `series` have the same right operand."""
