@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
-from apollo_tvm.build.launch_list import LaunchList
+from apollo_tvm.build.launch_list import KernelLaunch, LaunchList
 from apollo_tvm.frontend.sizes.requirements import formula_of
+from apollo_tvm.progress import counted
 from apollo_tvm.runtime.description import ARITHMETIC, c_table, c_value, given_sizes, size_variables
 from apollo_tvm.runtime.model_file import ALIGNMENT
 from apollo_tvm.runtime.native import memory_of
 from apollo_tvm.runtime.program import DistinctWeights
 from apollo_tvm.runtime.requirements import Requirements
+from apollo_tvm.runtime.threads import core_count
+from apollo_tvm.targets.target import DeviceLaunch, Target
 from relay_passes.bindings import is_constant, known_shape, packed_name
 from relay_passes.derived_sizes import derived_sizes
 from relay_passes.effects import IDENTITY, REMEMBER
@@ -38,7 +43,9 @@ class HostFunction:
     weights: tuple[tvm.runtime.Tensor, ...]
 
 
-def host_function(fused: tvm.IRModule, kernels: Collection[str], needs: Requirements) -> HostFunction | None:
+def host_function(
+    fused: tvm.IRModule, kernels: Mapping[str, tirx.PrimFunc], needs: Requirements, target: Target
+) -> HostFunction | None:
     """None if the model needs the virtual machine: for a branch, a fallback, or a size from data."""
     listed = LaunchList(fused["main"])
     if not _only_name_sizes(listed.others, fused["main"]) or any(
@@ -46,7 +53,9 @@ def host_function(fused: tvm.IRModule, kernels: Collection[str], needs: Requirem
     ):
         return None
     try:
-        return _Writer(fused, listed, needs).function()
+        if target.has_object_files:
+            return _Writer(fused, listed, needs).function()
+        return _DeviceWriter(fused, listed, needs, kernels, target).function()
     except Unreadable:
         return None
 
@@ -81,12 +90,12 @@ class _Writer:
         self._weights: dict[tvm.runtime.Tensor, int] = {}
 
     def function(self) -> HostFunction:
-        listed, launches = self._listed, []
-        for each in listed.launches:
-            numbers = [~self._run(self._sizes([parse_size(size)])) for size in each.sizes]
-            numbers += map(self._place, (*each.reads, *each.writes))
-            kernel = 0 if each.kernel == REMEMBER else f"__tvm_ffi_{each.kernel}"
-            launches.append([kernel, len(numbers), c_table("int", ([n] for n in numbers))])
+        listed = self._listed
+        launches = [
+            [kernel, len(numbers), c_table("int", ([n] for n in numbers))]
+            for each in listed.launches
+            for kernel, numbers in self._steps(each)
+        ]
         results = [[self._place(each)] for each in listed.results]
         if any(map(is_constant, listed.results)) or len(set(listed.results)) < len(results):
             raise Unreadable("a result has no memory of its own")
@@ -98,11 +107,11 @@ class _Writer:
             len(results),
         )
         tables = c_table("Place", self._rows), c_table("Launch", launches), c_table("int", results)
-        fields = ", ".join(map(str, (*counts, int(listed.is_tuple), *tables)))
+        fields = ", ".join(map(str, (*counts, int(listed.is_tuple), *tables, *self._more_fields())))
         lines = [
             '#include "launches.h"',
             ARITHMETIC,
-            *(f"int {name}(void);" for name in dict.fromkeys(row[0] for row in launches) if name),
+            *self._declarations(),
             "static void work_out(const apollo_tensor* inputs, int64_t* lengths) {",
             *size_variables(self._needs),
             *(f"*lengths++ = {c_value(formula_of(each, self._given))};" for each in self._lengths),
@@ -112,6 +121,23 @@ class _Writer:
         return HostFunction(
             "\n".join(lines), (tvm.runtime.tensor(np.frombuffer(self._small, np.uint8)), *self._weights)
         )
+
+    def _steps(self, launch: KernelLaunch) -> Iterator[tuple[str, list[int]]]:
+        """The rows of the table for one kernel: how C names what runs, and its arguments."""
+        yield "0" if launch.kernel == REMEMBER else f"__tvm_ffi_{launch.kernel}", self._arguments(launch)
+
+    def _declarations(self) -> list[str]:
+        names = dict.fromkeys(each.kernel for each in self._listed.launches)
+        return [f"int __tvm_ffi_{name}(void);" for name in names if name != REMEMBER]
+
+    def _more_fields(self) -> list[object]:
+        return []
+
+    def _arguments(self, launch: KernelLaunch) -> list[int]:
+        return [*map(self._length, launch.sizes), *map(self._place, (*launch.reads, *launch.writes))]
+
+    def _length(self, size: tvm.ir.Expr) -> int:
+        return ~self._run(self._sizes([parse_size(size)]))
 
     def _sizes(self, lengths: Sequence[Index]) -> tuple[Index, ...]:
         """Lengths in terms of those of the inputs."""
@@ -161,3 +187,49 @@ class _Writer:
         start = len(self._small) if content else 0
         self._small += bytes(content) + bytes(-len(content) % ALIGNMENT)
         return "WEIGHT", 0, start
+
+
+class _DeviceWriter(_Writer):
+    """Once a GPU's list has begun nothing can refuse the call, so nothing is remembered to take it back."""
+
+    def __init__(
+        self,
+        fused: tvm.IRModule,
+        listed: LaunchList,
+        needs: Requirements,
+        kernels: Mapping[str, tirx.PrimFunc],
+        target: Target,
+    ) -> None:
+        super().__init__(fused, listed, needs)
+        self._kernels, self._launches = kernels, dict[str, Sequence[DeviceLaunch]]()
+        with ThreadPoolExecutor(core_count()) as pool:
+            pending = {name: pool.submit(target.device_launches, each) for name, each in kernels.items()}
+            for name in counted("compiling kernels", list(pending)):
+                if (launches := pending[name].result()) is None:
+                    raise Unreadable("a kernel needs host code")
+                self._launches[name] = launches
+        self._entries = {each.name: each for launches in self._launches.values() for each in launches}
+
+    def _steps(self, launch: KernelLaunch) -> Iterator[tuple[str, list[int]]]:
+        for each in self._launches.get(launch.kernel, ()):
+            given = dict(zip(self._kernels[launch.kernel].params, launch.sizes, strict=False))
+            blocks = tvm_ffi.structural_map(each.blocks, (tirx.Var, given.__getitem__), order="pre")
+            arguments, number = self._arguments(launch), list(self._entries).index(each.name)
+            yield f"gpu_kernels + {number}", [self._length(blocks), *(arguments[n] for n in each.arguments)]
+
+    def _declarations(self) -> list[str]:
+        codes = {
+            code: n for n, code in enumerate(dict.fromkeys(each.code for each in self._entries.values()))
+        }
+        rows = (
+            f'{{fatbin{codes[each.code]}, "{each.name}", {each.threads}, {each.shared_bytes}}},'
+            for each in self._entries.values()
+        )
+        escaped = {n: "\\x" + code.hex(" ").replace(" ", "\\x") for code, n in codes.items()}
+        return [
+            *(f'static const _Alignas(16) char fatbin{n}[] = "{text}";' for n, text in escaped.items()),
+            f"static const GpuKernel gpu_kernels[] = {{{''.join(rows)} {{0}}}};",
+        ]
+
+    def _more_fields(self) -> list[object]:
+        return ["gpu_kernels", len(self._entries)]

@@ -32,7 +32,7 @@ from apollo_tvm.runtime.toolchain import compile_c
 from apollo_tvm.targets.target import Passes, Target
 
 
-def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -> Passes:
+def building_passes(target: Target) -> Passes:
     return [
         BuildKernels(target),
         *target.fallback_passes(),
@@ -46,7 +46,6 @@ def building_passes(target: Target, replay: Sequence[tvm.transform.Pass] = ()) -
         AllocateEmptyConstants(),
         relax.transform.StaticPlanBlockMemory(),
         KeepStorageInScope(),
-        *replay,
         relax.transform.LowerAllocTensor(),
         RoundUpAllocations(),
         relax.transform.KillAfterLastUse(),
@@ -66,27 +65,21 @@ def build_program(
     objects: ObjectFiles,
     watched: bool = False,
 ) -> Program:
-    """A CPU's code is linked at once, so LLVM emits each kernel once for running, the cache and saving."""
-    if not target.has_object_files:
-        replay = [] if watched else target.replay_passes(signature, Plan.of(fused))
-        return unlinked_program(fused, signature, requirements, target, replay)
+    """A list of launches if it can be one. A CPU's code is linked at once, so LLVM emits each kernel once."""
     rest, kernels = split_kernels(fused)
-    for each in kernels:
+    machine, named = target.machine_for(kernels), {str(each.attrs["global_symbol"]): each for each in kernels}
+    for each in kernels if target.has_object_files else ():
         objects.start(each)
-    names = {str(each.attrs["global_symbol"]) for each in kernels}
-    if not watched and (host := host_function(rest, names, requirements)):
-        tables = compile_c(host.source, target.machine.system, "-w")
-        code = Library(link_kernels(objects.of(kernels), [tables], target), {})
-        return Program(
-            signature,
-            requirements,
-            Plan.of(fused),
-            target.machine,
-            b"",
-            code,
-            host.weights,
-            release=RELEASE_NAME,
+    if not watched and (host := host_function(rest, named, requirements, target)):
+        tables = compile_c(host.source, machine.system, "-w")
+        code = Library(
+            link_kernels(objects.of(kernels) if target.has_object_files else [], [tables], target), {}
         )
+        return Program(
+            signature, requirements, Plan.of(fused), machine, b"", code, host.weights, release=RELEASE_NAME
+        )
+    if not target.has_object_files:
+        return replace(unlinked_program(fused, signature, requirements, target), machine=machine)
     program = unlinked_program(rest, signature, requirements, target)
     return replace(program, code=link(program.code.open(), target, objects.of(kernels)))
 
@@ -94,7 +87,7 @@ def build_program(
 def model_to_watch(
     fused: tvm.IRModule, signature: Signature, requirements: Requirements, target: Target
 ) -> Model:
-    """A model on the virtual machine, without a cache or a replay, so that every launch can be seen."""
+    """A model on the virtual machine, without a cache, so that every launch can be seen."""
     with ObjectFiles(target, None) as objects:
         return Model(
             build_program(fused, signature, requirements, target, objects, watched=True), target.threads
@@ -103,7 +96,7 @@ def model_to_watch(
 
 def build_executable(fused: tvm.IRModule, target: Target) -> Any:
     """With its weights inside, for TVM's own `export_library`."""
-    return executable_of(_lowered(fused, target, ()), target)
+    return executable_of(_lowered(fused, target), target)
 
 
 def unlinked_program(
@@ -111,10 +104,9 @@ def unlinked_program(
     signature: Signature,
     requirements: Requirements,
     target: Target,
-    replay: Sequence[tvm.transform.Pass] = (),
 ) -> Program:
     """A program whose code is still LLVM's modules."""
-    module, weights = target.without_weights(_lowered(fused, target, replay))
+    module, weights = target.without_weights(_lowered(fused, target))
     executable = executable_of(module, target).mod
     bytecode, code = bytes_written_by(executable, "bin"), Unlinked(_code_modules(executable.imports), target)
     return Program(
@@ -131,8 +123,8 @@ def _code_modules(imports: Sequence[tvm.runtime.Module]) -> tuple[tvm.runtime.Mo
     )
 
 
-def _lowered(fused: tvm.IRModule, target: Target, replay: Sequence[tvm.transform.Pass]) -> tvm.IRModule:
-    return target.run([AddRelease(), *building_passes(target, replay), SkipEntryChecks()], fused)
+def _lowered(fused: tvm.IRModule, target: Target) -> tvm.IRModule:
+    return target.run([AddRelease(), *building_passes(target), SkipEntryChecks()], fused)
 
 
 def executable_of(lowered: tvm.IRModule, target: Target) -> Any:

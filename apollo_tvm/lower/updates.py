@@ -51,7 +51,7 @@ def UpdateInPlace(target: Target) -> tvm.transform.Pass:
             part = scatter_in_place(value, base, target) if is_scatter else _put(editor, value, base)
             return None if part is None else _same(UPDATED, base, editor.emit(part, f"{variable.name}/part"))
 
-        return rewrite_bindings(module, rewrite) if earlier and target.updates_in_place else module
+        return rewrite_bindings(module, rewrite) if earlier else module
 
     return tvm.transform.module_pass(run, 0, "UpdateInPlace")
 

@@ -1,47 +1,29 @@
-"""Call a compiled model on a GPU: which device, which stream, and what has to be copied."""
+"""Call a compiled model on a GPU: which device, which stream, and whose memory. `c/gpu.c` copies."""
 
 from __future__ import annotations
 
-import importlib.util
-import math
-import re
+import ctypes
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import cache, partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
-from apollo_tvm.errors import InputError, ModelError, NoGpuError
-from apollo_tvm.runtime import cuda_driver, native
-from apollo_tvm.runtime.arrays import from_tvm, is_torch, to_tvm
-from apollo_tvm.runtime.native import CPU, ffi
+from apollo_tvm.errors import InputError, ModelError
+from apollo_tvm.runtime.arrays import from_tvm, is_torch, to_tvm, write_back
+from apollo_tvm.runtime.cuda_driver import require_gpu, torch_using_cuda
+from apollo_tvm.runtime.native import Module, ffi, function
+from apollo_tvm.runtime.opened import Opened
 from apollo_tvm.runtime.program import Program
-from apollo_tvm.runtime.virtual_machine import RELEASE, Instrument
+from apollo_tvm.runtime.virtual_machine import Instrument
 
 KERNEL_ALIGNMENT, FALLBACK_ALIGNMENT = 16, 64
 DEFAULT_STREAM = 0
-_EXISTS, _COMPUTE_VERSION = 0, 4  # TVM's numbers for these attributes of a device
 
-_finish = native.function("runtime.Device_StreamSync")
-_wait = native.function("runtime.Device_StreamSyncFromTo")
-# These belong to the process, as TVM's memory pool does.
+# These belong to the process, as the spare memory of the runtime and of TVM does.
 _launching = threading.RLock()
-_streams_used: dict[int, set[int]] = {}
-
-
-def current_index() -> int | None:
-    """Of the GPU that this thread would use; None if there is none."""
-    _open_cuda_runtime()
-    if not _attribute(0, _EXISTS):
-        return None
-    return int(torch.cuda.current_device()) if (torch := _torch_using_cuda()) else cuda_driver.current_index()
-
-
-def present_architecture(index: int | None = None) -> str | None:
-    """Such as `sm_90`. By default of the current GPU."""
-    index = current_index() if index is None else index
-    return None if index is None else "sm_" + _attribute(index, _COMPUTE_VERSION).replace(".", "")
+_last_streams: dict[int, Any] = {}
 
 
 def on_gpu_of(examples: Any) -> AbstractContextManager[object]:
@@ -57,83 +39,93 @@ def on_gpu_of(examples: Any) -> AbstractContextManager[object]:
     return sys.modules["torch"].cuda.device(place) if place else nullcontext()
 
 
-def _attribute(index: int, number: int) -> Any:
-    return native.function("runtime.GetDeviceAttr")(ffi.device("cuda").dlpack_device_type(), index, number)
-
-
-def _torch_using_cuda() -> Any:
-    torch = importlib.import_module("torch") if "torch" in sys.modules else None  # it waits for a whole one
-    return torch if torch and torch.cuda.is_initialized() else None
-
-
-def require_gpu(arch: str, index: int | None = None) -> None:
-    if (present := present_architecture(index)) is None:
-        raise NoGpuError(
-            "cannot run a CUDA model: this machine has no CUDA GPU with a driver and a runtime for CUDA 13"
-        )
-    if int(re.sub(r"\D", "", present)) < int(re.sub(r"\D", "", arch)):
-        raise ModelError(f"this model was compiled for {arch}, but the GPU is {present}")
-
-
-@cache
-def _open_cuda_runtime() -> None:
-    """It needs libcudart, of which torch's may be the only one."""
-    with suppress(OSError, RuntimeError):
-        native.open_library("tvm_runtime_cuda")
-        return
-    with suppress(OSError, RuntimeError, ImportError):
-        cuda_driver.library()  # without a driver, torch is not worth importing
-        importlib.import_module("torch")
-        native.open_library("tvm_runtime_cuda")
-
-
 class CudaCaller:
-    """Threads take turns to launch, so they share one virtual machine, and its weights, on each GPU."""
+    """Threads take turns to launch, so they share one copy of the kernels and the weights on each GPU."""
 
     def __init__(self, program: Program, instrument: Instrument | None = None) -> None:
-        self._program, self._instrument = program, instrument
-        self._names = [each.name for each in program.signature.inputs]
-        self._has_fallbacks = bool(program.plan.fallbacks)
-        self._functions: dict[int, tuple[Any, Any]] = {}
-        self._uploads: dict[int, _Uploads] = {}
+        self._program, self._instrument, self._inputs = program, instrument, program.signature.inputs
+        variants = (*program.variants, program)
+        self._has_fallbacks = any(each.plan.fallbacks for each in variants)
+        self._alignment = FALLBACK_ALIGNMENT if self._has_fallbacks else KERNEL_ALIGNMENT
+        self._flags = {n for each in variants for n, axis, _ in each.when if axis is None}
+        self._opened: dict[int, Opened] = {}
+        self._made: dict[int, Any] = {}
+        self._allocate = ffi.convert(partial(_allocate, self._made))
 
-    def open(self) -> object:
-        require_gpu(str(self._program.machine.gpu))
-        return self._program.modules()
+    def open(self, index: int | None = None) -> Opened:
+        """On a GPU, by default the current one. The kernels are loaded, so that what it lacks is told now."""
+        if index not in self._opened:
+            with _launching:
+                if (index := require_gpu(self._program.machine, index)) not in self._opened:
+                    opened = Opened(self._program, 1, partial(_start, index, self._instrument), index)
+                    with self._for_tvm(opened, DEFAULT_STREAM):
+                        function("apollo_tvm.start")(opened.address)
+                    self._opened[index] = opened
+        return self._opened[index]
 
-    def __call__(self, arrays: Sequence[Any]) -> Any:
+    def call_directly(self, arrays: Sequence[Any], types: Sequence[str]) -> Any:
+        """Call with PyTorch's tensors, in its memory and on its stream. None unless all are on one GPU."""
+        if not arrays or not is_torch(arrays[0]) or not arrays[0].is_cuda or self._program.bytecode:
+            return None
+        place, torch = arrays[0].device, sys.modules["torch"]
+        for array, dtype in zip(arrays, types, strict=True):
+            if (
+                not isinstance(array, torch.Tensor)
+                or array.device != place
+                or array.dtype is not getattr(torch, dtype)
+            ):
+                return None
+        tensors, opened = list(map(self._on_gpu, arrays)), self.open(place.index)
+        stream = torch._C._cuda_getCurrentRawStream(place.index)  # the public way takes ten times as long
+        with _launching:
+            try:
+                self._made[_PLACE] = place
+                shape = function("apollo_tvm.call_on_gpu")(
+                    stream, self._allocate, False, opened.address, 0, *tensors
+                )
+                return self._made[0] if shape is None else tuple(map(self._made.get, range(len(shape))))
+            finally:
+                self._made.clear()
+
+    def __call__(self, arrays: Sequence[Any], opened: Opened | None, state: int) -> Any:
         """Results stay on the GPU, and may still be in the making, if any input was there."""
         index = self._device_index(arrays)
-        with _launching, _current_stream(index) as (device, stream):
-            main, release = self._functions.get(device.index) or self._start(device)
-            native.function("__tvm_set_device")(device.dlpack_device_type(), device.index)
-            # TVM's own operators read results back on the default stream, whichever is current.
-            working = DEFAULT_STREAM if self._has_fallbacks else stream
-            uploads = self._uploads.setdefault(device.index, _Uploads(device))
-            tensors = list(map(self._aligned, uploads.of(arrays, working)))
-            with _ordered(device, stream, working):
-                try:
-                    results = main(*tensors)
-                finally:
-                    release()
-        if index is None:
-            _finish(device, stream)
-            results = _on_host(results)
-        return from_tvm(results, any(map(is_torch, arrays)))
+        opened = opened or self.open(index)
+        if index not in (None, opened.gpu):
+            raise InputError(f"the inputs are on GPU {index}, but the state is on GPU {opened.gpu}")
+        with _launching, _in_turn(opened.gpu, self._has_fallbacks) as stream, self._for_tvm(opened, stream):
+            tensors = [self._placed(n, each, opened.gpu) for n, each in enumerate(arrays)]
+            results = function("apollo_tvm.call_on_gpu")(
+                stream, None, index is None, opened.address, state, *tensors
+            )
+            for each, array, tensor in zip(self._inputs, arrays, tensors, strict=True):
+                if each.may_be_updated:
+                    _write_back(tensor, array, each.name)
+            results = from_tvm(results, any(map(is_torch, arrays)))
+            if index is None:
+                return results
+            return _copied(results, stream)
 
-    def _start(self, device: Any) -> tuple[Any, Any]:
-        require_gpu(str(self._program.machine.gpu), device.index)
-        machine = self._program.start(
-            device, self._instrument and partial(_after_waiting, device, self._instrument)
-        )
-        _finish(device, DEFAULT_STREAM)  # the weights travel on it
-        self._functions[device.index] = machine["main"], machine[RELEASE]
-        return self._functions[device.index]
+    @contextmanager
+    def _for_tvm(self, opened: Opened, stream: int) -> Iterator[None]:
+        """Clears CUDA's last error, or PyTorch's next launch would report TVM's failed allocation."""
+        if opened.takes_arrays:
+            yield
+            return
+        if not ffi.get_global_func("device_api.cuda", allow_missing=True):
+            raise ModelError(
+                "this model needs TVM's runtime for CUDA, and libcudart: install the `cuda` extra"
+            )
+        try:
+            with ffi.use_raw_stream(ffi.device("cuda", opened.gpu), stream):
+                yield
+        finally:
+            ctypes.CDLL("libcudart.so.13").cudaGetLastError()
 
     def _device_index(self, arrays: Sequence[Any]) -> int | None:
         """Of the GPU that holds inputs; None if all are on the host."""
         first: tuple[str, Any] | None = None
-        for name, array in zip(self._names, arrays, strict=True):
+        for name, array in zip((each.name for each in self._inputs), arrays, strict=True):
             if not is_torch(array) or array.is_cpu:
                 continue
             if not array.is_cuda:
@@ -143,83 +135,86 @@ class CudaCaller:
                 raise InputError(f"input {name!r} is on {array.device}, but {first[0]!r} is on {first[1]}")
         return first[1].index if first else None
 
-    def _aligned(self, array: Any) -> Any:
-        if not is_torch(array):
-            return array
-        array = array.detach().contiguous()
-        alignment = FALLBACK_ALIGNMENT if self._has_fallbacks else KERNEL_ALIGNMENT
-        return ffi.from_dlpack(array.clone() if array.data_ptr() % alignment else array)
+    def _placed(self, number: int, array: Any, index: int) -> Any:
+        """The runtime reads the flag that chooses a variant, and uploads what it is given on the host."""
+        if is_torch(array) and array.is_cuda and number not in self._flags:
+            return self._on_gpu(array)
+        if is_torch(array) and (
+            array.is_cuda or array.is_pinned()
+        ):  # a pinned one would be read after we return
+            array = array.to("cpu", copy=True)
+        tensor = to_tvm(array)
+        return function("apollo_tvm.move")(tensor, index) if self._inputs[number].may_be_updated else tensor
+
+    def _on_gpu(self, array: Any) -> Any:
+        if array.requires_grad or array.is_neg() or not array.is_contiguous():
+            array = array.detach().resolve_neg().contiguous()
+        return ffi.from_dlpack(array.clone() if array.data_ptr() % self._alignment else array)
 
 
-class _Uploads:
-    """Inputs from the host go to buffers that are kept, since allocating would wait for the whole GPU."""
-
-    def __init__(self, device: Any) -> None:
-        self._device, self._reader = device, DEFAULT_STREAM
-        self._buffers: dict[int, Any] = {}
-
-    def of(self, arrays: Sequence[Any], stream: int) -> list[Any]:
-        """`stream` will read them. What is on the GPU stays as it is."""
-        placed = list(arrays)
-        wanted = [n for n, x in enumerate(arrays) if 0 in x.shape or not (is_torch(x) and x.is_cuda)]
-        if wanted:
-            _finish(self._device, self._reader)
-            for number in wanted:
-                placed[number] = self._upload(number, to_tvm(arrays[number]))
-            _finish(self._device, DEFAULT_STREAM)
-            self._reader = stream
-        return placed
-
-    def _upload(self, number: int, tensor: Any) -> Any:
-        size = max(math.prod(tensor.shape) * tensor.dtype.itemsize, 1)
-        if number not in self._buffers or self._buffers[number].shape[0] < size:
-            self._buffers[number] = native.empty(
-                [size + size // 2 * (number in self._buffers)], "uint8", self._device
-            )
-        view = native.view(self._buffers[number], tensor.shape, str(tensor.dtype))
-        native.function("runtime.TVMTensorCopyFromTo")(tensor, view)
-        return view
+_PLACE = -2  # the key of the device, among the tensors that a call has made
 
 
-@contextmanager
-def _current_stream(index: int | None) -> Iterator[tuple[Any, int]]:
-    """torch's, if torch is using CUDA. TVM changes the current device, so torch's is put back."""
-    if (torch := _torch_using_cuda()) is None:
-        yield ffi.device("cuda", current_index() or 0), DEFAULT_STREAM
-        return
-    index = torch.cuda.current_device() if index is None else index
-    with torch.cuda.device(index):
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("a model cannot be captured in a torch CUDA graph: TVM would reuse its memory")
-        yield ffi.device("cuda", index), torch.cuda.current_stream().cuda_stream
+def _allocate(made: dict[int, Any], number: int, dtype: str, *shape: int) -> int:
+    torch = sys.modules["torch"]
+    tensor = made[number] = torch.empty(shape, dtype=getattr(torch, dtype), device=made[_PLACE])
+    return int(tensor.data_ptr())
 
 
-@contextmanager
-def _ordered(device: Any, callers: int, working: int) -> Iterator[None]:
-    """Launch on `working`, as if on the caller's stream.
-
-    TVM's pool knows no streams. What it hands out may be an earlier call's scratch, or a dropped
-    result that is still being read, so wait for every other stream that a call has used.
-    """
-    used = _streams_used.setdefault(device.index, set())
-    used.update((callers, working))
-    for other in used - {working}:
-        _wait(device, other, working)
+def _start(index: int, instrument: Instrument | None, program: Program) -> Module:
+    device = ffi.device("cuda", index)
     try:
-        with ffi.use_raw_stream(device, working):
-            yield
-    finally:
+        machine = program.start(device, instrument and partial(_after_waiting, device, instrument))
+    except RuntimeError as error:
+        raise ModelError(f"cannot load the model on GPU {index}: {error}") from error
+    if program.bytecode:  # its constants travel on the default stream
+        function("runtime.Device_StreamSync")(device, DEFAULT_STREAM)
+    return machine
+
+
+@contextmanager
+def _in_turn(index: int, on_default_stream: bool) -> Iterator[int]:
+    """Yields the stream to launch on. It waits for the last call's, since spare memory knows no streams.
+
+    TVM's own operators read results back on the default stream, whichever is current, so they run on that.
+    """
+    if (torch := torch_using_cuda()) is None:
+        yield DEFAULT_STREAM
+        return
+    callers = torch.cuda.current_stream(index)
+    with ExitStack() as stack:
+        stack.enter_context(torch.cuda.device(index))
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "this call cannot be captured in a CUDA graph, since it uses memory that is not torch's"
+            )
+        working = torch.cuda.default_stream(index) if on_default_stream else callers
+        for earlier in {callers, _last_streams.get(index, callers)} - {working}:
+            working.wait_stream(earlier)
+        _last_streams[index] = callers
         if working != callers:
-            _wait(device, working, callers)
+            stack.callback(callers.wait_stream, working)
+        yield working.cuda_stream
+
+
+def _copied(results: Any, stream: int) -> Any:
+    """In memory of PyTorch's, which knows the streams that use it. The copies wait for `stream`."""
+    if isinstance(results, tuple):
+        return tuple(_copied(each, stream) for each in results)
+    torch = sys.modules["torch"]
+    if stream == DEFAULT_STREAM:
+        torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+    return results.clone()
+
+
+def _write_back(tensor: Any, array: Any, name: str) -> None:
+    if not (is_torch(array) and array.is_cuda):
+        write_back(function("apollo_tvm.move")(tensor, -1), array, name)
+    elif tensor.data_ptr() != array.data_ptr():
+        array.detach().copy_(_copied(from_tvm(tensor, True), DEFAULT_STREAM))
 
 
 def _after_waiting(device: Any, instrument: Instrument, *call: Any) -> int:
     """Launches return at once, so an instrument would otherwise time only the host."""
-    _finish(device, ffi.get_raw_stream(device))
+    function("runtime.Device_StreamSync")(device, ffi.get_raw_stream(device))
     return instrument(*call)
-
-
-def _on_host(value: Any) -> Any:
-    if isinstance(value, ffi.Array):
-        return ffi.Array([_on_host(item) for item in value])
-    return native.copy_to(value, CPU) if isinstance(value, ffi.Tensor) else value

@@ -18,6 +18,8 @@ class Machine:
     """By LLVM's names."""
     gpu: str | None
     """The CUDA architecture."""
+    shared_bytes: int = 0
+    """The most that a block of its kernels takes. The first two releases did not say."""
 
     @property
     def is_this_system(self) -> bool:

@@ -52,7 +52,9 @@ class Model(Runner):
         if self._signature.state:
             raise InputError("this model keeps state: call what its new_state() returns")
         arrays = self._signature.ordered(inputs, named)
-        return self._run_on_gpu(arrays) if self._cuda else self._run(self._opened or self._open(), arrays)
+        return (
+            self._run_on_gpu(None, arrays) if self._cuda else self._run(self._opened or self._open(), arrays)
+        )
 
     def new_state(self, capacity: int = 4096, initial: Mapping[str, Any] | None = None) -> State:
         """One conversation with a model that was compiled with `state`. Call it as you would the model.

@@ -176,7 +176,7 @@ def _program(
         Signature(tuple(inputs), tuple(signature["outputs"]), tuple(state)),
         Requirements(needs["input_shapes"], conditions, needs["indices"], needs["sizes"]),
         Plan.from_json(read("plan.json").decode()),
-        Machine(machine["system"], machine["cpu"], tuple(machine["features"]), machine["gpu"]),
+        Machine(**machine | {"features": tuple(machine["features"])}),
         read("bytecode"),
         Library(read("library.so"), {name: read(f"fatbins/{name}") for name in manifest["fatbins"]}),
         tuple(weight(**each) for each in manifest["weights"]),

@@ -72,10 +72,8 @@ def numpy_type(name: str) -> np.dtype:
     return np.dtype(name if hasattr(np, name) else getattr(importlib.import_module("ml_dtypes"), name))
 
 
-def empty(shape: Sequence[int], dtype: str, device: Any = CPU) -> Tensor:
-    return function("runtime.TVMTensorAllocWithScope")(
-        ffi.Shape(tuple(shape)), ffi.dtype(dtype), device, None
-    )
+def empty(shape: Sequence[int], dtype: str) -> Tensor:
+    return function("runtime.TVMTensorAllocWithScope")(ffi.Shape(tuple(shape)), ffi.dtype(dtype), CPU, None)
 
 
 def view(tensor: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
@@ -83,14 +81,8 @@ def view(tensor: Tensor, shape: Sequence[int], dtype: str) -> Tensor:
     return function("runtime.TVMTensorCreateView")(tensor, ffi.Shape(tuple(shape)), ffi.dtype(dtype), 0)
 
 
-def copy_to(tensor: Tensor, device: Any) -> Tensor:
-    copy = empty(tensor.shape, str(tensor.dtype), device)
-    function("runtime.TVMTensorCopyFromTo")(tensor, copy)
-    return copy
-
-
-def copy_from_numpy(array: np.ndarray, device: Any = CPU) -> Tensor:
-    tensor, array = empty(array.shape, array.dtype.name, device), np.ascontiguousarray(array)
+def copy_from_numpy(array: np.ndarray) -> Tensor:
+    tensor, array = empty(array.shape, array.dtype.name), np.ascontiguousarray(array)
     function("runtime.TVMTensorCopyFromBytes")(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
     return tensor
 

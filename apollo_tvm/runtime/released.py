@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from apollo_tvm.errors import InputError
-from apollo_tvm.runtime.native import copy_to_numpy, ffi
+from apollo_tvm.runtime.native import copy_to_numpy, ffi, function
 
 CHECK_BRANCH = "apollo_tvm.check_branch"
+RUN_OR_CAPTURE = "vm.builtin.cuda_graph.run_or_capture"
 
 
 def upgraded_programs(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -60,3 +61,8 @@ def check_branch(condition: Any, taken: int, slacks: Sequence[int], needs: str) 
         broken = next(need for need, slack in zip(json.loads(needs), slacks, strict=True) if slack < 0)
         raise InputError(f"in the branch that these inputs take, {broken}")
     return condition
+
+
+def run_plainly(machine: Any, launches: Any, arguments: Sequence[Any], *_: Any) -> Any:
+    """Launch what the first CUDA models would capture. A capture keeps other threads from synchronizing."""
+    return function("vm.builtin.invoke_closure")(machine, launches, *arguments)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import operator
-import weakref
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
-from apollo_tvm.errors import BAD_INDEX, InputError, ModelError
+from apollo_tvm.errors import BAD_INDEX, InputError
 from apollo_tvm.runtime.arrays import (
     as_array,
     dtype_name,
@@ -23,39 +21,15 @@ from apollo_tvm.runtime.arrays import (
     write_back,
 )
 from apollo_tvm.runtime.cuda import CudaCaller
-from apollo_tvm.runtime.description import description_of
-from apollo_tvm.runtime.host import Refused, array_call, runtime
-from apollo_tvm.runtime.native import CPU, ffi, function, numpy_type
+from apollo_tvm.runtime.host import Refused
+from apollo_tvm.runtime.native import CPU, function, numpy_type
+from apollo_tvm.runtime.opened import Opened
 from apollo_tvm.runtime.program import Program
-from apollo_tvm.runtime.toolchain import in_memory
 from apollo_tvm.runtime.virtual_machine import Instrument, refuse_for_memory
 
 # Dense arrays of the right types need no conversion, and are told without a loop in Python.
 _PLAIN, _FACTS = frozenset([np.ndarray]), operator.attrgetter("dtype", "flags.carray")
 _LEFT_FOR_TVM = 1  # as `c/numpy.c` has it
-
-
-class Opened:
-    """An `apollo_model`, which is closed when the last model or state that uses it is dropped."""
-
-    def __init__(self, program: Program, threads: int, instrument: Instrument | None) -> None:
-        if not program.machine.is_this_system:
-            program.machine.require_host()
-        close, variants = runtime().apollo_close, (*program.variants, program)
-        parts = (
-            x for each in variants for x in (partial(each.start, CPU, instrument), ffi.Array(each.weights))
-        )
-        with in_memory(description_of(program)) as path:
-            try:
-                self.address = function("apollo_tvm.open")(
-                    path, 1 if program.stores_past_rows else threads, *parts
-                )
-            except Refused as error:
-                raise ModelError(f"cannot load the model's machine code: {error}") from error
-        self.call, self.call_with_arrays = function("apollo_tvm.call"), array_call()
-        self.takes_arrays = not any(each.bytecode for each in variants)
-        """The virtual machine needs tensors that own their memory, since a result may be a view of one."""
-        weakref.finalize(self, close, ctypes.c_void_p(self.address)).atexit = False
 
 
 class Runner:
@@ -64,10 +38,11 @@ class Runner:
         self._program, self._threads, self._signature = program, threads, program.signature
         self._cuda = CudaCaller(program) if program.machine.gpu else None
         self._types = types = tuple(numpy_type(each.dtype) for each in self._signature.inputs)
+        self._type_names = [each.dtype for each in self._signature.inputs]
         self._usual = None if any(each.isbuiltin == 2 for each in types) else [(each, True) for each in types]
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
         self._instrument: Instrument | None = None
-        self._opened: Opened | None = None  # last, so that a GPU's memory is back in the pool when it closes
+        self._opened: Opened | None = None
 
     @property
     def input_names(self) -> tuple[str, ...]:
@@ -83,17 +58,17 @@ class Runner:
         return twin
 
     def _open(self) -> Opened:
-        opened = self._opened = self._opened or Opened(self._program, self._threads, self._instrument)
+        if self._cuda:
+            return self._cuda.open()
+        start = partial(Program.start, device=CPU, instrument=self._instrument)
+        opened = self._opened = self._opened or Opened(self._program, self._threads, start)
         return opened
 
     def _start(self) -> None:
         """Load the code, so that a machine that cannot run it is told now."""
-        if self._cuda:
-            self._cuda.open()
-        else:
-            self._program.modules()
-            opened = self._open()
-            function("apollo_tvm.start")(opened.address)
+        opened = self._open()
+        self._program.modules()
+        function("apollo_tvm.start")(opened.address)
 
     def _run(self, opened: Opened, arrays: Sequence[Any], state: int = 0) -> Any:
         """Run on a CPU. The runtime checks the shapes, and only a call that fails is looked at again here."""
@@ -136,14 +111,16 @@ class Runner:
                 write_back(tensor, array, each.name)
         return results
 
-    def _run_on_gpu(self, given: Sequence[Any]) -> Any:
-        """Its kernels check no index, so that is done first."""
+    def _run_on_gpu(self, opened: Opened | None, arrays: Sequence[Any], state: int = 0) -> Any:
+        """Its kernels can only trap on a bad index, so the inputs' are checked first."""
         assert self._cuda
-        arrays, opened = self._checked(given), self._open()
         try:
-            function("apollo_tvm.check")(opened.address, *(ffi.Shape(tuple(x.shape)) for x in arrays))
-            return self._cuda(self._with_good_indices(arrays))
+            if self._program.requirements.indices:
+                arrays = self._with_good_indices(arrays)
+            results = None if state else self._cuda.call_directly(arrays, self._type_names)
+            return self._cuda(self._checked(arrays), opened, state) if results is None else results
         except Refused as error:
+            self._checked(arrays)
             raise InputError(str(error)) from None
         except RuntimeError as error:
             refuse_for_memory(error)

@@ -12,9 +12,10 @@ import numpy as np
 
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime import native
-from apollo_tvm.runtime.arrays import as_array, dtype_name, to_tvm
+from apollo_tvm.runtime.arrays import as_array, dtype_name, is_torch, to_tvm
 from apollo_tvm.runtime.host import Tensor, require, runtime
-from apollo_tvm.runtime.runner import Opened, Runner
+from apollo_tvm.runtime.opened import Opened
+from apollo_tvm.runtime.runner import Runner
 from apollo_tvm.runtime.signature import Input
 
 
@@ -36,9 +37,8 @@ class State:
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """The outputs that are not kept. A call that fails, or is interrupted, changes all or nothing."""
-        return self._model._run(
-            self._opened, self._model._signature.ordered(inputs, named), self._handle.value or 0
-        )
+        run = self._model._run_on_gpu if self._model._cuda else self._model._run
+        return run(self._opened, self._model._signature.ordered(inputs, named), self._handle.value or 0)
 
     @property
     def length(self) -> int:
@@ -74,7 +74,7 @@ class State:
             array = as_array(value, expected)
             expected.check_dtype(dtype_name(array))
             expected.check_shape(tuple(array.shape), {})
-            alive.append(dense := native.copy_to_numpy(to_tvm(array)))
+            alive.append(dense := native.copy_to_numpy(to_tvm(array.cpu() if is_torch(array) else array)))
             shape = (ctypes.c_int64 * dense.ndim)(*dense.shape)
             given[names.index(name)] = Tensor(dense.ctypes.data, each.dtype.encode(), dense.ndim, shape)
         require(runtime().apollo_restore_state(self._handle, given, len(given)))

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.runtime.cuda_replay import OUR_NAME, STOCK_NAME, Replay
 from apollo_tvm.runtime.library import first_lines
 from apollo_tvm.runtime.native import (
     CPU,
@@ -23,7 +22,13 @@ from apollo_tvm.runtime.native import (
     ffi,
     function,
 )
-from apollo_tvm.runtime.released import CHECK_BRANCH, allocate_with_room, check_branch
+from apollo_tvm.runtime.released import (
+    CHECK_BRANCH,
+    RUN_OR_CAPTURE,
+    allocate_with_room,
+    check_branch,
+    run_plainly,
+)
 
 RELEASE = "apollo_release"  # a function of every model's, which makes the machine drop its last result
 Instrument = Callable[..., int]
@@ -46,9 +51,6 @@ def start(
     own = _HOST_FUNCTIONS | {"relax.run.shape_to_tensor": partial(_shape_to_tensor, device)}
     if with_room:
         own[_ALLOCATE] = partial(allocate_with_room, function(_ALLOCATE))
-    if device != CPU:
-        bytecode = bytecode.replace(STOCK_NAME.encode(), OUR_NAME.encode(), 1)
-        own[OUR_NAME] = Replay(device)
     try:
         executable = ffi.get_global_func("ffi.Module.load_from_bytes.relax.VMExecutable")(bytecode)
     except RuntimeError as error:
@@ -83,6 +85,15 @@ def refuse_for_memory(error: RuntimeError) -> None:
     """If that is what a call failed for."""
     if "bad_alloc" in str(error) or "out of memory" in str(error):
         raise MemoryError("there is not enough memory for the model's results at these sizes") from None
+    if "Failed to set the allowed dynamic shared memory" in str(
+        error
+    ):  # in a file that does not say its need
+        raise ModelError("this model needs more shared memory than this GPU has; compile it here") from None
+
+
+def _placed(array: np.ndarray, device: Any) -> Tensor:
+    tensor = copy_from_numpy(array)
+    return tensor if device == CPU else function("apollo_tvm.move")(tensor, device.index)
 
 
 def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, axis: int | None = None) -> Any:
@@ -90,20 +101,21 @@ def _unique(x: Tensor, ascending: int, index: int, inverse: int, counts: int, ax
     order = np.arange(len(first)) if ascending else np.argsort(first)
     extras = [(first[order], index), (np.argsort(order)[groups], inverse), (sizes[order], counts)]
     results = [np.take(values, order, axis), *(array for array, wanted in extras if wanted)]
-    tensors = tuple(copy_from_numpy(each, x.device) for each in results)
+    tensors = tuple(_placed(each, x.device) for each in results)
     return tensors if tensors[1:] else tensors[0]
 
 
 def _nonzero(x: Tensor) -> Tensor:
-    return copy_from_numpy(np.stack(np.nonzero(np.atleast_1d(copy_to_numpy(x)))), x.device)
+    return _placed(np.stack(np.nonzero(np.atleast_1d(copy_to_numpy(x)))), x.device)
 
 
 def _shape_to_tensor(device: Any, shape: Sequence[int]) -> Tensor:
-    return copy_from_numpy(np.array(list(shape), np.int64), device)
+    return _placed(np.array(list(shape), np.int64), device)
 
 
 _HOST_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "relax.run.unique": _unique,
     "relax.run.nonzero": _nonzero,
     CHECK_BRANCH: check_branch,
+    RUN_OR_CAPTURE: run_plainly,
 }

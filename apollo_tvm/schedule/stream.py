@@ -10,8 +10,8 @@ out = finish(mixed, totals, peak)
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from apollo_tvm.codegen.writer import Writer
@@ -108,7 +108,11 @@ class StreamWriter(ABC):
         self.step([s.row], [], put(peak, s.peak.identity), *(put(t, f.identity) for f, t in totals.items()))
         self.step(self._with_row(s.column), [], put(mixed, s.mixture.identity))
         query = self.operand(sides_of(s.inner)[0], *self._with_row(s.depth))
-        with self._blocks(peak):
+        with (
+            self._turns(peak) as (count, visit),
+            self.writer.loop(count) as number,
+            self.writer.when(visit(number)) if s.decay.skips else nullcontext(visit(number)),
+        ):
             self._block(query, peak, totals, mixed)
         finished = s.substituted({s.peak: peak, s.mixture: mixed, **totals}).stores
         if s.block:
@@ -124,27 +128,30 @@ class StreamWriter(ABC):
         return substitute([value], {axis: at * self._lengths[axis] for axis, at in self._at.items()})[0]
 
     @contextmanager
-    def _blocks(self, peak: Load) -> Iterator[None]:
-        """The blocks that may score high go first. Their peaks then show which of the others vanish."""
+    def _turns(self, peak: Scalar) -> Iterator[tuple[Index, Callable[[Index], Scalar]]]:
+        """Yields the number of blocks, and a function that moves to one and says whether it is due this turn.
+
+        The blocks that may score high go first. Their peaks then show which of the others vanish.
+        """
         s, writer, decay = self.stream, self.writer, self.stream.decay
         every = s.key.extent.ceildiv(s.sides[1])
         each_part = s.block[1] // s.sides[1] if s.block else 0
-        count = least(each_part, every - self._part * each_part) if s.block else every
+
+        def visit(number: Index) -> Scalar:
+            self._at[s.key] = writer.let("block", self._part * each_part + number, every)
+            if not decay.skips:
+                return TRUE
+            ceiling, is_first = self._in_block(decay.ceiling), not_negative(-turn)
+            waits = ceiling < 0
+            vanishes = decay.exponent(ceiling, floor) < VANISHES
+            return apply("or", is_first & ~waits, ~is_first & waits & ~vanishes)
+
         with writer.loop(2 if decay.skips else 1) as turn:
             if decay.skips:
                 floor = self.scratch("floor", [])
                 self.step([], [s.row], put(floor, Fold("min", peak)))
                 self.settle()
-            with writer.loop(count) as number:
-                self._at[s.key] = writer.let("block", self._part * each_part + number, every)
-                if not decay.skips:
-                    yield
-                    return
-                ceiling, is_first = self._in_block(decay.ceiling), not_negative(-turn)
-                waits = ceiling < 0
-                vanishes = decay.exponent(ceiling, floor) < VANISHES
-                with writer.when(apply("or", is_first & ~waits, ~is_first & waits & ~vanishes)):
-                    yield
+            yield least(each_part, every - self._part * each_part) if s.block else every, visit
 
     def _block(self, query: Scalar, peak: Load, totals: dict[Fold, Load], mixed: Load) -> None:
         s, decay = self.stream, self.stream.decay

@@ -19,8 +19,6 @@ def target_of(given: str | tvm.target.Target, options: Options | None = None) ->
         if given not in KINDS:
             raise ValueError(f'unknown target {given!r}: use "cpu", "cuda" or a tvm.target.Target')
         given = KINDS[given].spec_of()
-    if options and options.state and not _kind_of(given).updates_in_place:
-        raise InputError("state is kept only on CPUs")
     return _kind_of(given).of(given, options or Options())
 
 

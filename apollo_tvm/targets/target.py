@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Protocol
 
@@ -24,8 +25,6 @@ from apollo_tvm.options import Options
 from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.runtime.host import system_of
 from apollo_tvm.runtime.machine import Machine
-from apollo_tvm.runtime.plan import Plan
-from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from apollo_tvm.targets.dl_tensor import AddByteOffsets
@@ -50,6 +49,20 @@ Passes = list[tvm.transform.Pass]
 def emitted_features(spec: tvm.target.Target) -> set[str]:
     """The extensions that code for this target may hold, by LLVM's names."""
     return {str(name) for name in codegen.llvm_get_cpu_features(spec) if _EMITTED.fullmatch(name)}
+
+
+@dataclass(frozen=True)
+class DeviceLaunch:
+    """One launch that a kernel makes on a device. One that adds atomically, for example, first clears."""
+
+    code: bytes
+    name: str
+    blocks: Any
+    """An expression of the kernel's sizes."""
+    threads: int
+    shared_bytes: int
+    arguments: Sequence[int]
+    """Numbers of the kernel's parameters."""
 
 
 class KernelStore(Protocol):
@@ -77,8 +90,6 @@ class Target(Hardware, ABC):
     """Whether it has `write_lines`."""
     multiplies_halves: ClassVar[bool] = False
     """Whether half types are any faster to multiply than float32."""
-    updates_in_place: ClassVar[bool] = False
-    """Whether a kernel may store outside the extent of its result, into a tensor that is given up."""
     runs_loops_in_turn: ClassVar[bool] = False
     """Whether a kernel whose tile loops were never stitched can still be built."""
 
@@ -187,12 +198,8 @@ class Target(Hardware, ABC):
     def fallback_passes(self) -> Passes:
         """Prepare what we did not schedule to run on TVM's own code."""
 
-    def replay_passes(self, signature: Signature, plan: Plan) -> Passes:
-        """Record launches once, where the target can replay them faster."""
-        return []
-
     def without_weights(self, lowered: tvm.IRModule) -> tuple[tvm.IRModule, tuple[tvm.runtime.Tensor, ...]]:
-        """By default they stay constants, which the virtual machine uploads and a replay may read."""
+        """By default they stay constants, which the virtual machine uploads."""
         return lowered, ()
 
     def compiling(self) -> AbstractContextManager[None]:
@@ -223,6 +230,14 @@ class Target(Hardware, ABC):
 
     @abstractmethod
     def source(self, function: tirx.PrimFunc, language: str) -> str: ...
+
+    def device_launches(self, function: tirx.PrimFunc) -> Sequence[DeviceLaunch] | None:
+        """A kernel without object files, for the runtime to launch. None if it needs host code of its own."""
+        raise NotImplementedError
+
+    def machine_for(self, kernels: Iterable[tirx.PrimFunc]) -> Machine:
+        """What these kernels need."""
+        return self.machine
 
     def device_code(self, module: tvm.runtime.Module) -> dict[str, bytes]:
         """What a `Library` needs beside the host's code."""

@@ -83,12 +83,10 @@ class CudaDevice(Device):
 
     def target(self, options: Options) -> Target:
         from apollo_tvm.targets import target_of
-        from apollo_tvm.targets.cuda.target import CudaTarget
 
-        arch = "sm_{}{}".format(*torch.cuda.get_device_capability(self.place))
         tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
         with torch.cuda.device(self.place):
-            return target_of(CudaTarget.spec_of(arch), replace(options, tf32=tf32))
+            return target_of("cuda", replace(options, tf32=tf32))
 
     def allocator(
         self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype

@@ -15,7 +15,7 @@ from rich.table import Table
 
 from apollo_tvm.bench import workloads
 from apollo_tvm.bench.workloads import Workload
-from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.hardware import KIB, describe
 from devtools.emulator import counting, emulate
 
@@ -57,7 +57,7 @@ def facts_of(workload: Workload) -> dict[str, object]:
     with counting() as traffic:
         result = model(**workload.inputs)
     (source,), (launch,) = model.sources.values(), model.launches
-    compiled = nvcc.compile_at_best(source, ARCH)
+    compiled = nvrtc.compile_at_best(source, ARCH)
     (used,), mix = compiled.resources.values(), main_loop(compiled.fatbin)
     least = sum(x.nbytes for x in (*workload.inputs.values(), *workload.weights, result))
     blocks = min(

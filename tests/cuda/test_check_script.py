@@ -7,13 +7,13 @@ from pathlib import Path
 import onnx
 import pytest
 
-from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from devtools.emulator import check, emulate, has_compiler, toolchain
 from tests.helpers import onnx_text
 
 pytestmark = [
     pytest.mark.skipif(not has_compiler(), reason="g++ is not installed"),
-    pytest.mark.skipif(not nvcc.has_nvcc(), reason="nvcc is not installed"),
+    pytest.mark.skipif(not nvrtc.is_installed(), reason="nvcc is not installed"),
 ]
 
 SCRIPT = Path(__file__).parents[2] / "scripts/check_cuda.py"
@@ -80,10 +80,10 @@ def test_an_unknown_architecture_is_one_line(model, run):
 
 
 @pytest.mark.parametrize(
-    ("module", "probe", "tool"), [(nvcc, "has_nvcc", "nvcc"), (toolchain, "has_compiler", "g++")]
+    ("module", "probe", "tool"), [(nvrtc, "is_installed", "nvcc"), (toolchain, "has_compiler", "g++")]
 )
 def test_a_missing_tool_is_one_line(model, run, monkeypatch, module, probe, tool):
-    nvcc.compile_source.cache_clear()
+    nvrtc.compile_source.cache_clear()
     monkeypatch.setattr(module, probe, lambda: False)
     message, _ = run(model)
     assert f"{tool}, which is not on the PATH" in message and "\n" not in message

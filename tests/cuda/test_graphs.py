@@ -9,7 +9,7 @@ import apollo_tvm
 from apollo_tvm.bench import workloads as w
 from devtools.fuzz.generate import RandomGraph
 from tests.case_graphs import CASES, check_case
-from tests.cuda.devices import needs_nvcc, on_each_device, resources, sources_and_plan
+from tests.cuda.devices import needs_nvrtc, on_each_device, resources, sources_and_plan
 from tests.helpers import assert_close
 
 SMALL = {
@@ -57,7 +57,7 @@ def test_random_graphs_match_float64(layers, device, seed, steps):
     assert_close(model(**graph.inputs), graph.expected, 2e-4)
 
 
-@needs_nvcc
+@needs_nvrtc
 @pytest.mark.parametrize("name", w.SUBGRAPHS)
 def test_full_size_workload_spills_nothing_and_has_no_more_kernels_than_on_a_cpu(name):
     graph = w.SUBGRAPHS[name]().to_onnx()
@@ -66,7 +66,7 @@ def test_full_size_workload_spills_nothing_and_has_no_more_kernels_than_on_a_cpu
     assert {(used.spilled_bytes, used.stack_bytes) for used in resources(sources).values()} == {(0, 0)}
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_nvcc_compiles_the_cases_and_random_graphs():
     graphs = [onnx.parser.parse_model(path.read_text()) for path in CASES]
     graphs += [RandomGraph(seed, 8).model for seed in range(12)]

@@ -15,7 +15,7 @@ from tests.cuda.devices import (
     emulated,
     kernel_bodies,
     needs_emulator,
-    needs_nvcc,
+    needs_nvrtc,
     on_each_device,
     resources,
     sources_and_plan,
@@ -150,7 +150,7 @@ def test_a_deep_matmul_with_few_results_is_split(device):
     assert codes(model.plan) == {"split"}
 
 
-@needs_nvcc
+@needs_nvrtc
 @pytest.mark.parametrize(
     ("dtype", "arch", "on_tensor_cores"),
     [
@@ -217,7 +217,7 @@ def test_offsets_are_64_bit_only_where_they_must_be():
     assert "int64_t i" in huge
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_nvcc_neither_assumes_away_an_overflow_nor_fuses_a_product(tmp_path):
     def graph(_, n, x):
         return R.less(n + relax.const(1), n), R.nn.softmax(x * relax.const(0.3))

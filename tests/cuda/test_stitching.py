@@ -15,14 +15,14 @@ from apollo_tvm.lower.kernels import _joined
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from apollo_tvm.targets import target_of
-from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.target import CudaTarget
 from apollo_tvm.tir_passes.stitch_parallel import StitchParallel
 from apollo_tvm.tir_passes.tile_loops import refusal_of
 from devtools.emulator import EmulationError
 from relay_passes.expr.index import ZERO, Axis, as_index
 from relay_passes.expr.scalar import Buffer, Fold, load
-from tests.cuda.devices import emulated, kernel_bodies, needs_emulator, needs_nvcc, sources_and_plan
+from tests.cuda.devices import emulated, kernel_bodies, needs_emulator, needs_nvrtc, sources_and_plan
 from tests.helpers import assert_close, codes, normal, onnx_text, relax_module
 
 
@@ -96,14 +96,14 @@ def test_a_reduction_that_its_tile_makes_a_contraction_gets_a_contractions_block
     assert_close(emulated(model)(**inputs), ReferenceEvaluator(model).run(None, inputs)[0])
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_a_spill_goes_back_to_the_planner():
     def compile_source(source, arch):
         return real(re.sub(r"__launch_bounds__\(.*?\)", "__launch_bounds__(1024, 2)", source), arch)
 
-    real, graph = nvcc.compile_source, w.residual_layer_norm(1 << 15, 768).to_onnx()
+    real, graph = nvrtc.compile_source, w.residual_layer_norm(1 << 15, 768).to_onnx()
     always_ask = mock.patch("apollo_tvm.targets.cuda.codegen.limits._may_spill", return_value=True)
-    with mock.patch.object(nvcc, "compile_source", compile_source), always_ask:
+    with mock.patch.object(nvrtc, "compile_source", compile_source), always_ask:
         _, plan = sources_and_plan(graph)
     assert len(plan.kernels) > 1
     assert "spill" in codes(plan)
@@ -137,7 +137,7 @@ def test_a_launch_stays_within_the_limit_on_arguments():
     def sums(_, *xs):
         return tuple(sum(xs[at + 1 : at + 14], xs[at]) for at in range(0, len(xs), 14))
 
-    with mock.patch.object(nvcc, "has_nvcc", lambda: False):
+    with mock.patch.object(nvrtc, "is_installed", lambda: False):
         sources, plan = sources_and_plan(relax_module(sums, *[(8,)] * 14 * 40))
     assert 1 < len(plan.kernels) < 5
     assert all(line.count("__restrict__") <= 512 for line in kernel_bodies(sources).splitlines())

@@ -14,7 +14,7 @@ from tests.cuda.devices import (
     emulated,
     kernel_bodies,
     needs_emulator,
-    needs_nvcc,
+    needs_nvrtc,
     resources,
     sources_and_plan,
 )
@@ -110,7 +110,7 @@ def test_attention_keeps_its_scores_in_registers(spelling, dtype, depth):
     assert "apollo::pair_" in text(model)
 
 
-@needs_nvcc
+@needs_nvrtc
 @pytest.mark.parametrize("depth", [64, 128])
 def test_long_attention_is_one_kernel_that_writes_only_its_result(depth):
     workload = workloads.half_attention(16, 4096, depth)
@@ -119,7 +119,7 @@ def test_long_attention_is_one_kernel_that_writes_only_its_result(depth):
     assert [(used.spilled_bytes, used.stack_bytes) for used in resources(sources).values()] == [(0, 0)]
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_nvcc_takes_every_instruction_at_the_oldest_architecture():
     x, target = normal(256, 256), CudaTarget.spec_of("sm_80")
     graphs = [relax_module(product, each, each) for each in (x, x.astype(ml_dtypes.bfloat16))]

@@ -11,7 +11,7 @@ import torch
 from apollo_tvm.bench.workloads import byte_matmul
 from apollo_tvm.errors import InputError
 from apollo_tvm.targets import target_of
-from apollo_tvm.targets.cuda.codegen.nvcc import has_nvcc
+from apollo_tvm.targets.cuda.codegen.nvrtc import is_installed
 from devtools.bundle.fatbins import fatbin
 from devtools.bundle.manifest import Manifest, Module
 from devtools.bundle.pack import pack
@@ -19,7 +19,7 @@ from devtools.bundle.report import Report, Result
 from devtools.bundle.rows import OPEN, ROWS
 from devtools.bundle.trial import Trial
 
-needs_nvcc = pytest.mark.skipif(not has_nvcc(), reason="nvcc is not installed")
+needs_nvrtc = pytest.mark.skipif(not is_installed(), reason="nvcc is not installed")
 
 WITHOUT_TVM = """
 import pathlib, sys
@@ -81,14 +81,14 @@ def test_bytes_are_checked_exactly(tmp_path, monkeypatch):
     assert wrong.failure.startswith("wrong by")
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_a_cuda_bundle_has_machine_code_for_both_compilers(tmp_path):
     pack(tmp_path, target_of("cuda"), ["mdh_mask"], print)
     assert {path.name.split("-")[0] for path in (tmp_path / "fatbins").iterdir()} == {"apollo", "stock"}
     assert all(module.kernels for module in Manifest.read(tmp_path).rows["mdh_mask"].values())
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_only_stock_has_fast_math_and_a_shipped_fatbin_needs_no_nvcc(tmp_path, monkeypatch):
     source = 'extern "C" __global__ void k(float* x) { x[0] = x[1] / x[2]; }'
     ours, stock = (fatbin(tmp_path, source, "sm_90", stock) for stock in (False, True))

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.bench import workloads
+from apollo_tvm.runtime.cuda_driver import present_architecture
+from tests.cuda import states
 from tests.helpers import assert_close, normal, relax_module
 
-pytestmark = pytest.mark.skipif(not tvm.cuda().exist, reason="this machine has no CUDA GPU")
+pytestmark = pytest.mark.skipif(not present_architecture(), reason="this machine has no CUDA GPU")
 X = normal(64, 64)
 BUSY_CYCLES = 200_000_000
 
@@ -45,20 +48,10 @@ def test_torch_comes_back_on_its_device(doubled, torch, device):
     assert_close(result.cpu().numpy(), 2 * X)
 
 
-@pytest.mark.parametrize(("offset", "copied"), [(0, False), (4, False), (1, True)])
-def test_only_a_misaligned_input_is_copied(doubled, torch, offset, copied):
+@pytest.mark.parametrize("offset", [0, 4, 1])
+def test_an_input_may_start_anywhere(doubled, torch, offset):
     x = torch.randn(X.size + offset, device="cuda")[offset:].view(X.shape)
-    seen = []
-
-    def watch(_function, name, before, _result, *arguments):
-        if before and name == doubled.plan.kernels[0].name:
-            seen.extend(torch.from_dlpack(argument).data_ptr() for argument in arguments)
-        return 0
-
-    result = doubled._watched(watch)(x)
-    assert (x.data_ptr() not in seen) == copied
-    assert result.data_ptr() in seen
-    assert torch.equal(result, 2 * x)
+    assert torch.equal(doubled(x), 2 * x)
 
 
 def test_a_strided_input(doubled, torch):
@@ -97,6 +90,69 @@ def test_a_dropped_result_is_not_reused_while_another_stream_reads_it(doubled, t
         doubled(zeros)
     torch.cuda.synchronize()
     assert torch.equal(kept, 2 * ones)
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+def test_record_stream_keeps_a_dropped_result_for_another_stream(torch, fallback):
+    model = apollo_tvm.compile(
+        relax_module(lambda _, x: R.sort(x + x) if fallback else x + x, X), target="cuda"
+    )
+    ones, zeros, other = (
+        torch.ones(X.shape, device="cuda"),
+        torch.zeros(X.shape, device="cuda"),
+        torch.cuda.Stream(),
+    )
+    kept, result = torch.empty_like(ones), model(ones)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(other):
+        torch.cuda._sleep(BUSY_CYCLES)
+        kept.copy_(result)
+    result.record_stream(other)
+    del result
+    model(zeros)
+    torch.cuda.synchronize()
+    assert torch.equal(kept, 2 * ones)
+
+
+def test_a_call_is_captured_in_a_graph_of_torchs(torch):
+    workload = workloads.layer_norm_backward(300, 96)
+    model = apollo_tvm.compile(workload.to_onnx(), target="cuda", layers=1)
+    inputs = [torch.zeros(x.shape, device="cuda") for x in workload.inputs.values()]
+    model(*inputs)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = model(*inputs)
+    for tensor, array in zip(inputs, workload.inputs.values(), strict=True):
+        tensor.copy_(torch.from_numpy(array))
+    graph.replay()
+    assert_close(tuple(each.cpu().numpy() for each in results), workload.reference())
+
+
+@pytest.mark.parametrize("fallback", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_pytorch_goes_on_after_we_ran_out_of_memory(torch, device, fallback):
+    def graph(_, x):
+        return R.cumsum(x + R.permute_dims(x), 0) if fallback else x + R.permute_dims(x)
+
+    model = apollo_tvm.compile(relax_module(graph, (tvm.tirx.Var("n", "int64"), 1)), target="cuda")
+    with pytest.raises(MemoryError):
+        model(torch.ones(1 << 19, 1, device=device))
+    assert torch.ones(3, device="cuda").sum().item() == 3
+
+
+@pytest.mark.parametrize("check", states.CHECKS, ids=lambda check: check.__name__)
+def test_state(check):
+    check(partial(apollo_tvm.compile, target="cuda"))
+
+
+def test_a_state_takes_tensors_on_the_gpu_from_any_stream(torch):
+    state = apollo_tvm.compile(states.GROWING, target="cuda", state=states.TIES).new_state()
+    xs, results = states.pieces([3, 1, 1]), []
+    for x in [torch.from_numpy(each).cuda() for each in xs]:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(BUSY_CYCLES // (1 + 9 * len(results)))
+            results.append(state(x))
+    torch.cuda.synchronize()
+    assert_close(tuple(each.cpu().numpy() for each in results), states.answers(xs), 1e-4)
 
 
 def test_replays_follow_their_inputs_and_leave_earlier_results_alone(torch):

@@ -9,7 +9,7 @@ import pytest
 
 import apollo_tvm
 from apollo_tvm import InputError, ModelError
-from tests.cuda.devices import emulated, needs_emulator, needs_nvcc
+from tests.cuda.devices import emulated, needs_emulator, needs_nvrtc
 from tests.helpers import assert_close, normal, onnx_text
 
 X, W = normal(2, 300), normal(300, 8)
@@ -182,7 +182,7 @@ def test_any_name_runs_as_cuda():
     assert_close(emulated(oddly_named())(normal(3, 40)), expected_of(normal(3, 40)))
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_no_name_reaches_the_cuda_of_a_fallback(tmp_path):
     model = apollo_tvm.compile(oddly_named(), target="cuda", cache=False)
     assert model.plan.fallbacks

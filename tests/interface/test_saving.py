@@ -22,7 +22,7 @@ from apollo_tvm import InputError, ModelError
 from apollo_tvm.build.release import RELEASE_NAME
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.model_file import MANIFEST, read_program
-from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 
 WEIGHT = (np.arange(72 * 64) % 7 - 3).astype(np.float32).reshape(72, 64)
@@ -30,7 +30,7 @@ STORED = Path(__file__).with_name("version1.apollo")
 on_x86_linux = pytest.mark.skipif(
     (platform.machine(), sys.platform) != ("x86_64", "linux"), reason="it needs x86-64 Linux"
 )
-needs_nvcc = pytest.mark.skipif(not nvcc.has_nvcc(), reason="nvcc is not on the PATH")
+needs_nvrtc = pytest.mark.skipif(not nvrtc.is_installed(), reason="nvcc is not on the PATH")
 
 
 def pairs_module():
@@ -209,7 +209,7 @@ def test_saving_over_a_file_keeps_its_permissions(model, saved, mode):
     assert saved.stat().st_mode & 0o777 == mode
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_a_cuda_model_is_saved_with_exact_machine_code(tmp_path):
     x = normal(4, 64)
     model = apollo_tvm.compile(relax_module(lambda _, x: R.exp(x) / x, x), target="cuda")
@@ -217,7 +217,7 @@ def test_a_cuda_model_is_saved_with_exact_machine_code(tmp_path):
     program = read_program(tmp_path / "file")
     (fatbin,) = program.code.fatbins.values()
     (source,) = (device.inspect_source("cuda") for device in model._program.code.modules[-1].imports)
-    assert fatbin == nvcc.compile_source(source, program.machine.gpu).fatbin
+    assert fatbin == nvrtc.compile_source(source, program.machine.gpu).fatbin
     if tvm.cuda().exist:
         assert_close(apollo_tvm.load(tmp_path / "file")(x), np.exp(x) / x)
     else:

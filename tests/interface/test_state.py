@@ -27,19 +27,31 @@ from relay_passes.expr.index import SIZE_HINT
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 
 WEIGHT = normal(96, 80) / 8
+# A cache that grows, and a running total.
+GROWING = onnx_text(
+    "(float[b, p, 80] past, float[b, n, 96] x, float[b, 80] sum)"
+    " => (float[] y, float[] present, float[] next)",
+    """rows = MatMul(x, w)  present = Concat<axis = 1>(past, rows)  axes = Constant<value_ints = [1]>()
+        all = ReduceSum<keepdims = 0>(present, axes)  next = Add(sum, all)  y = Neg(next)""",
+)
+GROWING.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
+TIES = {"past": "present", "sum": "next"}
+# As Optimum merges two decoders: the branch with a past has nothing to say of the encoder's keys.
+MERGED = onnx_text(
+    "(float[b, n] x, float[b, e] heard, float[b, p] past_own, float[b, e] past_other, bool[1] use_past)"
+    " => (float[] y, float[] present_own, float[] present_other)",
+    """y, present_own, present_other = If(use_past) <
+        then_branch = g1 () => (float[] y1, float[] own1, float[] other1) {
+            own1 = Concat<axis = 1>(past_own, x)  other1 = Constant<value = float[0, 1] {}>()
+            a = ReduceSum(own1)  c = ReduceSum(past_other)  y1 = Add(a, c) },
+        else_branch = g2 () => (float[] y2, float[] own2, float[] other2) {
+            own2 = Identity(x)  other2 = Neg(heard)  y2 = ReduceSum(x) }>""",
+)
 
 
 @pytest.fixture(scope="module")
 def model():
-    """A cache that grows, and a running total."""
-    source = onnx_text(
-        "(float[b, p, 80] past, float[b, n, 96] x, float[b, 80] sum)"
-        " => (float[] y, float[] present, float[] next)",
-        """rows = MatMul(x, w)  present = Concat<axis = 1>(past, rows)  axes = Constant<value_ints = [1]>()
-        all = ReduceSum<keepdims = 0>(present, axes)  next = Add(sum, all)  y = Neg(next)""",
-    )
-    source.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHT, "w"))
-    return apollo_tvm.compile(source, state={"past": "present", "sum": "next"})
+    return apollo_tvm.compile(GROWING, state=TIES)
 
 
 def pieces(counts, batch=1):
@@ -173,18 +185,7 @@ def test_a_cache_of_fixed_length_is_written_in_place(write):
 
 @pytest.fixture(scope="module")
 def merged():
-    """As Optimum merges two decoders: the branch with a past has nothing to say of the encoder's keys."""
-    source = onnx_text(
-        "(float[b, n] x, float[b, e] heard, float[b, p] past_own, float[b, e] past_other, bool[1] use_past)"
-        " => (float[] y, float[] present_own, float[] present_other)",
-        """y, present_own, present_other = If(use_past) <
-        then_branch = g1 () => (float[] y1, float[] own1, float[] other1) {
-            own1 = Concat<axis = 1>(past_own, x)  other1 = Constant<value = float[0, 1] {}>()
-            a = ReduceSum(own1)  c = ReduceSum(past_other)  y1 = Add(a, c) },
-        else_branch = g2 () => (float[] y2, float[] own2, float[] other2) {
-            own2 = Identity(x)  other2 = Neg(heard)  y2 = ReduceSum(x) }>""",
-    )
-    return apollo_tvm.compile(source, state={"past_*": "present_*"})
+    return apollo_tvm.compile(MERGED, state={"past_*": "present_*"})
 
 
 def test_a_merged_decoder(merged):

@@ -16,7 +16,7 @@ from tests.cuda.devices import (
     emulated,
     kernel_bodies,
     needs_emulator,
-    needs_nvcc,
+    needs_nvrtc,
     on_each_back_end,
     resources,
     sources_and_plan,
@@ -142,7 +142,7 @@ def test_atomics_are_used_when_allowed():
     assert all("atomicAdd" in source for source in model.sources.values())
 
 
-@needs_nvcc
+@needs_nvrtc
 def test_cuda_kernels_compile_without_atomics_or_spills():
     sources, _ = sources_and_plan(symbolic_module(), tvm.target.Target({"kind": "cuda", "arch": "sm_90"}))
     assert "atomicAdd" not in kernel_bodies(sources)
@@ -154,7 +154,7 @@ def test_offsets_past_two_billion_are_64_bit_on_cuda():
     module = relax_module(
         lambda _, *x: scatter_add(R.zeros((3_000_000, 768), "float32"), *x), indices, updates
     )
-    with mock.patch("apollo_tvm.targets.cuda.codegen.nvcc.has_nvcc", lambda: False):
+    with mock.patch("apollo_tvm.targets.cuda.codegen.nvrtc.is_installed", lambda: False):
         body = kernel_bodies(sources_and_plan(module)[0])
     offsets = set(re.findall(r"result\w*\[(\w+)\]", body))
     assert offsets and all(f"int64_t {offset} =" in body for offset in offsets)

@@ -22,6 +22,7 @@
 #include <unistd.h>
 
 #include "description.h"
+#include "launches.h"
 
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_SEQ_CST)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_SEQ_CST)
@@ -44,7 +45,9 @@ static int64_t now(void) { return time_on(CLOCK_MONOTONIC); }
 #include "files.c"
 #include "pool.c"
 #include "forks.c"
+#include "gpu.c"
 #include "undo.c"
+#include "gpu_launches.c"
 #include "launches.c"
 #include "model.c"
 #include "state.c"

@@ -14,9 +14,16 @@ typedef struct {
   uint8_t code, bits; /* of its type, as DLPack has them */
 } Place;
 
-/* An argument is a place's number, or the complement of a length's. Without a kernel, it is undo.c's `remember`. */
 typedef struct {
-  void* kernel;
+  const char *fatbin, *name;
+  int threads, shared_bytes;
+} GpuKernel;
+
+/* An argument is a place's number, or the complement of a length's. Without a kernel, it is undo.c's `remember`.
+ * On a GPU the kernel is a `GpuKernel`, and the first argument is the number of its blocks.
+ */
+typedef struct {
+  const void* kernel;
   int argument_count;
   const int* arguments;
 } Launch;
@@ -27,4 +34,6 @@ typedef struct {
   const Place* places;
   const Launch* launches;
   const int* results; /* their places */
+  const GpuKernel* gpu_kernels;
+  int gpu_kernel_count;
 } LaunchList;

@@ -5,6 +5,7 @@ typedef struct Machine {
   struct Machine* next;
   Any module, main, release;
   const LaunchList* launches;
+  Loaded loaded; /* on a GPU */
 } Machine;
 
 /* A variant that is open. */
@@ -26,6 +27,7 @@ struct apollo_model {
   const Description* description;
   void* library; /* that has the description */
   Copy weights;
+  Gpu gpu;
   int threads, lock, runner_count;
   Runner runners[];
 };
@@ -38,14 +40,22 @@ static apollo_model* new_model(const Description* description, int threads) {
   return model;
 }
 
-static void stop(Machine* machine) { drop(machine->main), drop(machine->release), drop(machine->module), free(machine); }
+static void stop(Machine* machine) {
+  unload(&machine->loaded), drop(machine->main), drop(machine->release), drop(machine->module), free(machine);
+}
 
 static void let_go(Copy copy) {
   if (copy.bytes) munmap(copy.bytes, copy.size), close(copy.descriptor);
 }
 
+/* After a trap a GPU's model is kept, since TVM would abort the process on failing to free its memory. */
 void apollo_close(apollo_model* model) {
   if (!model) return;
+  Gpu gpu = model->gpu;
+  if (gpu.context) {
+    DRIVER(cuCtxPushCurrent_v2, gpu.context);
+    if (DRIVER(cuCtxSynchronize)) return (void)DRIVER(cuCtxPopCurrent_v2, &gpu.context);
+  }
   enter();
   for (Runner* runner = model->runners; runner < model->runners + model->runner_count; ++runner) {
     for (Machine* machine; (machine = runner->idle); stop(machine)) runner->idle = machine->next;
@@ -53,6 +63,7 @@ void apollo_close(apollo_model* model) {
   }
   let_go(model->weights), dlclose(model->library), free(model);
   call_global("vm.builtin.memory_manager.clear", 0, 0, 0), free_spare_blocks(), malloc_trim(0); /* all keep what they get back */
+  if (gpu.context) free_spare_pieces(), DRIVER(cuCtxPopCurrent_v2, &gpu.context);
   leave();
 }
 
@@ -76,6 +87,7 @@ static Machine* take_machine(apollo_model* model, Runner* runner) {
   if (!runner->variant->bytecode_bytes) status = status || call_method(machine->module, "apollo_launches", &list, 0, 0);
   else status = status || method(machine->module, "main", &machine->main) || method(machine->module, "apollo_release", &machine->release);
   machine->launches = list.v_ptr;
+  if (machine->launches && model->gpu.context) status = load_kernels(machine->launches, &machine->loaded);
   return status ? stop(machine), NULL : machine;
 }
 
@@ -125,7 +137,7 @@ static int run_bytecode(Machine* machine, const Runner* runner, const apollo_ten
   return status;
 }
 
-/* The state's tensors follow the checked inputs. */
+/* The state's tensors follow the checked inputs. For a GPU, those that lie on the host are uploaded. */
 static int run(apollo_model* model, const apollo_tensor* tensors, Any* results) {
   Runner* runner = model->runners;
   while (runner->variant->fits && !runner->variant->fits(tensors)) ++runner;
@@ -133,8 +145,17 @@ static int run(apollo_model* model, const apollo_tensor* tensors, Any* results) 
   Machine* machine = take_machine(model, runner);
   if (!machine) return -1;
   apollo_use_threads(model->threads);
-  int count = model->description->input_count + model->description->kept_count;
-  int status = machine->launches ? run_launches(machine->launches, runner->weights, tensors, results)
-                                 : run_bytecode(machine, runner, tensors, count, results);
+  int inputs = model->description->input_count, count = inputs + model->description->kept_count, status = 0;
+  int on_gpu = model->gpu.context ? count : 0;
+  apollo_tensor placed[on_gpu + 1];
+  Any copies[on_gpu + 1];
+  memset(copies, 0, sizeof copies);
+  for (int n = 0; n < on_gpu && !status; ++n)
+    if (is_on_gpu(tensors + n)) placed[n] = tensors[n];
+    else if (!(status = upload(tensors + n, n < inputs, copies + n))) placed[n] = view_of(copies[n]);
+  if (on_gpu) tensors = placed;
+  if (!status) status = machine->launches ? run_launches(machine->launches, &machine->loaded, runner->weights, tensors, results)
+                                          : run_bytecode(machine, runner, tensors, count, results);
+  while (on_gpu) drop(copies[--on_gpu]);
   return return_machine(model, runner, machine), status;
 }

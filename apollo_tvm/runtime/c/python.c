@@ -5,7 +5,7 @@ static int start_machine(const apollo_model* model, const Runner* runner, Any* m
   return call(runner->source, module, 0, 0);
 }
 
-/* Takes the path of the description and the threads, and then a source and the weights for each variant. */
+/* Takes the path of the description, the threads and a GPU's index or -1, and then a source and the weights for each variant. */
 static int open_model(void* self, const Any* arguments, int32_t count, Any* result) {
   const char* path = arguments[0].type_index == kTVMFFIStr ? ((TVMFFIByteArray*)cell(arguments[0]))->data : arguments[0].v_c_str;
   void* library = dlopen(path, RTLD_NOW);
@@ -13,7 +13,8 @@ static int open_model(void* self, const Any* arguments, int32_t count, Any* resu
   apollo_model* model = new_model(dlsym(library, "apollo_description"), arguments[1].v_int64);
   if (!model) return dlclose(library), lacks_memory();
   model->library = library;
-  for (const Any* each = arguments + 2; each < arguments + count; each += 2, ++model->runner_count)
+  if (arguments[2].v_int64 >= 0 && open_gpu(arguments[2].v_int64, &model->gpu)) return apollo_close(model), -1;
+  for (const Any* each = arguments + 3; each < arguments + count; each += 2, ++model->runner_count)
     model->runners[model->runner_count] = (Runner){model->description->variants + model->runner_count, held(each[0]), held(each[1])};
   return *result = integer((intptr_t)model), 0;
 }
@@ -22,10 +23,10 @@ static int open_model(void* self, const Any* arguments, int32_t count, Any* resu
 static int start_model(void* self, const Any* arguments, int32_t count, Any* result) {
   apollo_model* model = arguments[0].v_ptr;
   Runner* runner = model->runners + model->runner_count - 1;
-  enter();
+  enter(), enter_gpu(model->gpu);
   Machine* machine = take_machine(model, runner);
   if (machine) return_machine(model, runner, machine);
-  return leave(), -!machine;
+  return leave_gpu(model->gpu), leave(), -!machine;
 }
 
 /* Takes a model, a state or 0, and the inputs. */
@@ -43,14 +44,32 @@ static int call_model(void* self, const Any* arguments, int32_t count, Any* resu
   return leave(), status;
 }
 
-/* For a GPU's model, which Python launches. Takes the model, and the inputs' shapes. */
-static int check_shapes(void* self, const Any* arguments, int32_t count, Any* result) {
-  apollo_tensor inputs[count];
-  for (int n = 0; n < count - 1; ++n) inputs[n].shape = ((TVMFFIShapeCell*)cell(arguments[n + 1]))->data;
-  return check_lengths(((apollo_model*)arguments[0].v_ptr)->description->variants, inputs);
+/* Takes a stream, a function that allocates or None, and whether the results go to the host, and then what `call_model` does. */
+static int call_on_gpu(void* self, const Any* arguments, int32_t count, Any* result) {
+  Gpu gpu = ((apollo_model*)arguments[3].v_ptr)->gpu;
+  Any made = {0};
+  enter_gpu(gpu), working.stream = arguments[0].v_ptr, working.allocate = arguments[1];
+  int status = call_model(self, arguments + 3, count - 3, &made);
+  if (!status && !arguments[2].v_int64) *result = held(made);
+  else if (!status && (status = download(made, result))) drop(*result), *result = (Any){0};
+  return drop(made), leave_gpu(gpu), status;
+}
+
+/* Takes a tensor, and a GPU's index or -1 for the host, and returns a copy there. Between calls, it waits for the whole GPU. */
+static int move(void* self, const Any* arguments, int32_t count, Any* result) {
+  apollo_tensor x = view_of(arguments[0]);
+  int index = arguments[1].v_int64;
+  Gpu gpu = {0};
+  if (!working.gpu.context) TRY(open_gpu(index < 0 ? tensor_of(arguments[0])->device.device_id : index, &gpu));
+  enter_gpu(gpu);
+  int status = gpu.context ? CUDA(cuCtxSynchronize) : 0;
+  if (!status) status = index < 0 ? download(arguments[0], result) : upload(&x, !gpu.context, result);
+  if (!status) status = CUDA(cuStreamSynchronize, working.stream);
+  if (status) drop(*result), *result = (Any){0};
+  return leave_gpu(gpu), status;
 }
 
 static void prepare_caller(void) {
-  offer("apollo_tvm.open", open_model), offer("apollo_tvm.start", start_model);
-  offer("apollo_tvm.call", call_model), offer("apollo_tvm.check", check_shapes);
+  offer("apollo_tvm.open", open_model), offer("apollo_tvm.start", start_model), offer("apollo_tvm.call", call_model);
+  offer("apollo_tvm.call_on_gpu", call_on_gpu), offer("apollo_tvm.move", move);
 }

@@ -52,9 +52,9 @@ static int resized(const apollo_tensor* x, int axis, int64_t length, int64_t use
   TRY(make_tensor(0, x->dtype, x->rank, shape, &tensor));
   *copy = view_of(tensor);
   int64_t row = elements(shape, axis + 1, x->rank) * element_bytes(tensor);
-  if (axis < 0 && row) memcpy(copy->data, x->data, row);
+  if (axis < 0) TRY(copy_bytes(copy->data, x->data, row));
   for (int64_t n = 0; axis >= 0 && used && row && n < elements(shape, 0, axis); ++n)
-    memcpy((char*)copy->data + n * length * row, (char*)x->data + n * x->shape[axis] * row, used * row);
+    TRY(copy_bytes((char*)copy->data + n * length * row, (char*)x->data + n * x->shape[axis] * row, used * row));
   return 0;
 }
 
@@ -131,13 +131,15 @@ int apollo_read_state(apollo_state* state, apollo_tensor* tensors, int count) {
   TRY(reported(check_state_call(state, tensors, count)));
   const Description* described = state->model->description;
   int status = 0;
-  memset(tensors, 0, count * sizeof *tensors), hold_state(state);
+  Gpu gpu = state->model->gpu;
+  memset(tensors, 0, count * sizeof *tensors), hold_state(state), enter_gpu(gpu);
+  if (gpu.context) status = CUDA(cuCtxSynchronize); /* the last call may have had any stream */
   for (int n = 0; n < count && !status; ++n) {
     int64_t used = used_by(described, state->tensors, state->has_run, n);
     if (state->tensors[n].dtype) status = resized(state->tensors + n, described->named[n].axis, used, used, tensors + n);
   }
   if (status) release_all(tensors, count);
-  return reported(leave_state(state, status));
+  return leave_gpu(gpu), reported(leave_state(state, status));
 }
 
 static int check_restored(const apollo_state* state, const apollo_tensor* tensors, int n) {

@@ -20,12 +20,13 @@ static int note(UndoLog* log, char* place, size_t size) {
     if (!larger) return lacks_memory();
     log->bytes = larger, log->room = 2 * end;
   }
-  memcpy(log->bytes + log->size, place, size), memcpy(log->bytes + end - sizeof(Note), &(Note){place, size}, sizeof(Note));
+  TRY(copy_bytes(log->bytes + log->size, place, size));
+  memcpy(log->bytes + end - sizeof(Note), &(Note){place, size}, sizeof(Note));
   return STORE(log->size, end), 0;
 }
 
 static void undo(UndoLog* log) {
-  for (Note last; log->size; memcpy(last.place, log->bytes + log->size, last.size))
+  for (Note last; log->size; copy_bytes(last.place, log->bytes + log->size, last.size))
     memcpy(&last, log->bytes + log->size - sizeof last, sizeof last), log->size -= sizeof last + last.size;
 }
 
@@ -38,7 +39,7 @@ static int64_t integer_at(Any tensor, int64_t at) {
   const char* data = view_of(tensor).data;
   int size = element_bytes(tensor), is_signed = tensor_of(tensor)->dtype.code == kDLInt;
   uint64_t bits = 0;
-  memcpy(&bits, data + at * size, size);
+  copy_bytes(&bits, data + at * size, size);
   return is_signed ? (int64_t)(bits << (64 - 8 * size)) >> (64 - 8 * size) : bits;
 }
 

@@ -61,7 +61,6 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 class CpuTarget(Target):
     name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
     scatter_reductions, walks_lines, runs_loops_in_turn = ("add", "update"), True, True
-    updates_in_place = True
     hardware: Cpu
 
     def __init__(self, spec: tvm.target.Target, hardware: Cpu, correction: Correction | None = None) -> None:

@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, replace
 
 KIB = 1024
+COMMON_SHARED_BYTES = 99 * KIB  # every GPU since sm_80 allows a block this much, and consumer cards no more
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,17 @@ class Gpu:
         return self.number >= 80
 
     @property
+    def has_warp_groups(self) -> bool:
+        """Whether four warps can multiply together, from shared memory, as in Hopper's own code."""
+        return self.arch == "sm_90a"
+
+    @property
     def tensor_core_types(self) -> tuple[str, ...]:
         return ("float16",) * (self.number >= 75) + ("bfloat16",) * (self.number >= 80)
 
 
-# The limits are the architecture's. The rates are those of a T4, A100, A10, Orin, L4 and H100.
+# The limits are the architecture's. The rates are those of a T4, A100, A10, Orin, L4, H100, B200
+# and RTX 5090.
 _GPUS = {
     gpu.arch: gpu
     for gpu in (
@@ -52,6 +59,8 @@ _GPUS = {
         Gpu("sm_87", 16, 163 * KIB, 1536, 128, 0.17e12),
         Gpu("sm_89", 58, 99 * KIB, 1536, 128, 0.25e12),
         Gpu("sm_90", 132, 227 * KIB, 2048, 128, 3e12),
+        Gpu("sm_100", 148, 227 * KIB, 2048, 128, 7e12),
+        Gpu("sm_120", 170, 99 * KIB, 1536, 128, 1.6e12),
     )
 }
 

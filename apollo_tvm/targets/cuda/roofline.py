@@ -25,6 +25,7 @@ from apollo_tvm.targets.cuda.schedule.parameters import (
 )
 from apollo_tvm.targets.cuda.schedule.runs import vector_of
 from apollo_tvm.targets.cuda.schedule.spread import Spread, spread_of
+from apollo_tvm.targets.cuda.tensor_cores import GROUP_ROWS
 from relay_passes.expr.scalar import work
 
 BLOCK_INSTRUCTIONS = 40  # for a thread to find its place
@@ -170,6 +171,8 @@ def _contraction(stage: TiledStage, roles: Contraction, threads: int, gpu: Gpu) 
     panels = batch * math.ceil(rows / panel.rows) * math.ceil(columns / panel.columns)
     passes, results = math.ceil(depth / panel.depth), panel.rows * panel.columns
     loads = SHARED_LOAD_SLOTS / 4 * (1 / panel.unit_rows + 1 / panel.unit_columns)
+    if panel.by_groups:  # a group reads each operand once for all its warps, and no register holds them
+        loads = SHARED_LOAD_SLOTS / 4 * (1 / GROUP_ROWS + 1 / panel.unit_columns)
     per_product = max(1 / TENSOR_CORE_GAIN, loads) if panel.mma else 1 + loads / 2
     staging = panel.rows * (5 + work([roles.left])) + panel.columns * (5 + work([roles.right]))
     epilogue = results * (4 + work([store.value for store in stage.mdh.stores]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -12,6 +12,7 @@ from functools import cached_property
 
 import tvm
 from tvm import tirx
+from tvm.tirx.build import codegen_build
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.cost.limits import Level, Limits
@@ -24,31 +25,31 @@ from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
 from apollo_tvm.runtime import cuda_driver as driver
-from apollo_tvm.runtime.cuda import KERNEL_ALIGNMENT, current_index, present_architecture, require_gpu
+from apollo_tvm.runtime.cuda import KERNEL_ALIGNMENT
+from apollo_tvm.runtime.cuda_driver import current_index, present_architecture, require_gpu
 from apollo_tvm.runtime.library import compiling_with, source_hash
 from apollo_tvm.runtime.machine import Machine
-from apollo_tvm.runtime.plan import Plan
-from apollo_tvm.runtime.signature import Signature
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_layout
 from apollo_tvm.schedule.stream import StreamShape
-from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.codegen.grids import BoundGrids
+from apollo_tvm.targets.cuda.codegen.launches import launches_of
 from apollo_tvm.targets.cuda.codegen.limits import fit_to_gpu
-from apollo_tvm.targets.cuda.codegen.lower import LowerCudaTiles
+from apollo_tvm.targets.cuda.codegen.lower import DivideSizes, LowerCudaTiles
 from apollo_tvm.targets.cuda.codegen.names import PlainNames
+from apollo_tvm.targets.cuda.codegen.shared_memory import shared_bytes
 from apollo_tvm.targets.cuda.codegen.split import SplitLaunches
 from apollo_tvm.targets.cuda.codegen.writer import CudaWriter
-from apollo_tvm.targets.cuda.graphs import CaptureCudaGraphs, can_replay
-from apollo_tvm.targets.cuda.hardware import Gpu, describe
+from apollo_tvm.targets.cuda.hardware import COMMON_SHARED_BYTES, Gpu, describe
 from apollo_tvm.targets.cuda.roofline import TENSOR_CORE_GAIN, GpuRoofline
 from apollo_tvm.targets.cuda.schedule import parameters
 from apollo_tvm.targets.cuda.schedule.aligned import schedule_for_any_length
 from apollo_tvm.targets.cuda.schedule.open_rows import with_open_rows_recomputed
 from apollo_tvm.targets.cuda.schedule.scatter import CudaScatter
 from apollo_tvm.targets.cuda.schedule.streamed import CudaStream, stream_shape
-from apollo_tvm.targets.target import Passes, Target
+from apollo_tvm.targets.target import DeviceLaunch, Passes, Target
 from relay_passes.expr.index import Size
 from relay_passes.refusal import Refusal
 
@@ -61,9 +62,13 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 
 def _as_present(gpu: Gpu) -> Gpu:
-    """With what the current GPU says of itself, if it is of that architecture."""
+    """With what the current GPU says of itself, if it is of that architecture.
+
+    Otherwise the model may meet any later one, unless a suffix such as `a` ties it to its own.
+    """
     if (index := current_index()) is None or present_architecture(index) != f"sm_{gpu.number}":
-        return gpu
+        is_tied = gpu.arch != f"sm_{gpu.number}"
+        return gpu if is_tied else replace(gpu, shared_bytes=min(gpu.shared_bytes, COMMON_SHARED_BYTES))
     transfers = 2e3 * driver.attribute(index, driver.MEMORY_KILOHERTZ)  # on both edges of the clock
     return replace(
         gpu,
@@ -81,7 +86,7 @@ class CudaTarget(Target):
     multiplies_halves = True
     alignment = KERNEL_ALIGNMENT
     hardware: Gpu
-    _runs_nvcc = True
+    _compiles = True
 
     @classmethod
     def of(cls, spec: tvm.target.Target, options: Options) -> CudaTarget:
@@ -96,7 +101,9 @@ class CudaTarget(Target):
 
     @staticmethod
     def spec_of(model: str | None = None) -> tvm.target.Target:
-        arch = present_architecture() or "sm_90" if model is None else model
+        """Without a GPU, the default is the oldest architecture that has all our schedules but Hopper's."""
+        present = present_architecture() or "sm_80"
+        arch = {"sm_90": "sm_90a"}.get(present, present) if model is None else model
         return tvm.target.Target({"kind": "cuda", "arch": describe(arch).arch})
 
     @staticmethod
@@ -126,7 +133,7 @@ class CudaTarget(Target):
         return stream_shape(stream, self.hardware)
 
     def tilings_alone(self, mdh: Mdh, every: bool) -> Iterable[TiledStage]:
-        return parameters.tilings_alone(mdh)
+        return parameters.tilings_alone(mdh, self.hardware)
 
     def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
         return [Parameters()]
@@ -171,22 +178,37 @@ class CudaTarget(Target):
 
     def kernel_passes(self) -> tuple[Passes, Passes]:
         bound = tirx.transform.BindTarget(self.spec.with_host(self.host))
-        return [LowerCudaTiles(), bound, SplitLaunches()], [tirx.transform.LowerIntrin()]
+        return [LowerCudaTiles(self.hardware), bound, SplitLaunches()], [
+            DivideSizes(),
+            tirx.transform.LowerIntrin(),
+        ]
 
     def fallback_passes(self) -> Passes:
         from tvm.s_tir import dlight  # slow to import, and needed only here
 
         return [dlight.ApplyDefaultSchedule(dlight.gpu.Fallback()), BoundGrids(), PlainNames()]
 
-    def replay_passes(self, signature: Signature, plan: Plan) -> Passes:
-        return [CaptureCudaGraphs()] if can_replay(signature, plan) else []
-
     def compiling(self) -> AbstractContextManager[None]:
         """TVM's own compile would use fast-math."""
-        return compiling_with(self._fatbin if self._runs_nvcc else str.encode)
+        return compiling_with(self._fatbin if self._compiles else str.encode)
 
     def source(self, function: tirx.PrimFunc, language: str = "cuda") -> str:
         return "\n".join(cuda_sources(self._uncompiled(function)))
+
+    def device_launches(self, function: tirx.PrimFunc) -> Sequence[DeviceLaunch] | None:
+        name = str(function.attrs["global_symbol"])
+        with tvm.transform.PassContext(), compiling_with(str.encode):
+            module = tvm.transform.Sequential(self.kernel_passes()[0])(tvm.IRModule({name: function}))
+            kernels = tvm.IRModule(
+                {each: f for each, f in module.functions_items() if each.name_hint != name}
+            )
+            sources = list(cuda_sources(codegen_build(kernels, self.spec))) if kernels.functions else []
+        return launches_of(module, name, b"".join(map(self._fatbin, sources)))
+
+    def machine_for(self, kernels: Iterable[tirx.PrimFunc]) -> Machine:
+        return replace(
+            self.machine, shared_bytes=max((shared_bytes(each.body) for each in kernels), default=0)
+        )
 
     def device_code(self, module: tvm.runtime.Module) -> dict[str, bytes]:
         sources = list(dict.fromkeys(cuda_sources(module)))
@@ -194,7 +216,7 @@ class CudaTarget(Target):
             return dict(zip(map(source_hash, sources), pool.map(self._fatbin, sources), strict=True))
 
     def fingerprint(self) -> list[str]:
-        return [*super().fingerprint(), nvcc.version()]
+        return [*super().fingerprint(), nvrtc.version()]
 
     @property
     def host(self) -> tvm.target.Target:
@@ -205,19 +227,19 @@ class CudaTarget(Target):
         return replace(super().machine, gpu=self.hardware.arch)
 
     def require_here(self) -> None:
-        require_gpu(self.hardware.arch)
+        require_gpu(self.machine)
         super().require_here()
 
     def _uncompiled(self, function: tirx.PrimFunc) -> tvm.runtime.Module:
         twin = copy.copy(self)
-        twin._runs_nvcc = False
+        twin._compiles = False
         return twin.build_kernel(function)
 
     def _fatbin(self, source: str) -> bytes:
-        key = source_hash("\n".join([nvcc.version(), self.hardware.arch, source]))
+        key = source_hash("\n".join([nvrtc.version(), self.hardware.arch, source]))
         if self.store and (kept := self.store.kernel(key)):
             return kept
-        code = nvcc.compile_at_best(source, self.hardware.arch).fatbin
+        code = nvrtc.compile_at_best(source, self.hardware.arch).fatbin
         if self.store:
             self.store.add_kernel(key, code)
         return code

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from apollo_tvm.targets.cuda.codegen.nvcc import compile_at_best
+from apollo_tvm.targets.cuda.codegen.nvrtc import compile_at_best
 
 # Those of TVM's own nvcc command that change float32 code.
 _STOCK_FLAGS = ("-O3", "--use_fast_math", "--ptxas-options=--register-usage-level=10")

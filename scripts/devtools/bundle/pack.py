@@ -32,7 +32,7 @@ from devtools.bundle.fatbins import fatbin
 from devtools.bundle.manifest import LAYERS, RUNTIME_FOLDER, STOCK, Manifest, Module, one_line
 from devtools.bundle.rows import ROWS, TF32
 
-_SHARED_SOURCES = ("errors.py", "bench/arrays.py", "bench/workloads.py", "targets/cuda/codegen/nvcc.py")
+_SHARED_SOURCES = ("errors.py", "bench/arrays.py", "bench/workloads.py", "targets/cuda/codegen/nvrtc.py")
 _LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
 _ENTRY = """from devtools.bundle.runner import main
 

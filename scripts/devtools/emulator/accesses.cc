@@ -82,7 +82,7 @@ void check_bytes(const char* address, size_t bytes, Access access) {
 void check_access(const void* address, unsigned bytes, Access access) { check(address, bytes, access); }
 
 void check_row_read(const void* address, unsigned bytes) {
-  if (device.memory.find(address) != &device.memory.shared()) fail("ldmatrix reads outside shared memory");
+  if (device.memory.find(address) != &device.memory.shared()) fail("a matrix instruction reads outside shared memory");
   // One lane names the row, and others receive it.
   Stamp lane = device.clock.now;
   device.clock.now = device.clock.several;

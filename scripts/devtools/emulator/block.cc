@@ -86,8 +86,8 @@ void run_block() {
       return report("the emulator ran out of memory");
     thread.state = Thread::READY;
     thread.number = number;
-    thread.meetings = thread.closed_groups = 0;
-    thread.copies.clear();
+    thread.meetings = thread.closed_groups = thread.closed_products = 0;
+    thread.copies.clear(), thread.products.clear();
   }
   device.awaited.assign(device.memory.shared().bytes / 4 + 1, false);
   device.clock.block = device.clock.several + 1;

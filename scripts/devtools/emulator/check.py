@@ -21,7 +21,7 @@ from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.explaining.text import summary
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.targets import spec_of_flags
-from apollo_tvm.targets.cuda.codegen import nvcc
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from devtools.emulator.device import EmulationError, Launch
 from devtools.emulator.model import EmulatedModel, emulate
 from devtools.emulator.toolchain import require_compiler
@@ -43,7 +43,7 @@ def check(
     The status is 0 only if the results are right, nothing faults and nothing spills.
     """
     require_compiler()
-    nvcc.compile_source("", arch)  # fails early if nvcc is missing, or lacks this architecture
+    nvrtc.compile_source("", arch)  # fails early if nvcc is missing, or lacks this architecture
     proto, signature, given = open_model(model, inputs, shape)
     arrays = options.made_up_inputs(signature) if given is None else given
     with options.console(stderr=True).status("compiling") as status:
@@ -75,9 +75,9 @@ def main() -> None:
         sys.exit(f"error: {error}")
 
 
-def _resources(emulated: EmulatedModel, arch: str) -> dict[str, nvcc.Resources]:
+def _resources(emulated: EmulatedModel, arch: str) -> dict[str, nvrtc.Resources]:
     with ThreadPoolExecutor(core_count()) as pool:
-        compiled = pool.map(lambda source: nvcc.compile_at_best(source, arch), emulated.sources.values())
+        compiled = pool.map(lambda source: nvrtc.compile_at_best(source, arch), emulated.sources.values())
         return {name: used for each in compiled for name, used in each.resources.items()}
 
 
@@ -92,7 +92,7 @@ def _compare(emulated: EmulatedModel, arrays: options.Arrays, expected: Sequence
     return result
 
 
-def _table(resources: Mapping[str, nvcc.Resources], launches: Sequence[Launch]) -> Table:
+def _table(resources: Mapping[str, nvrtc.Resources], launches: Sequence[Launch]) -> Table:
     """In the order of launch. Kernels that a fault kept from running come last."""
     table = Table("kernel", box=box.SIMPLE_HEAD)
     for heading in ("grid", "block", "registers", "shared bytes", "spilled bytes"):

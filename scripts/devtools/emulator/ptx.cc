@@ -112,8 +112,8 @@ BYTES(int8, int8) BYTES(int8, uint8) BYTES(uint8, int8) BYTES(uint8, uint8)
 void pair_float16(unsigned* to, const float* from) { *to = pair(to_float16(from[0]), to_float16(from[1])); }
 void pair_bfloat16(unsigned* to, const float* from) { *to = pair(to_bfloat16(from[0]), to_bfloat16(from[1])); }
 
-float decay(float x) {
-  float result = __builtin_exp2f(x * 1.44269504f);
+float decay(float x, float slope) {
+  float result = __builtin_exp2f(x * (slope * 1.44269504f));
   return result < 0x1p-126f ? 0 : result;
 }
 

@@ -79,12 +79,29 @@ void multiply_uint8_int8(int* c, const unsigned* a, const unsigned* b, int line 
 void multiply_uint8_uint8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
 void pair_float16(unsigned* to, const float* from);
 void pair_bfloat16(unsigned* to, const float* from);
-float decay(float x);
+float decay(float x, float slope = 1);
 void close_copies();
 template <int bytes> void copy_later(void* to, const void* from, bool inside) {
   emulator::copy_later(to, from, bytes, inside);
 }
 template <int pending> void await_copies() { await_groups(pending); }
+
+// The form of one wgmma. Its types are spelt as in PTX.
+struct GroupForm {
+  int columns;
+  const char *left, *right;
+  bool left_is_transposed, right_is_transposed;
+};
+uint64_t described(const void* start, int pitch, int slab);
+void group_product(GroupForm form, void* c, uint64_t a, uint64_t b, bool adds, int line = __builtin_LINE());
+void group_product(GroupForm form, void* c, const unsigned* a, uint64_t b, bool adds, int line = __builtin_LINE());
+void close_products();
+void await_product_groups(unsigned pending);
+template <int pitch, int slab> uint64_t describe(const void* start) { return described(start, pitch, slab); }
+template <int pending> void await_products() { await_product_groups(pending); }
+template <int count> void pin(void*) {}
+inline void publish_operands() {}
+inline void open_products() {}
 }  // namespace ptx
 
 template <class To, class From> To bit_cast(From from) {

@@ -21,14 +21,25 @@ struct Copy {
   char content[16];
 };
 
+// A product of a warp group that has been started, and not yet awaited.
+struct Product {
+  ptx::GroupForm form;
+  void* sums;
+  uint64_t left, right;  // the descriptions; the left one is 0 if `rows` came from registers
+  bool adds;
+  unsigned group;
+  float rows[2][32];
+};
+
 struct Thread {
   enum State { READY, AT_WARP, AT_BARRIER, EXITED };
   Fiber fiber;
   State state;
   const char* operation;  // what it waits at, and on which line
   int line;
-  unsigned number, meetings, closed_groups;
+  unsigned number, meetings, closed_groups, closed_products;
   std::vector<Copy> copies;
+  std::vector<Product> products;
 };
 
 struct Device {

@@ -53,7 +53,7 @@ def build(model: onnx.ModelProto, setup: Setup) -> Callable[..., Any]:
     with (
         mock.patch("apollo_tvm.targets.cuda.target.describe", described_gpu),
         # Asking ptxas about spills would take most of the time.
-        mock.patch("apollo_tvm.targets.cuda.codegen.nvcc.has_nvcc", lambda: False),
+        mock.patch("apollo_tvm.targets.cuda.codegen.nvrtc.is_installed", lambda: False),
     ):
         target = CudaTarget.spec_of(setup.arch or "sm_90")
         return emulate(model, target=target, layers=setup.layers, atomics=setup.atomics)

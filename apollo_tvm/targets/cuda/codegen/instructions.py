@@ -16,7 +16,7 @@ _WRAPPING = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "shift_left": ti
 
 
 def storage_type(dtype: str) -> str:
-    """Halves travel as their bits, which spares nvcc the half-precision headers."""
+    """Halves travel as their bits, which spares NVRTC the half-precision headers."""
     return "uint16" if dtype == "float16" else common.storage_type(dtype)
 
 
@@ -42,13 +42,15 @@ def to_storage(value: Expr, dtype: str) -> Expr:
 
 def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Expr:
     first = operands[0]
-    if op in ("min", "max") and dtype != "bool":  # C's own drop NaN
+    if op in ("min", "max") and dtype == "float32":  # C's own drop NaN
+        return tirx.call_pure_extern(dtype, f"apollo::{op}imum", *operands)
+    if op in ("min", "max") and dtype != "bool":
         wins = (tirx.LT if op == "min" else tirx.GT)(*operands)
         if is_float(dtype):
             wins = tirx.Or(wins, common.instruction("isnan", "bool", [first], name))
         return tirx.Select(wins, *operands)
     if op == DECAY:
-        return tirx.call_pure_extern(dtype, "apollo::decay", first)
+        return tirx.call_pure_extern(dtype, "apollo::decay", *operands)
     if op == "mul" and is_float(dtype):
         return tirx.call_pure_extern(dtype, "apollo::product", *operands)
     if op in _WRAPPING and "int" in dtype:  # in C only unsigned arithmetic may overflow

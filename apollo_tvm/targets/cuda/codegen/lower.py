@@ -12,14 +12,16 @@ from tvm.backend.cuda.op import cuda_func_call
 
 from apollo_tvm.codegen.instructions import Expr, divide_size, number, split_type
 from apollo_tvm.codegen.threads import ATOMIC_ADD
+from apollo_tvm.targets.cuda.codegen.limits import planned_blocks
 from apollo_tvm.targets.cuda.codegen.shared_memory import in_one_array
 from apollo_tvm.targets.cuda.codegen.writer import BLOCK, THREAD
+from apollo_tvm.targets.cuda.hardware import Gpu
 from relay_passes.expr.scalar import bytes_of
 
 CLEARING_THREADS = 256
 
 
-def LowerCudaTiles() -> tvm.transform.Pass:
+def LowerCudaTiles(gpu: Gpu) -> tvm.transform.Pass:
     """Bind loops to the grid, lay out shared memory, and trap on a failed assertion.
 
     A launch that adds atomically is preceded by one that clears those buffers.
@@ -28,24 +30,36 @@ def LowerCudaTiles() -> tvm.transform.Pass:
     def lower(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
         body = tirx.stmt_seq(*map(_clearing, _added_to(function.body)), function.body)
         changes = [
-            (tirx.For, _bind),
+            (tirx.For, lambda loop: _bind(loop, gpu)),
             (tirx.AssertStmt, _trap),
             (tirx.BufferStore, _wide_access),
-            (tirx.FloorDiv, divide_size),
         ]
         return function.with_body(tvm_ffi.structural_map(body, changes))
 
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="LowerCudaTiles")
 
 
-def _bind(loop: tirx.For) -> tirx.Stmt:
+def DivideSizes() -> tvm.transform.Pass:
+    """For the host's code. Until here a grid keeps its plain quotients, and can be read as a formula."""
+
+    def divide(function: tirx.PrimFunc, _module: Any, _context: Any) -> tirx.PrimFunc:
+        return function.with_body(tvm_ffi.structural_map(function.body, (tirx.FloorDiv, divide_size)))
+
+    return tirx.transform.prim_func_pass(divide, opt_level=0, name="DivideSizes")
+
+
+def _bind(loop: tirx.For, gpu: Gpu) -> tirx.Stmt:
     if loop.kind != tirx.ForKind.THREAD_BINDING:
         return loop
     tag, body = loop.thread_binding.thread_tag, loop.body
     if tag == THREAD:
         prelude = Path(__file__).with_name("prelude.cuh").read_text(encoding="utf-8")
         include = tirx.Evaluate(cuda_func_call("apollo::use_prelude", source_code=prelude))
-        body = tirx.stmt_seq(include, in_one_array(body))
+        body = tirx.stmt_seq(
+            include, in_one_array(tvm_ffi.structural_map(body, (tirx.FloorDiv, divide_size)))
+        )
+        if blocks := planned_blocks(loop, gpu):
+            body = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", number(blocks, "int32"), body)
     return _unless_empty(loop.extent, launch(loop.loop_var, loop.extent, tag, body))
 
 

@@ -105,9 +105,32 @@ __device__ __forceinline__ void close_copies() {}
 template <int pending> __device__ __forceinline__ void await_copies() {}
 #endif
 
-// An exp of something that is not positive, for a weight that is then rounded to a half.
-__device__ __forceinline__ float decay(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+// What tells a warp group where a swizzled matrix lies: its lines' bytes, and those of a slab of its lines.
+template <int pitch, int slab> __device__ __forceinline__ unsigned long long describe(const void* start) {
+  constexpr unsigned long long swizzle = pitch == 128 ? 1 : pitch == 64 ? 2 : 3;
+  unsigned low = (unsigned)__cvta_generic_to_shared(start) / 16 + (slab / 16 << 16);
+  return swizzle << 62 | 8ull * pitch / 16 << 32 | low;
+}
+// Lets the tensor cores see what this thread has written to shared memory, once a barrier has passed.
+__device__ __forceinline__ void publish_operands() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int pending> __device__ __forceinline__ void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(pending) : "memory");
+}
+// The compiler may move no use of these registers across this point.
+template <int count, class T> __device__ __forceinline__ void pin(T* registers) {
+#pragma unroll
+  for (int n = 0; n < count; ++n)
+    if constexpr (T(0.5) != 0) asm volatile("" : "+f"(registers[n])::"memory");
+    else asm volatile("" : "+r"(registers[n])::"memory");
+}
+#endif
+
+// exp(x * slope), where that is not positive, for a weight that is then rounded to a half.
+__device__ __forceinline__ float decay(float x, float slope = 1) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * (slope * 1.44269504f)));
   return x;
 }
 #endif
@@ -118,6 +141,21 @@ __device__ __forceinline__ float product(float a, float b) { return __fmul_rn(a,
 __device__ __forceinline__ double product(double a, double b) { return __dmul_rn(a, b); }
 #else
 template <class T> T product(T a, T b) { return a * b; }
+#endif
+
+// These keep NaN.
+#if __CUDA_ARCH__ >= 800
+__device__ __forceinline__ float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+}
+__device__ __forceinline__ float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+  return a;
+}
+#else
+__device__ __forceinline__ float maximum(float a, float b) { return a > b || a != a ? a : b; }
+__device__ __forceinline__ float minimum(float a, float b) { return a < b || a != a ? a : b; }
 #endif
 
 template <int bytes> struct Word;

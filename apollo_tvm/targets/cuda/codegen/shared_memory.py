@@ -23,7 +23,7 @@ def in_one_array(body: tirx.Stmt) -> tirx.Stmt:
     size = _place(body, 0, offsets)
     if not offsets:
         return body
-    array = declare("shared", "uint8", [number(size, "int32")], SHARED, WIDEST_ACCESS)
+    array = declare("shared", "uint8", [number(size, "int32")], SHARED, max(map(_alignment, offsets)))
 
     def view(allocation: tirx.AllocBuffer) -> tirx.Stmt:
         if allocation.buffer not in offsets:
@@ -38,9 +38,8 @@ def _place(statement: tirx.Stmt | None, start: int, offsets: dict[Any, int]) -> 
     highest = start
     for each in tirx.stmt_list(statement) if statement is not None else ():
         if isinstance(each, tirx.AllocBuffer) and each.buffer.scope() == SHARED:
-            offsets[each.buffer] = start
-            size = int(each.buffer.shape[0]) * bytes_of(str(each.buffer.dtype))
-            start += -(-size // WIDEST_ACCESS) * WIDEST_ACCESS
+            offsets[each.buffer] = start = start + -start % _alignment(each.buffer)
+            start += int(each.buffer.shape[0]) * bytes_of(str(each.buffer.dtype))
             highest = max(highest, start)
         elif isinstance(each, tirx.For):
             highest = max(highest, _place(each.body, start, offsets))
@@ -49,3 +48,7 @@ def _place(statement: tirx.Stmt | None, start: int, offsets: dict[Any, int]) -> 
                 highest, *(_place(case, start, offsets) for case in (each.then_case, each.else_case))
             )
     return highest
+
+
+def _alignment(buffer: Any) -> int:
+    return max(int(buffer.data_alignment), WIDEST_ACCESS)

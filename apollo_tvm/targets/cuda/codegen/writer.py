@@ -10,16 +10,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
 
 from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.codegen.instructions import Expr, convert, error_unless, floor_divide, index_error, number
-from apollo_tvm.codegen.threads import ATOMIC_ADD, barrier
-from apollo_tvm.codegen.writer import Scope, Writer
+from apollo_tvm.codegen.threads import ATOMIC_ADD, SHARED, barrier
+from apollo_tvm.codegen.writer import Scope, Storage, Writer
 from apollo_tvm.mdh.form import AtomicAdd, Store
 from apollo_tvm.targets.cuda.codegen import instructions as ins
 from apollo_tvm.targets.cuda.codegen.chunks import WIDEST_ACCESS, Chunk, Element, aligned_runs
 from relay_passes.expr import scalar
-from relay_passes.expr.index import Index, Least, Quotient, Size, as_index, unflatten
+from relay_passes.expr.index import Axis, Index, Least, Quotient, Size, as_index, unflatten
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import FALSE, TRUE, Apply, Buffer, Constant, Load, Scalar
 from relay_passes.expr.term import Term, find, substitute
@@ -27,6 +28,8 @@ from relay_passes.expr.term import Term, find, substitute
 BLOCK, THREAD = "blockIdx.x", "threadIdx.x"
 WARP = 32
 CHUNK = "chunk"  # names the registers of one wide access
+Argument = Any
+"""A buffer and an offset, for that address; a term, for its value; or TIR."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +79,36 @@ class CudaWriter(Writer):
     def barrier(self) -> None:
         self.add(barrier())
 
-    def call(self, function: str, *places: tuple[Buffer, Index]) -> None:
-        """Call a function of the prelude with the addresses of some elements."""
-        addresses = [tirx.address_of(self._element(*place)) for place in places]
-        self.add(tirx.Evaluate(tirx.call_extern("void", f"apollo::{function}", *addresses)))
+    def call(self, function: str, *arguments: Argument, definition: str | None = None) -> None:
+        """Call a function of the prelude, or one with a `definition` of its own."""
+        given = list(map(self._argument, arguments))
+        if definition:
+            self.add(tirx.Evaluate(cuda_func_call(function, *given, source_code=definition)))
+        else:
+            self.add(tirx.Evaluate(tirx.call_extern("void", f"apollo::{function}", *given)))
+
+    def result_of(self, function: str, dtype: str, *arguments: Argument) -> Expr:
+        """A call of a function of the prelude, to be passed to another."""
+        return tirx.call_extern(dtype, f"apollo::{function}", *map(self._argument, arguments))
+
+    def _argument(self, given: Argument) -> Expr:
+        if isinstance(given, tuple):
+            return tirx.address_of(self._element(*given))
+        return self.value(given) if isinstance(given, Term) else given
+
+    def as_axis(self, name: str, value: Scalar, extent: Index) -> Index:
+        """An integer that the kernel has kept, and that is known to lie below `extent`."""
+        axis = Axis(self._fresh(name), extent)
+        self._scopes[-1].values[axis], self._depth[axis] = self.value(value), len(self._scopes) - 1
+        return axis.index
+
+    def aligned_shared(self, name: str, dtype: str, size: int, alignment: int) -> Buffer:
+        buffer = Buffer(self._fresh(name), dtype, as_index(size))
+        declared = declare(buffer.name, ins.storage_type(dtype), [number(size, "int32")], SHARED, alignment)
+        self.storage[buffer] = Storage(declared)
+        self._scratch.add(buffer)
+        self.add(tirx.AllocBuffer(declared))
+        return buffer
 
     def copy_later(
         self, place: tuple[Buffer, Index], read: Scalar, count: int, inside: Scalar, busy: Scalar

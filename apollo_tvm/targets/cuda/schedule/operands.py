@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from apollo_tvm.codegen.threads import SHARED
 from apollo_tvm.mdh.canonical import step
 from apollo_tvm.mdh.form import Store, store
 from apollo_tvm.schedule.layout import TileBuffer
@@ -15,7 +14,7 @@ from apollo_tvm.targets.cuda.schedule.parameters import BANKS_BYTES, USUAL_THREA
 from apollo_tvm.targets.cuda.schedule.runs import Run
 from apollo_tvm.targets.cuda.schedule.spread import Spread, unrolled_loop
 from apollo_tvm.targets.cuda.tensor_cores import Mma
-from relay_passes.expr.index import Axis, Index, as_index
+from relay_passes.expr.index import Axis, Index, as_index, total
 from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import (
     Buffer,
@@ -31,7 +30,8 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import find, substitute
 
-NARROWEST_COPY = 4  # bytes
+NARROWEST_COPY, SECTOR_BYTES = 4, 32
+SWIZZLE_BYTES = 8 * BANKS_BYTES  # after which the pattern repeats
 _CHUNKS_IN_BANKS = BANKS_BYTES // WIDEST_ACCESS
 
 
@@ -41,19 +41,33 @@ class Staged:
 
     buffer: Buffer
     lines: int
-    pitch: int
+    length: int
+    """Of a line."""
     depth_is_contiguous: bool
     is_swizzled: bool
-    """Each line's chunks are rotated, so that those of eight lines in a row lie in different banks."""
+    """Then lines are cut into slabs of at most 128 bytes, in which each line's chunks are permuted, so that
+    those of eight lines in a row lie in different banks. Warp groups expect just this layout."""
+
+    @property
+    def pitch(self) -> int:
+        return (
+            min(self.length, BANKS_BYTES // bytes_of(self.buffer.dtype)) if self.is_swizzled else self.length
+        )
 
     def offset(self, stage: Index, side: Index, depth: Index) -> Index:
         line, place = (side, depth) if self.depth_is_contiguous else (depth, side)
         if self.is_swizzled:
             width = WIDEST_ACCESS // bytes_of(self.buffer.dtype)
-            chunk, ring = place // width, min(self.pitch // width, _CHUNKS_IN_BANKS)
-            rotated = (chunk + line // (_CHUNKS_IN_BANKS // ring)) % ring
-            place += (rotated - chunk % ring) * width
-        return (stage * self.lines + line) * self.pitch + place
+            ring = self.pitch // width
+            chunk = _exclusive_or(place // width, line // (_CHUNKS_IN_BANKS // ring), ring)
+            line, place = place // self.pitch * self.lines + line, chunk * width + place % width
+        return stage * self.lines * self.length + line * self.pitch + place
+
+
+def _exclusive_or(a: Index, b: Index, below: int) -> Index:
+    """Of the lowest bits. Spelt as remainders, it lets whole multiples of `below` cancel."""
+    bits = (1 << n for n in range(below.bit_length() - 1))
+    return total((a // bit + b // bit) % 2 * bit for bit in bits)
 
 
 @dataclass(frozen=True)
@@ -66,6 +80,7 @@ class Block:
     mma: Mma | None
     stages: int
     may_copy: bool
+    by_groups: bool
 
 
 class Operand:
@@ -82,20 +97,22 @@ class Operand:
         run, widest = depth if self._along_depth else side, WIDEST_ACCESS // bytes_of(block.dtype)
         vector = min(run.vector, widest, max(rows * columns // USUAL_THREADS, 1), columns)
         width = min(columns // vector, USUAL_THREADS)
-        self._spread = Spread(as_index(rows), as_index(columns), USUAL_THREADS, width, vector)
         # Without tensor cores, lines are padded by one access, so that they start in different banks.
         contiguous = block.mma is not None and (self._along_depth or not block.mma.loads_transposed)
-        lines, pitch = (block.side, block.depth) if contiguous else (block.depth, block.side)
-        pitch += 0 if block.mma else widest
-        shared = writer.scratch("operand", block.dtype, block.stages * lines * pitch, SHARED)
-        self.staged = Staged(shared, lines, pitch, contiguous, block.mma is not None)
-        is_copied = (
-            block.may_copy and contiguous is self._along_depth and self._is_plain(run.axis, block.dtype)
-        )
+        lines, length = (block.side, block.depth) if contiguous else (block.depth, block.side)
+        length += 0 if block.mma else widest
+        alignment = SWIZZLE_BYTES if block.by_groups else WIDEST_ACCESS
+        shared = writer.aligned_shared("operand", block.dtype, block.stages * lines * length, alignment)
+        self.staged = Staged(shared, lines, length, contiguous, block.mma is not None)
+        is_turned = contiguous is not self._along_depth
+        is_copied = block.may_copy and self._is_plain(run.axis, block.dtype, 1 if is_turned else vector)
+        if is_copied and is_turned:  # a warp copies single elements, from whole sectors to different banks
+            vector, width = 1, min(columns, SECTOR_BYTES // bytes_of(block.dtype))
+        self._spread = Spread(as_index(rows), as_index(columns), USUAL_THREADS, width, vector)
         self._fetched = None if is_copied else writer.scratch("fetched", block.dtype, self._spread.points)
 
-    def _is_plain(self, along: Axis, dtype: str) -> bool:
-        read, count = self._value, self._spread.vector
+    def _is_plain(self, along: Axis, dtype: str, count: int) -> bool:
+        read = self._value
         if (
             not isinstance(read, Load)
             or read.buffer.dtype != dtype

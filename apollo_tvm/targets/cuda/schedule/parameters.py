@@ -18,7 +18,7 @@ from apollo_tvm.targets.cuda.hardware import KIB, Gpu
 from apollo_tvm.targets.cuda.schedule.open_rows import with_open_rows_recomputed
 from apollo_tvm.targets.cuda.schedule.runs import tile_lengths
 from apollo_tvm.targets.cuda.schedule.spread import UNROLLED_POINTS, power_above
-from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, Mma, instruction_for
+from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, GROUP_ROWS, Mma, instruction_for
 from relay_passes.expr.index import Axis, Index, product
 from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import Load, bytes_of, work
@@ -28,6 +28,7 @@ STAGING_BYTES = 36 * KIB  # for a transpose
 TRANSPOSED_SIDE = 64
 FETCHED_BYTES = 80  # of the next block of a matmul, in the registers of one thread
 PANEL_SIDES = (16, 32, 64, 128)
+GROUP_COLUMNS = 256  # the most that a warp group multiplies at once
 BANKS_BYTES = 128  # one line of shared memory
 
 
@@ -57,13 +58,18 @@ class Panel:
     mma: Mma | None
     stages: int
     """Blocks of the depth that have room in shared memory."""
+    by_groups: bool = False
+
+    @property
+    def in_flight(self) -> int:
+        """Blocks whose products may still be under way when the next one's start."""
+        return int(self.by_groups and self.stages > 3)
 
     @property
     def shared_bytes(self) -> int:
-        lines, depth = self.rows + self.columns, self.depth
-        operands = self.stages * lines * depth if self.mma else (lines + 16) * (depth + 8)
+        operands = self.stages * (self.rows + self.columns + (0 if self.mma else 8)) * self.depth
         exchanged = (self.slices > 1) * USUAL_THREADS * 16 * max(bytes_of(self.dtype), 4)
-        return operands * bytes_of(self.dtype) + exchanged
+        return max(operands * bytes_of(self.dtype), exchanged)
 
 
 @lru_cache(maxsize=4096)
@@ -133,6 +139,9 @@ def panel_of(stage: TiledStage, roles: Contraction, gpu: Gpu) -> Panel:
     extents = tile_extents(stage)
     rows, columns = (power_above(math.prod(extents[a] for a in axes)) for axes in (roles.rows, roles.columns))
     mma = instruction_for(roles.left, roles.right, gpu)
+    needed = power_above(math.prod(extents[axis] for axis in stage.mdh.reduced))
+    if mma and (panel := _panel_for_groups(rows, columns, needed, mma, gpu)):
+        return panel
     dtype = mma.left if mma else roles.left.dtype
     units, side = (USUAL_THREADS // WARP, FRAGMENT) if mma else (USUAL_THREADS, 4)
     most = USUAL_THREADS * 64 * 4 // bytes_of(roles.left.dtype)  # 64 registers of sums for each thread
@@ -147,26 +156,46 @@ def panel_of(stage: TiledStage, roles: Contraction, gpu: Gpu) -> Panel:
     slices = units // ((rows // unit_rows) * (columns // unit_columns))
     # As deep as the registers that hold the next block allow: each block costs two barriers and a wait.
     affordable = power_above(FETCHED_BYTES * USUAL_THREADS // bytes_of(dtype) // (rows + columns) + 1) // 2
-    needed = power_above(math.prod(extents[axis] for axis in stage.mdh.reduced))
-    is_copied = mma and gpu.copies_asynchronously and not work([recast(roles.left, dtype)])
-    if is_copied:
+    is_copied = gpu.copies_asynchronously and not work([recast(roles.left, dtype)])
+    if is_copied and mma:
         affordable = max(affordable, BANKS_BYTES // bytes_of(dtype))
     shallowest = max(slices * (mma.depth if mma else 1), 4)
     depth = max(min(affordable, needed), shallowest)
-    stages = 3 if is_copied and needed > 2 * depth else 2 if mma else 1
+    stages = 3 if is_copied and needed > 2 * depth else 2 if mma or (is_copied and needed > depth) else 1
     panel = Panel(rows, columns, depth, unit_rows, unit_columns, slices, dtype, mma, stages)
     while panel.shared_bytes > gpu.shared_bytes and panel.depth > shallowest:
         panel = replace(panel, depth=panel.depth // 2)
     return panel
 
 
-def tilings_alone(mdh: Mdh) -> Iterator[TiledStage]:
+def _panel_for_groups(rows: int, columns: int, needed: int, mma: Mma, gpu: Gpu) -> Panel | None:
+    """The block's two warp groups lie one above the other, or else side by side."""
+    rows, columns, depth = (
+        min(rows, 2 * GROUP_ROWS),
+        min(columns, GROUP_COLUMNS),
+        BANKS_BYTES // bytes_of(mma.left),
+    )
+    each = columns * rows // (2 * GROUP_ROWS)
+    if not mma.suits_groups(gpu) or rows < GROUP_ROWS or each < GROUP_ROWS or needed < depth:
+        return None
+    # With the widest, a block is alone on its multiprocessor, and no other fills its pauses.
+    stages = min(4 if each == GROUP_COLUMNS else 3, max(needed // depth, 2))
+    panel = Panel(rows, columns, depth, FRAGMENT, each, 1, mma.left, mma, stages, by_groups=True)
+    return panel if panel.shared_bytes <= gpu.shared_bytes else None
+
+
+def panel_shapes(mma: Mma | None, gpu: Gpu) -> list[tuple[int, ...]]:
+    widest = [(2 * GROUP_ROWS, GROUP_COLUMNS)] * bool(mma and mma.suits_groups(gpu))
+    return [*itertools.product(PANEL_SIDES, repeat=2), *widest]
+
+
+def tilings_alone(mdh: Mdh, gpu: Gpu) -> Iterator[TiledStage]:
     """Ways to tile a stage that has a kernel to itself."""
     if mdh.iterations == 0:
         yield TiledStage(mdh, tuple(Cut(axis, 1) for axis in mdh.kept))
     elif matrices := matrix_roles(mdh):
         m = as_matrices(mdh, matrices, merge_depth=False)
-        for sides in itertools.product(PANEL_SIDES, repeat=2):
+        for sides in panel_shapes(instruction_for(matrices.left, matrices.right, gpu), gpu):
             cuts = [Cut(axis, side) for axis, side in zip((m.row, m.column), sides, strict=True)]
             needed = (cut for cut in cuts if cut.length < cut.axis.extent.interval[1])
             yield TiledStage(m.mdh, (*(Cut(axis, 1) for axis in m.batch), *needed))

@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from apollo_tvm.codegen.threads import SHARED
 from apollo_tvm.mdh.form import Store, store
 from apollo_tvm.schedule.layout import ThreadBuffer
+from apollo_tvm.targets.cuda.codegen.chunks import WIDEST_ACCESS
 from apollo_tvm.targets.cuda.codegen.writer import WARP, CudaWriter, Exchange
 from apollo_tvm.targets.cuda.schedule.runs import under
 from apollo_tvm.targets.cuda.schedule.sweep import Sweep
 from relay_passes.expr.index import ZERO, Index, as_index
-from relay_passes.expr.scalar import Buffer, Fold, Scalar, apply, combine, guarded, load, not_negative, select
+from relay_passes.expr.scalar import (
+    Buffer,
+    Fold,
+    Scalar,
+    apply,
+    bytes_of,
+    combine,
+    guarded,
+    load,
+    not_negative,
+    select,
+)
 from relay_passes.expr.term import find, substitute
 
 
@@ -71,7 +84,11 @@ def across_threads(
     shared = writer.scratch("exchange", totals.dtype, threads // mask * stride * len(slots), SHARED)
 
     def place(group: Index, slot: Index) -> Index:
-        return (group * stride + thread % stride) * len(slots) + slot
+        """Neighbouring threads have neighbouring vectors, so that they meet in no bank."""
+        vector = math.gcd(len(slots), WIDEST_ACCESS // bytes_of(totals.dtype))
+        return (
+            (group * (len(slots) // vector) + slot // vector) * stride + thread % stride
+        ) * vector + slot % vector
 
     leader = not_negative(stride - 1 - thread % mask)
     writer.barrier()

@@ -49,7 +49,8 @@ class CudaScatter:
 
     @property
     def atomic(self) -> bool:
-        return self.gpu.atomics and self.scatter.result.dtype == "float32"
+        """A launch that adds atomically first clears its result, which an update in place must keep."""
+        return self.gpu.atomics and self.scatter.result.dtype == "float32" and self.scatter.start is not None
 
     @property
     def strips(self) -> Index:
@@ -78,7 +79,7 @@ class CudaScatter:
         assert isinstance(writer, CudaWriter)
         s = self.scatter
         adds_atomically = self.atomic and ZERO not in (s.updates.size, s.result.size)
-        if not (adds_atomically and s.start is constant(0, s.result.dtype)):  # such a launch clears first
+        if s.start is not None and not (adds_atomically and s.start is constant(0, s.result.dtype)):
             self._initialise(writer)
         if adds_atomically:
             self._add_atomically(writer)

@@ -9,19 +9,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from apollo_tvm.mdh.form import Store, store
-from apollo_tvm.mdh.streaming.form import Streamed, sides_of
+from apollo_tvm.mdh.streaming.form import DECAY, Streamed, finite, sides_of
 from apollo_tvm.targets.cuda.codegen.writer import WARP, CudaWriter, Exchange
 from apollo_tvm.targets.cuda.hardware import Gpu
-from apollo_tvm.targets.cuda.schedule.multiply import Warp
+from apollo_tvm.targets.cuda.schedule.multiply import Part, Warp, WarpGroup
 from apollo_tvm.targets.cuda.schedule.operands import Block, Operand
 from apollo_tvm.targets.cuda.schedule.parameters import USUAL_THREADS
 from apollo_tvm.targets.cuda.schedule.runs import LONGEST_VECTOR, Run, under
 from apollo_tvm.targets.cuda.schedule.spread import power_above, unrolled_loop
-from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, Mma, instruction_for
+from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT, GROUP_ROWS, Mma, instruction_for
 from relay_passes.expr.index import ZERO, Axis, Index, as_index
 from relay_passes.expr.scalar import (
     FALSE,
     TRUE,
+    Apply,
     Buffer,
     Load,
     Scalar,
@@ -56,10 +57,13 @@ class _Cell:
 class Fragments:
     """One tile of rows, from `top` on."""
 
-    def __init__(self, writer: CudaWriter, stream: Streamed, mma: Mma, thread: Index, top: Index) -> None:
+    def __init__(
+        self, writer: CudaWriter, stream: Streamed, mma: Mma, gpu: Gpu, thread: Index, top: Index
+    ) -> None:
         self._writer, self._stream, self._mma, self._thread, self._top = writer, stream, mma, thread, top
         self._warp_row, self._group, self._lane = writer.digits(thread, [ROWS // FRAGMENT, 8, 4])
         self._warp, self._keys = Warp(writer, thread, mma), stream.sides[1]
+        self._warps = WarpGroup(writer, mma) if mma.suits_groups(gpu) else None
         self._depth, self._columns = (
             power_above(max(int(axis.extent.interval[1]), FRAGMENT)) for axis in (stream.depth, stream.column)
         )
@@ -67,29 +71,30 @@ class Fragments:
         self._totals = {fold: self._filled("total", 2, fold.identity) for fold in stream.totals}
         self._mixed = self._filled("mixed", self._columns // 2, stream.mixture.identity)
         (query, keyed), value = sides_of(stream.inner), sides_of(stream.mixture)[1]
-        self._query = self._operand(query, stream.row, stream.depth, ROWS, self._depth)
-        self._keyed = self._operand(keyed, stream.key, stream.depth, self._keys, self._depth)
-        self._value = self._operand(value, stream.column, stream.key, self._columns, self._keys)
+        self._query = self._operand(query, stream.row, stream.depth, ROWS, self._depth, 1)
+        self._keyed = self._operand(keyed, stream.key, stream.depth, self._keys, self._depth, 2)
+        self._value = self._operand(value, stream.column, stream.key, self._columns, self._keys, 2)
         self._query.fetch(ZERO, top, ZERO)
         self._query.share(ZERO)
+        writer.call("close_copies")
 
-    def add_block(self, first: Index, is_even: Scalar) -> None:
-        """The values travel while the scores are computed."""
-        writer, s = self._writer, self._stream
-        writer.barrier()
+    def await_block(self) -> None:
+        """Wait until the block that travels has arrived, and nobody still reads the one before it."""
+        if self._warps:
+            self._warps.await_operands(0)
+        else:
+            self._writer.call("await_copies<0>")
+            self._writer.barrier()
+
+    def fetch_block(self, stage: Index, first: Index) -> None:
         for operand, start, depth in ((self._keyed, first, ZERO), (self._value, ZERO, first)):
-            operand.fetch(ZERO, start, depth)
-            operand.share(ZERO)
-            writer.call("close_copies")
-        writer.call("await_copies<1>")
-        writer.barrier()
-        scores = self._filled("scores", self._keys // 2, s.inner.identity)
-        with unrolled_loop(writer, self._depth // FRAGMENT) as k:
-            left = self._warp.left(
-                self._query.staged, ZERO, self._warp_row * FRAGMENT, k * FRAGMENT, FRAGMENT
-            )
-            right = self._warp.right(self._keyed.staged, ZERO, ZERO, k * FRAGMENT, self._keys)
-            self._warp.multiply((scores, ZERO), (left, ZERO), right, self._keys)
+            operand.fetch(stage, start, depth)
+            operand.share(stage)
+        self._writer.call("close_copies")
+
+    def add_block(self, stage: Index, first: Index, is_even: Scalar) -> None:
+        writer, s = self._writer, self._stream
+        scores = self._scores(stage)
         for condition, score in ((is_even, s.decay.even_score), (~is_even, s.decay.score)):
             if condition is not FALSE:
                 with writer.when(condition):
@@ -97,14 +102,36 @@ class Fragments:
                         (own,) = substitute([score], {s.inner: load(scores, cell.slot)})
                         writer.assign([store(scores, cell.slot, self._at(cell, first, own, s.peak.identity))])
         self._weigh(scores, first)
-        writer.call("await_copies<0>")
-        writer.barrier()
-        with unrolled_loop(writer, self._keys // FRAGMENT) as k:
-            weights = writer.scratch("weights", "uint32", 4)
-            with unrolled_loop(writer, 4) as n:
-                writer.call(f"pair_{self._mma.left}", (weights, n), (scores, k * 8 + n * 2))
-            right = self._warp.right(self._value.staged, ZERO, ZERO, k * FRAGMENT, self._columns)
-            self._warp.multiply((self._mixed, ZERO), (weights, ZERO), right, self._columns)
+        weights = writer.scratch("weights", "uint32", self._keys // 4)
+        with unrolled_loop(writer, weights.size) as n:
+            writer.call(f"pair_{self._mma.left}", (weights, n), (scores, n * 2))
+        self._mix(stage, weights)
+
+    def _scores(self, stage: Index) -> Buffer:
+        query, keyed = self._query.staged, self._keyed.staged
+        if self._warps:
+            scores = self._writer.scratch("scores", "float32", self._keys // 2)
+            left = Part(query, ZERO, self._warp_row // 4 * GROUP_ROWS)
+            self._warps.multiply(scores, left, Part(keyed, stage, ZERO), self._depth, adds=False)
+            self._warps.await_sums(scores)
+            return scores
+        scores = self._filled("scores", self._keys // 2, self._stream.inner.identity)
+        with unrolled_loop(self._writer, self._depth // FRAGMENT) as k:
+            rows = self._warp.left(query, ZERO, self._warp_row * FRAGMENT, k * FRAGMENT, FRAGMENT)
+            right = self._warp.right(keyed, stage, ZERO, k * FRAGMENT, self._keys)
+            self._warp.multiply((scores, ZERO), (rows, ZERO), right, self._keys)
+        return scores
+
+    def _mix(self, stage: Index, weights: Buffer) -> None:
+        if self._warps:
+            for registers in (weights, self._mixed):
+                self._warps.pin(registers)
+            self._warps.multiply(self._mixed, weights, Part(self._value.staged, stage, ZERO), self._keys)
+            self._warps.await_sums(self._mixed)
+            return
+        with unrolled_loop(self._writer, self._keys // FRAGMENT) as k:
+            right = self._warp.right(self._value.staged, stage, ZERO, k * FRAGMENT, self._columns)
+            self._warp.multiply((self._mixed, ZERO), (weights, k * 4), right, self._columns)
 
     def _weigh(self, scores: Buffer, first: Index) -> None:
         """Move the peaks, repair the sums, and turn the scores into weights."""
@@ -123,7 +150,7 @@ class Fragments:
                 ]
             )
         self._across_lanes("max", self._peak)
-        writer.assign([store(repair, h, decay.of(load(before, h), load(self._peak, h))) for h in halves])
+        writer.assign([store(repair, h, self._decayed(load(before, h), h)) for h in halves])
         writer.assign(
             [store(t, h, load(t, h) * load(repair, h)) for t in self._totals.values() for h in halves]
         )
@@ -133,7 +160,7 @@ class Fragments:
             )
         zero = s.mixture.identity
         for cell in self._cells(self._keys):
-            decayed = {decay: decay.of(load(scores, cell.slot), load(self._peak, cell.half))}
+            decayed = {decay: self._decayed(load(scores, cell.slot), cell.half)}
             weight, *terms = (
                 self._at(cell, first, each, zero)
                 for each in substitute(
@@ -148,6 +175,10 @@ class Fragments:
                 ]
             )
 
+    def _decayed(self, score: Scalar, half: Index) -> Scalar:
+        """The slope is an operand of its own, so that it is multiplied by log2(e) only once."""
+        return Apply("float32", DECAY, (score - finite(load(self._peak, half)), self._stream.decay.slope))
+
     def publish_peaks(self, shared: Load) -> None:
         for cell in self._cells(8):
             is_first = not_negative(-cell.place)
@@ -157,7 +188,6 @@ class Fragments:
 
     def finish(self, first_key: Index) -> None:
         writer, s = self._writer, self._stream
-        writer.call("close_copies")
         writer.call("await_copies<0>")  # the queries, if there was no block
         for total in self._totals.values():
             self._across_lanes("add", total)
@@ -206,8 +236,10 @@ class Fragments:
             self._writer.assign([store(buffer, slot, value)])
         return buffer
 
-    def _operand(self, value: Scalar, side: Axis, depth: Axis, length: int, deep: int) -> Operand:
-        block = Block(length, deep, self._mma.left, self._mma, stages=1, may_copy=True)
+    def _operand(
+        self, value: Scalar, side: Axis, depth: Axis, length: int, deep: int, stages: int
+    ) -> Operand:
+        block = Block(length, deep, self._mma.left, self._mma, stages, True, self._warps is not None)
         return Operand(self._writer, self._thread, value, _whole(side), _whole(depth), block)
 
 
