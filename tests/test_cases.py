@@ -3,8 +3,8 @@
 import pytest
 
 import apollo_tvm
+from devtools.case_graphs import CASES, check_case
 from devtools.fuzz.trial import older_cpu
-from tests.case_graphs import CASES, check_case
 
 
 @pytest.mark.parametrize(("layers", "cpu"), [(3, "host"), (1, "haswell")])

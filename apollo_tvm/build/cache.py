@@ -91,7 +91,7 @@ class Cache:
         return None
 
     def add_model(self, key: str, program: Program) -> None:
-        """A `ModelError` means that there is no nvcc."""
+        """A `ModelError` means that there is no NVRTC."""
         if sum(len(memory_of(weight)) for weight in program.weights) < self.limit_bytes:
             with suppress(OSError, ModelError), self._new(f"{key}.model") as file:
                 write_archive(program, file)

@@ -44,7 +44,7 @@ LayersOption = Annotated[
 ]
 TargetOption = Annotated[Device, typer.Option(help="What to compile for.")]
 ArchOption = Annotated[
-    str | None, typer.Option(metavar="sm_90", help="The CUDA architecture. Default: this GPU's, or sm_90.")
+    str | None, typer.Option(metavar="sm_90", help="The CUDA architecture. Default: this GPU's, or sm_80.")
 ]
 CpuOption = Annotated[
     str | None, typer.Option(metavar="x86-64-v3", help="LLVM's name of the CPU. Default: this one.")

@@ -30,12 +30,11 @@ NOT_CODE = re.compile(r'(?<=!")0x[0-9a-f]+|^ *T\.func_attr.*', re.MULTILINE)
 
 
 def explained(model: str) -> Iterator[tuple[str, str]]:
-    """Planned without nvcc, whose check for spills would take most of the time."""
+    """Planned with NVRTC if it is installed, which may find spills."""
     for target, language in LANGUAGES.items():
         arguments = ["", "explain", model, "--json", "--source", "--target", target, "--language", language]
         with (
             mock.patch.object(sys, "argv", arguments),
-            mock.patch.dict("os.environ", PATH=""),
             contextlib.redirect_stdout(io.StringIO()) as printed,
         ):
             try:

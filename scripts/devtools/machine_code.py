@@ -1,4 +1,4 @@
-"""What nvcc makes of three kernels, and what their accesses cost in the emulator. Nothing is timed."""
+"""What NVRTC makes of three kernels, and what their accesses cost in the emulator. Nothing is timed."""
 
 from __future__ import annotations
 

@@ -24,8 +24,8 @@ from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.roofline import GpuRoofline
 from apollo_tvm.targets.cuda.target import CudaTarget
+from devtools.case_graphs import CASES, check_case
 from devtools.stand_in import compile_source, ledger
-from tests.case_graphs import CASES, check_case
 from tests.cuda import states
 from tests.helpers import as_tuple, assert_close, normal, onnx_text, relax_module
 

@@ -13,7 +13,7 @@ from tests.helpers import onnx_text
 
 pytestmark = [
     pytest.mark.skipif(not has_compiler(), reason="g++ is not installed"),
-    pytest.mark.skipif(not nvrtc.is_installed(), reason="nvcc is not installed"),
+    pytest.mark.skipif(not nvrtc.is_installed(), reason="the cuda extra is not installed"),
 ]
 
 SCRIPT = Path(__file__).parents[2] / "scripts/check_cuda.py"
@@ -80,10 +80,11 @@ def test_an_unknown_architecture_is_one_line(model, run):
 
 
 @pytest.mark.parametrize(
-    ("module", "probe", "tool"), [(nvrtc, "is_installed", "nvcc"), (toolchain, "has_compiler", "g++")]
+    ("module", "probe", "cause"),
+    [(nvrtc, "_toolkit", "install the `cuda` extra"), (toolchain, "has_compiler", "g++, which is not")],
 )
-def test_a_missing_tool_is_one_line(model, run, monkeypatch, module, probe, tool):
+def test_a_missing_tool_is_one_line(model, run, monkeypatch, module, probe, cause):
     nvrtc.compile_source.cache_clear()
-    monkeypatch.setattr(module, probe, lambda: False)
+    monkeypatch.setattr(module, probe, lambda: None)
     message, _ = run(model)
-    assert f"{tool}, which is not on the PATH" in message and "\n" not in message
+    assert cause in message and "\n" not in message

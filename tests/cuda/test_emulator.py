@@ -88,7 +88,7 @@ FAULTS = {
         "if (t < 16) { *(uint4*)(s + 4 * t) = make_uint4(0, 0, 0, 0); }" + LOAD_ROWS + "(s + t % 16 * 4));",
         "thread 0: reads 16 bytes .*race",
     ),
-    "ldmatrix of global": (LOAD_ROWS + "x);", "ldmatrix reads outside shared memory"),
+    "ldmatrix of global": (LOAD_ROWS + "x);", "instruction reads outside shared memory"),
     "exit before barrier": ("if (t >= 32) return; __syncthreads();", "thread 32: divergent: it has exited"),
     "two barriers": ("if (t < 32) __syncthreads();\nelse __syncthreads();", "thread 32: divergent"),
     "half a shuffle": ("if (t % 32 < 16) apollo::exchange(t, 1);", "thread 16: divergent.* a shuffle"),

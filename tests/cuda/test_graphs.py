@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import apollo_tvm
 from apollo_tvm.bench import workloads as w
+from devtools.case_graphs import CASES, check_case
 from devtools.fuzz.generate import RandomGraph
-from tests.case_graphs import CASES, check_case
 from tests.cuda.devices import needs_nvrtc, on_each_device, resources, sources_and_plan
 from tests.helpers import assert_close
 
@@ -67,7 +67,7 @@ def test_full_size_workload_spills_nothing_and_has_no_more_kernels_than_on_a_cpu
 
 
 @needs_nvrtc
-def test_nvcc_compiles_the_cases_and_random_graphs():
+def test_nvrtc_compiles_the_cases_and_random_graphs():
     graphs = [onnx.parser.parse_model(path.read_text()) for path in CASES]
     graphs += [RandomGraph(seed, 8).model for seed in range(12)]
     sources = [source for graph in graphs for source in sources_and_plan(graph)[0]]

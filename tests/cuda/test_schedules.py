@@ -1,7 +1,6 @@
 """Each CUDA schedule: its numbers, and the instructions that it is there for."""
 
 import re
-import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -10,6 +9,7 @@ from tvm import relax, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.target import CudaTarget
 from tests.cuda.devices import (
     emulated,
@@ -218,17 +218,16 @@ def test_offsets_are_64_bit_only_where_they_must_be():
 
 
 @needs_nvrtc
-def test_nvcc_neither_assumes_away_an_overflow_nor_fuses_a_product(tmp_path):
+def test_nvrtc_neither_assumes_away_an_overflow_nor_fuses_a_product(monkeypatch):
     def graph(_, n, x):
         return R.less(n + relax.const(1), n), R.nn.softmax(x * relax.const(0.3))
 
     sources, _ = sources_and_plan(relax_module(graph, np.zeros(8, np.int32), (64, 32)))
-    (tmp_path / "kernel.cu").write_text("".join(sources))
-    subprocess.run(["nvcc", "-ptx", "-w", "kernel.cu"], cwd=tmp_path, check=True)
-    ptx = (tmp_path / "kernel.ptx").read_text()
+    monkeypatch.setattr(nvrtc, "_fatbin", lambda _library, _arch, _cubin, ptx: ptx)
+    ptx = nvrtc.compile_source.__wrapped__("".join(sources), "sm_90").fatbin.decode()
     assert re.search(r"ld\.global\S*\.[usb]32", ptx)  # a folded comparison would need no integer
-    scale = re.search(r"mov\.f32\s+(%f\d+), 0f3E99999A", ptx)[1]
-    assert set(re.findall(rf"(\S+)\s+%f\d+, .*{scale}[,;]", ptx)) == {"mul.rn.f32"}
+    scale = "|".join(["0f3E99999A", *re.findall(r"mov\.\w32\s+(%\w+), 0f3E99999A", ptx)])
+    assert set(re.findall(rf"(\S+)\s+%\w+, %.*(?:{scale})[,;]", ptx)) == {"mul.rn.f32"}
 
 
 @needs_emulator

@@ -120,7 +120,7 @@ def test_long_attention_is_one_kernel_that_writes_only_its_result(depth):
 
 
 @needs_nvrtc
-def test_nvcc_takes_every_instruction_at_the_oldest_architecture():
+def test_nvrtc_takes_every_instruction_at_the_oldest_architecture():
     x, target = normal(256, 256), CudaTarget.spec_of("sm_80")
     graphs = [relax_module(product, each, each) for each in (x, x.astype(ml_dtypes.bfloat16))]
     graphs.append(byte_product("uint8", "int8", 2048, 2048, 2048))

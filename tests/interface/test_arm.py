@@ -9,7 +9,7 @@ import transformers
 import apollo_tvm
 from apollo_tvm.runtime.host import library_for
 from apollo_tvm.targets.cpu.target import CpuTarget
-from tests.case_graphs import CASES, check_case
+from devtools.case_graphs import CASES, check_case
 from tests.helpers import assert_close, normal, onnx_text
 from tests.interface.exported import through_c
 

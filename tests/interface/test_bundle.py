@@ -10,28 +10,28 @@ import torch
 
 from apollo_tvm.bench.workloads import byte_matmul
 from apollo_tvm.errors import InputError
+from apollo_tvm.runtime.model_file import read_program
 from apollo_tvm.targets import target_of
-from apollo_tvm.targets.cuda.codegen.nvrtc import is_installed
-from devtools.bundle.fatbins import fatbin
 from devtools.bundle.manifest import Manifest, Module
-from devtools.bundle.pack import pack
+from devtools.bundle.pack import add_checks, add_cpu_rows, pack
 from devtools.bundle.report import Report, Result
 from devtools.bundle.rows import OPEN, ROWS
+from devtools.bundle.timing import unlike_any
 from devtools.bundle.trial import Trial
+from devtools.case_graphs import CASES
+from tests.cuda.devices import needs_nvrtc
+from tests.helpers import on_x86
 
-needs_nvrtc = pytest.mark.skipif(not is_installed(), reason="nvcc is not installed")
-
+pytestmark = on_x86
 WITHOUT_TVM = """
 import pathlib, sys
-sys.modules.update(tvm=None, onnx=None, relay_passes=None, torch=None)
-import numpy as np, tvm_ffi
-from devtools.bundle import modules
-from devtools.bundle import report
-from devtools.bundle import rows
-workload = rows.ROWS["bias_add_grad"]()
-main = modules.load_main(pathlib.Path.cwd(), "bias_add_grad", "apollo", None)
-result = np.from_dlpack(main(*map(tvm_ffi.from_dlpack, workload.inputs.values())))
-print(np.abs(result - workload.reference()[0]).max())
+sys.modules.update(onnx=None, relay_passes=None, torch=None, ziglang=None)
+from devtools.bundle.checks import run_checks
+from devtools.bundle.cores import seconds_by_cores
+import apollo_tvm, tvm
+here = pathlib.Path.cwd()
+assert {pathlib.Path(each.__file__).resolve().parents[1] for each in (apollo_tvm, tvm)} == {here}
+print(run_checks(here), list(seconds_by_cores(here)["bias_add_grad"])[0])
 """
 
 
@@ -39,6 +39,8 @@ print(np.abs(result - workload.reference()[0]).max())
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
     pack(folder, target_of("cpu"), ["bias_add_grad", "mdh_mask"], print)
+    add_checks(folder, target_of("cpu"), CASES[:1])
+    add_cpu_rows(folder, ["bias_add_grad"])
     return folder
 
 
@@ -48,9 +50,9 @@ def run(folder, *arguments):
     return done, json.loads((folder / "out.json").read_text())
 
 
-def test_a_module_runs_without_tvm_or_onnx(bundle):
+def test_saved_models_are_checked_and_timed_without_a_compiler(bundle):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_TVM], cwd=bundle, text=True)
-    assert float(printed) < 1e-2
+    assert printed == f"{dict.fromkeys([CASES[0].stem, 'decoder', 'encoder'])} 1\n"
     assert list(Manifest.read(bundle).rows["mdh_mask"]) == ["layers=1", "layers=2", "apollo", "stock"]
     assert not list(bundle.rglob("*compiler*"))
 
@@ -71,7 +73,7 @@ def test_an_open_row_is_built_for_any_size(row):
 def test_bytes_are_checked_exactly(tmp_path, monkeypatch):
     monkeypatch.setitem(ROWS, "byte_matmul", partial(byte_matmul, 32, 512, 32))
     monkeypatch.setattr(torch, "set_float32_matmul_precision", lambda _: None)  # it would outlast the test
-    Manifest(None, "", {"byte_matmul": {}}).write(tmp_path)
+    Manifest(None, {"byte_matmul": {}}).write(tmp_path)
     with torch.no_grad():  # a trial switches gradients off
         Trial(tmp_path, "byte_matmul", "eager", right := Result())
         exact = torch._int_mm
@@ -84,17 +86,15 @@ def test_bytes_are_checked_exactly(tmp_path, monkeypatch):
 @needs_nvrtc
 def test_a_cuda_bundle_has_machine_code_for_both_compilers(tmp_path):
     pack(tmp_path, target_of("cuda"), ["mdh_mask"], print)
-    assert {path.name.split("-")[0] for path in (tmp_path / "fatbins").iterdir()} == {"apollo", "stock"}
+    assert len(list(tmp_path.glob("modules/*.fatbin"))) == 1
+    assert read_program(tmp_path / "modules/mdh_mask.3.apollo").machine.gpu
     assert all(module.kernels for module in Manifest.read(tmp_path).rows["mdh_mask"].values())
 
 
-@needs_nvrtc
-def test_only_stock_has_fast_math_and_a_shipped_fatbin_needs_no_nvcc(tmp_path, monkeypatch):
-    source = 'extern "C" __global__ void k(float* x) { x[0] = x[1] / x[2]; }'
-    ours, stock = (fatbin(tmp_path, source, "sm_90", stock) for stock in (False, True))
-    assert len(stock) < len(ours)  # an exact division has a slow path
-    monkeypatch.setenv("PATH", "")
-    assert fatbin(tmp_path, source, "sm_90", True) == stock
+@pytest.mark.parametrize("dtype", [torch.int32, torch.float16])
+def test_a_result_of_any_type_can_be_spoilt_before_a_replay(dtype):
+    spoilt = torch.zeros(1, dtype=dtype).fill_(unlike_any(dtype)).double()
+    assert not spoilt.abs() < 2**31
 
 
 def test_the_table_compares_with_stock_the_faster_peer_and_a_copy():
@@ -117,7 +117,7 @@ def test_the_table_compares_with_stock_the_faster_peer_and_a_copy():
 @pytest.mark.slow
 def test_the_runner_outlives_another_engines_failure(bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
-    (folder / "modules/bias_add_grad.stock.so").write_text("broken")
+    (folder / "modules/bias_add_grad.so").write_text("broken")
     done, data = run(folder, "--engines", "apollo", "stock")
     assert (done.returncode, data["version"], data["not_reached"]) == (0, 1, [])
     assert "stock failed on bias_add_grad" in done.stdout
@@ -129,10 +129,11 @@ def test_the_runner_fails_if_ours_is_wrong(bundle, tmp_path):
     folder = shutil.copytree(bundle, tmp_path / "copy")
     workloads = folder / "apollo_tvm/bench/workloads.py"
     workloads.write_text(workloads.read_text().replace("* -10000.0]", "* -10010.0]"))
+    (folder / "checks/encoder/0.npz").write_text("broken")
     manifest = Manifest.read(folder)
     row = manifest.rows["mdh_mask"] | {"stock": Module(failure="did not build")}
     replace(manifest, rows={"mdh_mask": row}).write(folder)
     done, data = run(folder, "--engines", "apollo", "stock")
     failures = [(result["seconds"], result["failure"]) for result in data["rows"]["mdh_mask"].values()]
-    assert done.returncode == 1
+    assert done.returncode == 1 and "the check encoder failed" in done.stdout
     assert failures == [(None, "wrong by 0.001"), (None, "did not build")]

@@ -20,9 +20,11 @@ from tvm.target import Target
 import apollo_tvm
 from apollo_tvm import InputError, ModelError
 from apollo_tvm.build.release import RELEASE_NAME
+from apollo_tvm.runtime.cuda_driver import present_architecture
 from apollo_tvm.runtime.library import Library
 from apollo_tvm.runtime.model_file import MANIFEST, read_program
 from apollo_tvm.targets.cuda.codegen import nvrtc
+from tests.cuda.devices import needs_nvrtc, sources_and_plan
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 
 WEIGHT = (np.arange(72 * 64) % 7 - 3).astype(np.float32).reshape(72, 64)
@@ -30,7 +32,6 @@ STORED = Path(__file__).with_name("version1.apollo")
 on_x86_linux = pytest.mark.skipif(
     (platform.machine(), sys.platform) != ("x86_64", "linux"), reason="it needs x86-64 Linux"
 )
-needs_nvrtc = pytest.mark.skipif(not nvrtc.is_installed(), reason="nvcc is not on the PATH")
 
 
 def pairs_module():
@@ -212,13 +213,15 @@ def test_saving_over_a_file_keeps_its_permissions(model, saved, mode):
 @needs_nvrtc
 def test_a_cuda_model_is_saved_with_exact_machine_code(tmp_path):
     x = normal(4, 64)
-    model = apollo_tvm.compile(relax_module(lambda _, x: R.exp(x) / x, x), target="cuda")
-    model.save(tmp_path / "file")
-    program = read_program(tmp_path / "file")
-    (fatbin,) = program.code.fatbins.values()
-    (source,) = (device.inspect_source("cuda") for device in model._program.code.modules[-1].imports)
-    assert fatbin == nvrtc.compile_source(source, program.machine.gpu).fatbin
-    if tvm.cuda().exist:
+    module = relax_module(lambda _, x: R.exp(x) / x, x)
+    apollo_tvm.compile(module, target="cuda").save(tmp_path / "file")
+    program, ((source,), _) = read_program(tmp_path / "file"), sources_and_plan(module)
+    exact, fast = (
+        nvrtc.compile_source(source, program.machine.gpu, flags).fatbin
+        for flags in ((), ("--use_fast_math",))
+    )
+    assert exact != fast and exact in program.code.code
+    if present_architecture():
         assert_close(apollo_tvm.load(tmp_path / "file")(x), np.exp(x) / x)
     else:
         with pytest.raises(RuntimeError, match="no CUDA GPU"):

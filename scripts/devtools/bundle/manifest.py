@@ -8,7 +8,6 @@ from pathlib import Path
 
 OURS, STOCK = "apollo", "stock"
 LAYERS = {"layers=1": 1, "layers=2": 2, OURS: 3}
-RUNTIME_FOLDER = "tvm_runtime"
 _FILE = "manifest.json"
 
 
@@ -25,8 +24,6 @@ class Module:
 class Manifest:
     arch: str | None
     """None for the CPU, on which a bundle can be rehearsed."""
-    release: str
-    """The function that makes a module's virtual machine drop its last result."""
     rows: dict[str, dict[str, Module]]
 
     @property

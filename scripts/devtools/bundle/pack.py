@@ -7,33 +7,42 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import onnx
 import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 import apollo_tvm
+from apollo_tvm.bench.workloads import bert
 from apollo_tvm.build.entry import AddRelease
-from apollo_tvm.build.program import build_executable
-from apollo_tvm.compiler.passes import fuse
 from apollo_tvm.errors import InputError
-from apollo_tvm.frontend.sources import to_relax
-from apollo_tvm.options import Options
-from apollo_tvm.runtime.plan import Plan
-from apollo_tvm.runtime.threads import core_count
-from apollo_tvm.runtime.virtual_machine import RELEASE
+from apollo_tvm.runtime.library import compiling_with
+from apollo_tvm.targets.cpu.target import CpuTarget
+from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.target import cuda_sources
 from apollo_tvm.targets.target import Target
-from devtools.bundle.fatbins import fatbin
-from devtools.bundle.manifest import LAYERS, RUNTIME_FOLDER, STOCK, Manifest, Module, one_line
+from devtools.bundle import cores
+from devtools.bundle.checks import Call, write_check
+from devtools.bundle.manifest import LAYERS, STOCK, Manifest, Module, one_line
 from devtools.bundle.rows import ROWS, TF32
+from devtools.bundle.stock import fatbin_path
+from devtools.case_graphs import CASES, in_float64, read_case
 
-_SHARED_SOURCES = ("errors.py", "bench/arrays.py", "bench/workloads.py", "targets/cuda/codegen/nvrtc.py")
-_LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_cuda.so")
+_SHARED_SOURCES = ("__init__.py", "errors.py", "bench/arrays.py", "bench/workloads.py")
+_LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_extra.so", "libtvm_runtime_cuda.so")
+_PLANNED_CORES, _CPUS = 16, ("haswell", "skylake-avx512")
+_DECODER = """<ir_version: 10, opset_import: ["" : 21]>
+decoder (float[1, n, 32] x, float[32, 96] w, float[1, p, 32] past_k, float[1, p, 32] past_v)
+    => (float[1, n, 32] y, float[1, t, 32] present_k, float[1, t, 32] present_v) {
+  all = MatMul(x, w)  q, k, v = Split<axis = 2, num_outputs = 3>(all)
+  present_k = Concat<axis = 1>(past_k, k)  present_v = Concat<axis = 1>(past_v, v)
+  keys = Transpose<perm = [0, 2, 1]>(present_k)  scores = MatMul(q, keys)
+  weights = Softmax(scores)  mixed = MatMul(weights, present_v)  y = Add(mixed, x)
+}"""
 _ENTRY = """from devtools.bundle.runner import main
 
 if __name__ == "__main__":
@@ -42,41 +51,60 @@ if __name__ == "__main__":
 
 
 def pack(folder: Path, target: Target, rows: Sequence[str], announce: Callable[[str], None]) -> None:
-    """Everything but tvm-ffi, which depends on the other machine's Python."""
+    """The runner and the rows. `add_checks`, `add_cpu_rows` and `add_tvm_ffi` complete it."""
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"unknown workload {unknown[0]!r}; choose from {', '.join(ROWS)}")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} is in the way: name a new or empty folder")
     (folder / "modules").mkdir(parents=True)
     _copy_runner(folder)
-    arch = target.machine.gpu
     modules: dict[str, dict[str, Module]] = {}
-    sources: set[tuple[str, bool]] = set()
     for row in rows:
         announce(f"building {row}")
         model, modules[row] = ROWS[row]().to_onnx(), {}
-        for engine in (*LAYERS, STOCK):
-            try:
-                built, kernels = (
-                    _stock(model, target.spec)
-                    if engine == STOCK
-                    else _ours(model, target, engine, row == TF32)
-                )
-            except Exception as error:
-                if engine != STOCK:
-                    raise
-                modules[row][engine] = Module(failure=one_line(error))  # a result of the comparison
-                announce(f"stock failed on {row}: {one_line(error)}")
-                continue
-            file = f"modules/{row}.{engine.replace('=', '')}.so"
-            built.export_library(str(folder / file))
-            modules[row][engine] = Module(file, kernels)
-            sources |= {(source, engine == STOCK) for source in cuda_sources(built.mod)}
-    if arch:
-        announce(f"compiling {len(sources)} CUDA sources")
-        with ThreadPoolExecutor(core_count()) as pool:
-            list(pool.map(lambda each: fatbin(folder, each[0], arch, each[1]), sources))
-    Manifest(arch, RELEASE, modules).write(folder)
+        for engine, layers in LAYERS.items():
+            ours = apollo_tvm.compile(model, None, target.spec, layers, tf32=row == TF32)
+            ours.save(folder / (file := f"modules/{row}.{layers}.apollo"))
+            modules[row][engine] = Module(file, len(ours.plan.kernels))
+        try:
+            modules[row][STOCK] = Module(
+                file := f"modules/{row}.so", _save_stock(model, target, folder / file)
+            )
+        except Exception as error:  # a result of the comparison
+            modules[row][STOCK] = Module(failure=one_line(error))
+            announce(f"stock failed on {row}: {one_line(error)}")
+    Manifest(target.machine.gpu, modules).write(folder)
+
+
+def add_checks(folder: Path, target: Target, cases: Sequence[Path] = CASES) -> None:
+    """The cases, an encoder of one layer, and a decoder's prompt and steps."""
+    build, encoder = partial(apollo_tvm.compile, target=target.spec), bert(1, 24, 64, words=50)
+    for path in cases:
+        model, call = read_case(path)
+        write_check(folder, path.stem, build(model), [call])
+    write_check(
+        folder,
+        "encoder",
+        build(encoder.to_onnx()),
+        [Call(encoder.inputs, encoder.reference(), ["float32"], 1e-4)],
+    )
+    decoder, random, calls = onnx.parser.parse_model(_DECODER), np.random.default_rng(0), []
+    w, past = random.normal(0, 0.2, (32, 96)).astype("float32"), [np.zeros((1, 0, 32), "float32")] * 2
+    for length in (5, 1, 1):
+        inputs = {"x": random.normal(size=(1, length, 32)).astype("float32"), "w": w}
+        y, *past = in_float64(decoder, inputs | dict(zip(("past_k", "past_v"), past, strict=True)))
+        calls.append(Call(inputs, [y], ["float32"], 1e-4))
+    write_check(folder, "decoder", build(decoder, state={"past_*": "present_*"}), calls, has_state=True)
+
+
+def add_cpu_rows(folder: Path, rows: Sequence[str]) -> None:
+    """For x86-64, which those machines are."""
+    (folder / cores.FOLDER).mkdir()
+    for row in rows:
+        model = apollo_tvm.compile(
+            ROWS[row]().to_onnx(), None, list(map(CpuTarget.spec_of, _CPUS)), threads=_PLANNED_CORES
+        )
+        model.save(folder / cores.FOLDER / f"{row}.apollo")
 
 
 def add_tvm_ffi(folder: Path, python_version: str) -> None:
@@ -94,32 +122,41 @@ def add_tvm_ffi(folder: Path, python_version: str) -> None:
     subprocess.run([*install, *foreign, wanted], check=True)
 
 
-def _ours(model: onnx.ModelProto, target: Target, engine: str, tf32: bool) -> tuple[Any, int]:
-    """Without CUDA graphs of its own: the runner captures the whole call, as it does for the others."""
-    options = Options(LAYERS[engine], tf32=tf32)
-    target = target.of(target.spec, options) if tf32 else target
-    fused = fuse(to_relax(model)[0], target, options)
-    return build_executable(fused, target), len(Plan.of(fused).kernels)
-
-
-def _stock(model: onnx.ModelProto, target: tvm.target.Target) -> tuple[Any, int]:
-    module = relax.get_default_pipeline(target)(AddRelease()(from_onnx(model)))
+def _save_stock(model: onnx.ModelProto, target: Target, library: Path) -> int:
+    """Returns its kernels. It is given sm_90 for sm_90a, on which dlight would use no tensor cores."""
+    arch = (target.machine.gpu or "").rstrip("a")
+    spec = target.spec_of(arch) if arch else target.spec
+    module = relax.get_default_pipeline(spec)(AddRelease()(from_onnx(model)))
     calls = (binding.value for block in module["main"].body.blocks for binding in block.bindings)
     kernels = sum(isinstance(getattr(call, "op", None), tvm.ir.GlobalVar) for call in calls)
-    return tvm.compile(module, target, relax_pipeline=None), kernels
+
+    def as_stock(source: str) -> bytes:
+        return nvrtc.compile_source(source, arch, ("--use_fast_math",)).fatbin
+
+    with compiling_with(as_stock):
+        built = tvm.compile(module, spec, relax_pipeline=None)
+    built.export_library(str(library))
+    for source in cuda_sources(built.mod):
+        fatbin_path(library, source).write_bytes(as_stock(source))
+    return kernels
 
 
 def _copy_runner(folder: Path) -> None:
-    """The copied packages have no `__init__.py` of ours, since some import the compiler."""
-    here, package = Path(__file__), Path(apollo_tvm.__file__).parent
-    runner = [(path, here.parents[2]) for path in here.parent.glob("*.py") if path != here]
-    for path, root in (*runner, *((package / name, package.parent) for name in _SHARED_SOURCES)):
+    """With our runtime, and of TVM only its runtime libraries and its version."""
+    here, package, tvms = Path(__file__), Path(apollo_tvm.__file__).parent, Path(tvm.__file__).parent
+    ours = [
+        *(package / name for name in _SHARED_SOURCES),
+        *package.glob("runtime/*.py"),
+        *package.glob("runtime/c/*"),
+    ]
+    files = dict.fromkeys(ours, package.parent) | {tvms / "lib" / name: tvms.parent for name in _LIBRARIES}
+    files |= dict.fromkeys(tvms.parent.glob("apache_tvm-*.dist-info/METADATA"), tvms.parent)
+    for path, root in (
+        files | {path: here.parents[2] for path in here.parent.glob("*.py") if path != here}
+    ).items():
         copy = folder / path.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
-    for name in ("apollo_tvm", "devtools"):
+    for name in ("tvm", "devtools"):
         (folder / name / "__init__.py").touch()
     (folder / "run.py").write_text(_ENTRY, encoding="utf-8")
-    (folder / RUNTIME_FOLDER).mkdir()
-    for name in _LIBRARIES:
-        shutil.copyfile(Path(tvm.__file__).parent / "lib" / name, folder / RUNTIME_FOLDER / name)

@@ -40,10 +40,15 @@ class Report:
     copy_bytes_per_second: float
     rows: dict[str, Row] = field(default_factory=dict)
     not_reached: list[str] = field(default_factory=list)
+    checks: dict[str, str | None] = field(default_factory=dict)
+    """Why each failed, or None."""
+    cpu_seconds: dict[str, dict[int, float]] = field(default_factory=dict)
+    """By the number of cores."""
 
     @property
     def ours_failed(self) -> bool:
-        return any(row[engine].failure for row in self.rows.values() for engine in LAYERS if engine in row)
+        ours = (row[engine] for row in self.rows.values() for engine in LAYERS if engine in row)
+        return any(self.checks.values()) or any(each.failure for each in ours)
 
     def write(self, path: Path) -> None:
         means = {group: _means(rows) for group, rows in self._groups().items()}
@@ -64,7 +69,11 @@ class Report:
         text = [
             (line[0].ljust(first) + "".join(f"{cell:>11}" for cell in line[1:])).rstrip() for line in lines
         ]
-        return "\n".join([*self._problems(), *text, self._footer()])
+        cores = [
+            f"{name} on the CPU, ms by cores: " + ", ".join(f"{n}: {s * 1e3:.3g}" for n, s in times.items())
+            for name, times in self.cpu_seconds.items()
+        ]
+        return "\n".join([*self._problems(), *text, *cores, self._footer()])
 
     def _groups(self) -> dict[str, list[Row]]:
         groups: dict[str, list[Row]] = {}
@@ -84,11 +93,13 @@ class Report:
         lines = [
             f"{engine} failed on {name}: {each.failure}" for name, engine, each in results if each.failure
         ]
+        lines += (f"the check {name} failed: {why}" for name, why in self.checks.items() if why)
         return lines + [f"out of time before {', '.join(self.not_reached)}"] * bool(self.not_reached)
 
     def _footer(self) -> str:
         copy = f"a copy moves {self.copy_bytes_per_second / 1e9:.0f} GB/s"
-        return f"{self.machine['device']}; {copy}; the peer is the faster of {' and '.join(PEERS)}"
+        passed = f"{list(self.checks.values()).count(None)} checks passed"
+        return f"{self.machine['device']}; {copy}; {passed}; the peer is the faster of {' and '.join(PEERS)}"
 
 
 def _speedup(row: Row, others: Sequence[str]) -> float | None:

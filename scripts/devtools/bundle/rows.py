@@ -7,7 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from apollo_tvm.bench.workloads import SUBGRAPHS, Workload, byte_matmul, half_attention, half_matmul, matmul
+from apollo_tvm.bench.workloads import (
+    SUBGRAPHS,
+    Workload,
+    bert,
+    byte_matmul,
+    half_attention,
+    half_matmul,
+    matmul,
+)
 
 # Each moves at least 200 MB, four times an H100's L2 cache.
 _LARGE_SIZES: dict[str, dict[str, Any]] = {
@@ -30,6 +38,11 @@ PRODUCTS: dict[str, Callable[[], Workload]] = {
     "half_attention": half_attention,
     TF32: partial(matmul, 4096, 4096, 4096),
     "byte_matmul": byte_matmul,
+    "wide_half_attention": partial(half_attention, depth=128),
+    "short_half_attention": partial(half_attention, 384, 128),
+    "layer_half_matmul": partial(half_matmul, 4096, 768, 3072),
+    "float_matmul": partial(matmul, 4096, 4096, 4096),
+    "bert": bert,
 }
 # Ours and stock TVM are built for any size. Inductor and XLA are given the one that is run.
 OPEN: dict[str, Callable[[], Workload]] = {
@@ -38,4 +51,5 @@ OPEN: dict[str, Callable[[], Workload]] = {
     "open_ragged_softmax": lambda: replace(SUBGRAPHS["masked_softmax"](length=127), open_sizes=[8, 127]),
     "open_half_matmul": lambda: replace(half_matmul(), open_sizes=[4096]),
 }
-ROWS: dict[str, Callable[[], Workload]] = {**SUBGRAPHS, **LARGE, **PRODUCTS, **OPEN}
+ROWS: dict[str, Callable[[], Workload]] = {**PRODUCTS, **SUBGRAPHS, **LARGE, **OPEN}
+ON_CORES = ("residual_layer_norm", "attention", "bert")

@@ -5,15 +5,19 @@ from __future__ import annotations
 import argparse
 import importlib.metadata
 import importlib.util
+import multiprocessing
 import platform
 import sys
 import time
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from devtools.bundle.checks import run_checks
+from devtools.bundle.cores import seconds_by_cores
 from devtools.bundle.manifest import Manifest, Module
 from devtools.bundle.report import ENGINES, Report, Result, Row
 from devtools.bundle.timing import copy_bytes_per_second
@@ -30,7 +34,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=list(manifest.rows), default=list(manifest.rows))
     parser.add_argument("--engines", nargs="+", choices=installed, default=installed)
-    parser.add_argument("--json", type=Path, default=Path("results.json"), help="rewritten after every row")
+    parser.add_argument("--json", type=Path, required=True, help="rewritten after every row")
     parser.add_argument("--seconds", type=float, default=440, help="stop after this long")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
@@ -40,6 +44,9 @@ def main() -> None:
         sys.exit(f"error: cannot write {options.json}")
     rows, engines = (list(dict.fromkeys(names)) for names in (options.rows, options.engines))
     report = Report(_machine(manifest), copy_bytes_per_second(manifest.device), not_reached=rows.copy())
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:  # a trap ruins its process
+        report.checks = apart.submit(run_checks, FOLDER).result()
+    report.cpu_seconds = seconds_by_cores(FOLDER)
     report.write(options.json)
     workers: dict[str, Worker] = {}
     try:

@@ -30,7 +30,7 @@ def call_seconds(engine: Prepared, device: str) -> float:
 
 
 def replay_seconds(engine: Prepared) -> tuple[float, Sequence[torch.Tensor]]:
-    """By CUDA events around replays of a graph. Also what the replays wrote, over NaNs."""
+    """By CUDA events around replays of a graph. Also what the replays wrote, over junk."""
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for _ in range(CALLS - 1):
@@ -38,9 +38,14 @@ def replay_seconds(engine: Prepared) -> tuple[float, Sequence[torch.Tensor]]:
         last = engine.call()
     results = engine.tensors(last)
     for result in results:
-        result.fill_(math.nan)
+        result.fill_(unlike_any(result.dtype))
     replays = min(MOST_REPLAYS, math.ceil(ROUND_SECONDS / _replay(graph, 1)))
     return statistics.median(_replay(graph, replays) for _ in range(ROUNDS)) / CALLS, results
+
+
+def unlike_any(dtype: torch.dtype) -> float:
+    """A value that no result holds."""
+    return math.nan if dtype.is_floating_point else torch.iinfo(dtype).min
 
 
 def traced_seconds(engine: Prepared) -> float:

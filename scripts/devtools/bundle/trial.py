@@ -26,7 +26,7 @@ class Trial:
         torch.cuda.empty_cache()  # the engines' processes share the GPU's memory
         function, inputs = in_torch(workload, self._device, torch.float64)
         self._expected = function(*inputs)
-        self._dtype = torch.from_numpy(next(iter(workload.inputs.values()))).dtype
+        self._dtype = torch.from_numpy(list(workload.inputs.values())[-1]).dtype
         self._tolerance = TOLERANCE_OF_TEN_BITS if row == TF32 or self._dtype.itemsize == 2 else TOLERANCE
         if not self._dtype.is_floating_point:
             self._dtype, self._tolerance = torch.int32, 0

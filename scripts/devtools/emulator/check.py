@@ -1,4 +1,4 @@
-"""`scripts/check_cuda.py`: nvcc says what each kernel needs, and the emulator whether it is right."""
+"""`scripts/check_cuda.py`: NVRTC says what each kernel needs, and the emulator whether it is right."""
 
 from __future__ import annotations
 
@@ -38,12 +38,12 @@ def check(
     arch: Annotated[str, typer.Option(help="The CUDA architecture.")] = "sm_90",
     atomics: Annotated[bool, typer.Option("--atomics", help="Let blocks add into one result.")] = False,
 ) -> None:
-    """Compile a model's kernels with nvcc, and run them on the CPU against a reference.
+    """Compile a model's kernels with NVRTC, and run them on the CPU against a reference.
 
     The status is 0 only if the results are right, nothing faults and nothing spills.
     """
     require_compiler()
-    nvrtc.compile_source("", arch)  # fails early if nvcc is missing, or lacks this architecture
+    nvrtc.compile_source("", arch)  # fails early if NVRTC is missing, or lacks this architecture
     proto, signature, given = open_model(model, inputs, shape)
     arrays = options.made_up_inputs(signature) if given is None else given
     with options.console(stderr=True).status("compiling") as status:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from apollo_tvm.codegen.instructions import Expr
-from apollo_tvm.mdh.form import store
+from apollo_tvm.mdh.form import Store, store
 from apollo_tvm.targets.cuda.codegen.group_products import GroupProduct
 from apollo_tvm.targets.cuda.codegen.writer import WARP, CudaWriter, Exchange
 from apollo_tvm.targets.cuda.schedule.operands import Staged
@@ -214,7 +214,7 @@ class ByTensorCores(Multiplier):
 
     def _swap_pairs(self, sums: Buffer, slots: Sequence[Index], is_even: Scalar) -> None:
         """An even lane gives its second pair for its neighbour's first."""
-        stores = []
+        stores = list[Store]()
         for low, high in zip(slots[:2], slots[2:], strict=True):
             first, second = load(sums, low), load(sums, high)
             got = Exchange(select(is_even, second, first), 1)

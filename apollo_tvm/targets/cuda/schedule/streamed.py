@@ -20,6 +20,7 @@ from apollo_tvm.targets.cuda.schedule.streamed_fragments import ROWS, Fragments,
 from apollo_tvm.targets.cuda.tensor_cores import FRAGMENT
 from relay_passes.expr.index import ZERO, Index, as_index, least, product
 from relay_passes.expr.scalar import (
+    TRUE,
     Apply,
     Buffer,
     Load,
@@ -28,7 +29,6 @@ from relay_passes.expr.scalar import (
     constant,
     index_value,
     is_exact_in,
-    load,
     not_negative,
 )
 from relay_passes.expr.term import Term
@@ -94,7 +94,9 @@ class _Tile(StreamWriter):
         """Each block that is due starts to travel, and the one before it is added. A last round only adds."""
         s, writer, two = self.stream, self.writer, as_index(2)
         every = s.key.extent.ceildiv(s.sides[1])
-        waiting, fetched = (load(writer.scratch(name, "int32", 1), ZERO) for name in ("waiting", "fetched"))
+        waiting, fetched = (
+            Load(writer.scratch(name, "int32", 1), ZERO, TRUE) for name in ("waiting", "fetched")
+        )
         writer.assign([put(each, constant(0, "int32")) for each in (waiting, fetched)])
         with writer.loop(count + 1) as number, writer.when(not_negative(count - 1)):
             is_due, is_last = visit(least(number, count - 1)), not_negative(number - count)
