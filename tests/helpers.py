@@ -54,9 +54,13 @@ def onnx_text(signature, body, opset=21):
 
 
 def relax_module(function, *inputs):
-    """`function(builder, *variables)`; an input is an array, or the shape of a float32 tensor."""
-    types = [(x.shape, x.dtype.name) if isinstance(x, np.ndarray) else (x, "float32") for x in inputs]
-    variables = [relax.Var(f"x{n}", relax.TensorType(*ty)) for n, ty in enumerate(types)]
+    """`function(builder, *variables)`; an input is an array, a type, or the shape of a float32 tensor."""
+
+    def type_of(x):
+        given = (x.shape, x.dtype.name) if isinstance(x, np.ndarray) else (x, "float32")
+        return x if isinstance(x, relax.TensorType) else relax.TensorType(*given)
+
+    variables = [relax.Var(f"x{n}", type_of(x)) for n, x in enumerate(inputs)]
     builder = relax.BlockBuilder()
     with builder.function("main", variables):
         with builder.dataflow():

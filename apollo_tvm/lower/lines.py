@@ -1,4 +1,4 @@
-"""Take top-k, and running totals down columns, out of TVM's hands where the target has kernels for them."""
+"""Take top-k and running totals out of TVM's hands where the target has kernels for them."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ from relay_passes.refusal import Refusal
 
 _PREFIX = "apollo.lines."  # with the operation and the axis, it stands for the kernel until that is written
 _SCANS = {"cumsum": SUM, "cumprod": PRODUCT}
+_ALL = -1  # the axis of a scan of the flattened tensor
 
 
 def ClaimLines(target: Target) -> tvm.transform.Pass:
     """Before: `y = topk(x, k, axis)`. After: `y = call_dps_packed("apollo.lines.largest.1", x)`.
 
-    TVM keeps 64-bit keys, which leave no room for a position, and scans along rows, which it does well.
+    TVM keeps 64-bit keys, which leave no room for a position.
     """
 
     def claim(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
         name = op_name(call)
-        if name not in ("topk", *_SCANS) or call.attrs.axis is None or not target.walks_lines:
+        if name not in ("topk", *_SCANS):
             return None
         x, tensors = call.args[0], Tensors()
         if (
@@ -39,19 +40,24 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
             or tensors.buffer(x).size.value == 0
         ):
             return None
-        axis = int(call.attrs.axis) % x.ty.ndim
+        axis = _ALL if call.attrs.axis is None else int(call.attrs.axis) % x.ty.ndim
+        op = _SCANS.get(name) or (LARGEST if call.attrs.largest else SMALLEST)
+        if not target.walks(op, axis == _ALL or product(tensors.shape(x)[axis + 1 :]) is ONE):
+            return None
         if name in _SCANS:
-            by_rows = product(tensors.shape(x)[axis + 1 :]) is ONE
-            if by_rows or call.attrs.exclusive or dtype_of(variable) == "bool":
+            if call.attrs.exclusive or dtype_of(variable) == "bool":
                 return None
-            return relax.call_dps_packed(f"{_PREFIX}{_SCANS[name]}.{axis}", [x], variable.ty)
-        if dtype_of(x) not in ("float32", "int32") or tensors.shape(x)[axis].interval[1] < call.attrs.k:
+            return relax.call_dps_packed(f"{_PREFIX}{op}.{axis}", [x], variable.ty)
+        if (
+            axis == _ALL
+            or dtype_of(x) not in ("float32", "int32")
+            or tensors.shape(x)[axis].interval[1] < call.attrs.k
+        ):
             return None
         shape = list(x.ty.shape.values)
         if call.attrs.k > 0:
             shape[axis] = call.attrs.k
         types = [relax.TensorType(shape, dtype) for dtype in (dtype_of(x), "int64")]
-        op = LARGEST if call.attrs.largest else SMALLEST
         both = editor.emit(relax.call_dps_packed(f"{_PREFIX}{op}.{axis}", [x], types), variable.name)
         values, positions = (editor.emit(both[n], f"{variable.name}/{n}") for n in range(2))
         positions = (
@@ -103,7 +109,7 @@ class LinesTable:
 
 def _read(callee: str, x: relax.Expr, results: list[relax.Var], tensors: Tensors) -> Lines:
     op, number = callee.removeprefix(_PREFIX).split(".")
-    axis, shape = int(number), tensors.shape(x)
+    axis, shape = (0, tensors.shape(results[0])) if int(number) == _ALL else (int(number), tensors.shape(x))
     source, *written = (
         Buffer(f"tensor{n}", dtype_of(each), product(tensors.shape(each)))
         for n, each in enumerate([x, *results])

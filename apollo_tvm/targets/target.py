@@ -86,8 +86,6 @@ class Target(Hardware, ABC):
     """In bytes, of the tensors that its kernels take."""
     scatter_reductions: ClassVar[tuple[str, ...]] = ("add",)
     """Those of `scatter_nd` that `schedule_scatter` takes."""
-    walks_lines: ClassVar[bool] = False
-    """Whether it has `write_lines`."""
     multiplies_halves: ClassVar[bool] = False
     """Whether half types are any faster to multiply than float32."""
     runs_loops_in_turn: ClassVar[bool] = False
@@ -180,8 +178,12 @@ class Target(Hardware, ABC):
     @abstractmethod
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule: ...
 
-    def write_lines(self, writer: Writer, lines: Lines) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def walks(self, op: str, along_rows: bool) -> bool:
+        """Whether `write_lines` takes an operation of `Lines`. Otherwise it is left to TVM."""
+
+    @abstractmethod
+    def write_lines(self, writer: Writer, lines: Lines) -> None: ...
 
     @abstractmethod
     def writer(self, variables: dict[Size, tirx.Var]) -> Writer: ...

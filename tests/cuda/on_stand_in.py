@@ -211,7 +211,7 @@ def test_a_file_that_needs_more_shared_memory_than_the_gpu_has_is_refused_by_loa
         pool.submit(on_second).result()
 
 
-@pytest.mark.parametrize("then", [lambda x: x, lambda x: R.cumsum(x, 0)], ids=["launches", "fallback"])
+@pytest.mark.parametrize("then", [lambda x: x, lambda x: R.sort(x)], ids=["launches", "fallback"])
 def test_a_failed_allocation_leaves_no_error_for_the_next_library(then):
     n = tirx.Var("n", "int64")
     model = on_gpu(relax_module(lambda _, x: then(x + R.permute_dims(x)), (n, 1)))

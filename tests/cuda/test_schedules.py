@@ -195,6 +195,30 @@ def test_symbolic_shapes_serve_every_size(device):
         assert_close(model(x), weights / weights.sum(-1, keepdims=True) @ x)
 
 
+@on_each_device
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "is_open"),
+    [
+        ((2, 70), 1, np.int8, False),
+        ((3, 1300), 1, np.int64, True),
+        ((9001, 3), 0, np.float32, False),
+        ((5, 9, 7), 1, np.float16, True),
+        ((4, 11), 1, np.float64, False),
+        ((6, 50), None, np.int32, False),
+    ],
+)
+def test_running_totals_need_no_fallback(shape, axis, dtype, is_open, device):
+    x = (normal(*shape) * 9).round().astype(dtype)
+    signs = np.where(x < 0, -1, 1).astype(dtype)
+    given = relax.TensorType(
+        [tirx.Var(f"n{n}", "int64") for n in range(x.ndim)] if is_open else shape, x.dtype.name
+    )
+    model = device(relax_module(lambda _, x, y: (R.cumsum(x, axis), R.cumprod(y, axis)), given, given))
+    for got, want in zip(model(x, signs), (x.cumsum(axis, dtype), signs.cumprod(axis, dtype)), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+    assert not model.plan.fallbacks
+
+
 @needs_emulator
 def test_a_gather_outside_its_table_traps():
     table, ids = normal(10, 8), np.array([3, 10])

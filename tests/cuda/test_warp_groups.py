@@ -58,8 +58,8 @@ def test_halves_lie_either_way_in_tiles_with_ragged_edges(
 def test_a_factor_that_is_computed_or_not_aligned_goes_through_registers(tile, device):
     tile(128, 256)
     a, b = normal(130, 301, dtype=np.float16), normal(301, 259, dtype=np.float16)
-    module = relax_module(lambda _, a, b: R.matmul(R.abs(a), b), a, b)
-    assert_close(device(module, target=HOPPER)(a, b), abs(a).astype(float) @ b.astype(float), 1e-3)
+    module = relax_module(lambda _, a, b: R.matmul(R.cos(a), b), a, b)
+    assert_close(device(module, target=HOPPER)(a, b), np.cos(a).astype(float) @ b.astype(float), 1e-3)
     assert uses_groups(module)
 
 
@@ -73,6 +73,11 @@ def test_bytes_multiply_exactly(left, right, tile, device):
     assert uses_groups(graph)
 
 
+def both_scaled(q, k, v, _mask):
+    """As PyTorch's exporter spells it."""
+    return ((q * 0.25) @ (k * 0.5).transpose(-1, -2)).softmax(-1) @ v
+
+
 @on_each_hopper
 @pytest.mark.parametrize(
     ("spelling", "dtype", "depth"),
@@ -81,6 +86,7 @@ def test_bytes_multiply_exactly(left, right, tile, device):
         (streams.causal, torch.bfloat16, 128),
         (streams.added_mask, torch.float16, 24),
         (streams.causal, torch.float16, 16),
+        (both_scaled, torch.float16, 64),
     ],
 )
 def test_attention(spelling, dtype, depth, device):

@@ -62,7 +62,7 @@ def test_a_strided_input(doubled, torch):
 @pytest.mark.parametrize("fallback", [False, True])
 def test_work_follows_the_current_stream(torch, fallback):
     model = apollo_tvm.compile(
-        relax_module(lambda _, x: R.cumsum(x, 1) if fallback else x + x, X), target="cuda"
+        relax_module(lambda _, x: R.sort(x + x) if fallback else x + x, X), target="cuda"
     )
     x = torch.zeros(X.shape, device="cuda")
     model(x)
@@ -70,7 +70,7 @@ def test_work_follows_the_current_stream(torch, fallback):
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(BUSY_CYCLES)
         result = model(x.fill_(1)).cpu()
-    assert_close(result.numpy(), np.ones(X.shape).cumsum(1) if fallback else np.full(X.shape, 2))
+    assert_close(result.numpy(), np.full(X.shape, 2))
 
 
 def test_a_dropped_result_is_not_reused_while_another_stream_reads_it(doubled, torch):
@@ -131,7 +131,7 @@ def test_a_call_is_captured_in_a_graph_of_torchs(torch):
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_pytorch_goes_on_after_we_ran_out_of_memory(torch, device, fallback):
     def graph(_, x):
-        return R.cumsum(x + R.permute_dims(x), 0) if fallback else x + R.permute_dims(x)
+        return R.sort(x + R.permute_dims(x)) if fallback else x + R.permute_dims(x)
 
     model = apollo_tvm.compile(relax_module(graph, (tvm.tirx.Var("n", "int64"), 1)), target="cuda")
     with pytest.raises(MemoryError):

@@ -16,7 +16,7 @@ from apollo_tvm.cost.limits import Level, Limits
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Record
 from apollo_tvm.mdh.form import Mdh
-from apollo_tvm.mdh.lines import Lines
+from apollo_tvm.mdh.lines import PRODUCT, SUM, Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
@@ -60,7 +60,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 
 class CpuTarget(Target):
     name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
-    scatter_reductions, walks_lines, runs_loops_in_turn = ("add", "update"), True, True
+    scatter_reductions, runs_loops_in_turn = ("add", "update"), True
     hardware: Cpu
 
     def __init__(self, spec: tvm.target.Target, hardware: Cpu, correction: Correction | None = None) -> None:
@@ -193,6 +193,10 @@ class CpuTarget(Target):
 
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CpuScatter(scatter, self.hardware)
+
+    def walks(self, op: str, along_rows: bool) -> bool:
+        """TVM scans along rows well."""
+        return op not in (SUM, PRODUCT) or not along_rows
 
     def write_lines(self, writer: Writer, lines: Lines) -> None:
         write_lines(writer, lines, self.hardware)

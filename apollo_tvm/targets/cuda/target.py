@@ -20,6 +20,7 @@ from apollo_tvm.cost.model import CostModel
 from apollo_tvm.errors import InputError
 from apollo_tvm.mdh.canonical import Form
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.lines import PRODUCT, SUM, Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
@@ -47,6 +48,7 @@ from apollo_tvm.targets.cuda.roofline import TENSOR_CORE_GAIN, GpuRoofline
 from apollo_tvm.targets.cuda.schedule import parameters
 from apollo_tvm.targets.cuda.schedule.aligned import schedule_for_any_length
 from apollo_tvm.targets.cuda.schedule.open_rows import with_open_rows_recomputed
+from apollo_tvm.targets.cuda.schedule.scan import write_scan
 from apollo_tvm.targets.cuda.schedule.scatter import CudaScatter
 from apollo_tvm.targets.cuda.schedule.streamed import CudaStream, stream_shape
 from apollo_tvm.targets.target import DeviceLaunch, Passes, Target
@@ -170,6 +172,14 @@ class CudaTarget(Target):
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CudaScatter(scatter, self.hardware)
 
+    def walks(self, op: str, along_rows: bool) -> bool:
+        """TVM's scan along rows leaves out barriers, trusting the threads of a warp to keep in step."""
+        return op in (SUM, PRODUCT)
+
+    def write_lines(self, writer: Writer, lines: Lines) -> None:
+        assert isinstance(writer, CudaWriter)
+        write_scan(writer, lines)
+
     def writer(self, variables: dict[Size, tirx.Var]) -> Writer:
         return CudaWriter(variables)
 
@@ -186,7 +196,11 @@ class CudaTarget(Target):
     def fallback_passes(self) -> Passes:
         from tvm.s_tir import dlight  # slow to import, and needed only here
 
-        return [dlight.ApplyDefaultSchedule(dlight.gpu.Fallback()), BoundGrids(), PlainNames()]
+        return [
+            dlight.ApplyDefaultSchedule(dlight.gpu.Fallback()),
+            BoundGrids(),
+            PlainNames(),
+        ]
 
     def compiling(self) -> AbstractContextManager[None]:
         """TVM's own compile would use fast-math."""

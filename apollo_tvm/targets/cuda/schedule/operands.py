@@ -17,7 +17,9 @@ from apollo_tvm.targets.cuda.tensor_cores import Mma
 from relay_passes.expr.index import Axis, Index, as_index, total
 from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import (
+    Apply,
     Buffer,
+    Constant,
     Load,
     Scalar,
     bytes_of,
@@ -28,7 +30,7 @@ from relay_passes.expr.scalar import (
     select,
     value_type,
 )
-from relay_passes.expr.term import find, substitute
+from relay_passes.expr.term import find, substitute, walk
 
 NARROWEST_COPY, SECTOR_BYTES = 4, 32
 SWIZZLE_BYTES = 8 * BANKS_BYTES  # after which the pattern repeats
@@ -84,7 +86,10 @@ class Block:
 
 
 class Operand:
-    """A plain read is copied asynchronously. Any other factor is computed into registers, and then shared."""
+    """A plain read is copied asynchronously. Any other factor goes to registers, and is then shared.
+
+    A function of one read, such as a scaled key, is applied only then, so that nothing waits for the read.
+    """
 
     def __init__(
         self, writer: CudaWriter, thread: Index, value: Scalar, side: Run, depth: Run, block: Block
@@ -109,7 +114,13 @@ class Operand:
         if is_copied and is_turned:  # a warp copies single elements, from whole sectors to different banks
             vector, width = 1, min(columns, SECTOR_BYTES // bytes_of(block.dtype))
         self._spread = Spread(as_index(rows), as_index(columns), USUAL_THREADS, width, vector)
-        self._fetched = None if is_copied else writer.scratch("fetched", block.dtype, self._spread.points)
+        read, points = _only_read(self._value), self._spread.points
+        self._finished = None
+        """The factor in terms of `_value`, if that is now only its read; and which vectors were inside."""
+        if read is not None:
+            self._finished, self._value = (self._value, writer.scratch("inside", "bool", points)), read
+        dtype = block.dtype if read is None else read.buffer.dtype
+        self._fetched = None if is_copied else writer.scratch("fetched", dtype, points)
 
     def _is_plain(self, along: Axis, dtype: str, count: int) -> bool:
         read = self._value
@@ -154,6 +165,8 @@ class Operand:
                 place = self.staged.buffer, self.staged.offset(stage, side, k)
                 self._writer.copy_later(place, values[0], len(lanes), inside, busy)
                 continue
+            if self._finished:
+                self._writer.assign([store(self._finished[1], lanes[0][0], inside)])
             zero = constant(0, self._value.dtype)
             masked = (
                 v if isinstance(v, Load) and v.guard & inside is v.guard else select(inside, v, zero)
@@ -167,7 +180,20 @@ class Operand:
         if (fetched := self._fetched) is None:
             return
         for busy, lanes in self._vectors():
-            offsets = {slot: self.staged.offset(stage, side, k) for slot, side, k in lanes}
-            self._writer.assign(
-                [Store(self.staged.buffer, at, load(fetched, slot), busy) for slot, at in offsets.items()]
-            )
+            stores = []
+            for slot, side, k in lanes:
+                value = load(fetched, slot)
+                if self._finished:
+                    factor, inside = self._finished
+                    (value,) = substitute([factor], {self._value: value})
+                    value = select(load(inside, lanes[0][0]), value, constant(0, value.dtype))
+                stores.append(Store(self.staged.buffer, self.staged.offset(stage, side, k), value, busy))
+            self._writer.assign(stores)
+
+
+def _only_read(value: Scalar) -> Load | None:
+    """The one read from which a factor is computed with constants alone, if there is such."""
+    terms = walk([value], lambda term: isinstance(term, Apply))
+    leaves = [child for term in terms for child in term.children if not isinstance(child, Apply | Constant)]
+    read = leaves[0] if len(set(leaves)) == 1 else None
+    return read if isinstance(read, Load) else None

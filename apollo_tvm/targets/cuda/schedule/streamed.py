@@ -110,6 +110,8 @@ class _Tile(StreamWriter):
                     fragments.add_block(
                         (before + 1) % two, earlier * s.sides[1], self._in_block(s.decay.is_even)
                     )
+                with writer.when(~is_last):
+                    fragments.share_block(before % two)
                 writer.assign([put(waiting, index_value(block, "int32")), put(fetched, fetched + 1)])
 
     def allocate(self, name: str, dtype: str, size: Index) -> Buffer:

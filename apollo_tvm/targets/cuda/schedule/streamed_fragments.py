@@ -89,8 +89,11 @@ class Fragments:
     def fetch_block(self, stage: Index, first: Index) -> None:
         for operand, start, depth in ((self._keyed, first, ZERO), (self._value, ZERO, first)):
             operand.fetch(stage, start, depth)
-            operand.share(stage)
         self._writer.call("close_copies")
+
+    def share_block(self, stage: Index) -> None:
+        for operand in (self._keyed, self._value):
+            operand.share(stage)
 
     def add_block(self, stage: Index, first: Index, is_even: Scalar) -> None:
         writer, s = self._writer, self._stream
