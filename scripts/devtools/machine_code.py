@@ -19,7 +19,7 @@ from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.hardware import KIB, describe
 from devtools.emulator import counting, emulate
 
-ARCH = "sm_90"
+ARCH = "sm_90a"
 # Large enough to be planned as at full size, and small enough to emulate.
 KERNELS: dict[str, Callable[[], Workload]] = {
     "float16 matmul": partial(workloads.half_matmul, 2048, 384, 1024),
@@ -27,7 +27,7 @@ KERNELS: dict[str, Callable[[], Workload]] = {
     "LayerNorm": workloads.residual_layer_norm,
 }
 KINDS = {
-    "MMA": "[HI]MMA",
+    "MMA": "[HI]G?MMA",
     "conversions": "F2F.*|HADD2|I2F.*|F2I",
     "ldmatrix": "LDSM",
     "other memory": "LDGSTS|LD[GS]|ST[GS]",

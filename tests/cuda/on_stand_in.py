@@ -8,8 +8,10 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -20,11 +22,12 @@ from tvm.relax import op as R
 
 import apollo_tvm
 from apollo_tvm.bench import workloads
+from apollo_tvm.runtime.library import compiling_with
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.roofline import GpuRoofline
 from apollo_tvm.targets.cuda.target import CudaTarget
-from devtools.case_graphs import CASES, check_case
+from devtools.case_graphs import CASES, check_case, in_float64
 from devtools.stand_in import compile_source, ledger
 from tests.cuda import states
 from tests.helpers import as_tuple, assert_close, normal, onnx_text, relax_module
@@ -159,6 +162,18 @@ def test_a_fallback_takes_more_rows_than_a_grid_has(is_open):
         got = pool.submit(apollo_tvm.compile(module, target=spec), x).result()
     np.testing.assert_array_equal(got, np.sort(x))
     time.sleep(0.2)  # that comes after Python's part of the thread
+
+
+def test_a_file_of_the_release_that_captured_graphs_still_runs(monkeypatch):
+    """Its machine code is for a real GPU, so the stand-in compiles the sources that it holds."""
+    stand_in = compiling_with(lambda source: compile_source(source, "sm_90").fatbin)
+    monkeypatch.setattr("apollo_tvm.runtime.library.compiling_with", lambda _: stand_in)
+    folder, x = Path(__file__).parents[1] / "released/a38aed2", normal(6, 8)
+    model = apollo_tvm.load(folder / "cuda.apollo")
+    for scale in (1, 2):
+        (want,) = in_float64(onnx.parser.parse_model((folder / "cuda.onnxtxt").read_text()), {"x": x * scale})
+        assert_close(model(x * scale), want)
+    assert b"run_or_capture" in model._program.bytecode
 
 
 def test_the_current_gpu_is_asked_and_used():

@@ -35,7 +35,7 @@ def check(
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
     layers: options.LayersOption = 3,
-    arch: Annotated[str, typer.Option(help="The CUDA architecture.")] = "sm_90",
+    arch: Annotated[str, typer.Option(help="The CUDA architecture.")] = "sm_90a",
     atomics: Annotated[bool, typer.Option("--atomics", help="Let blocks add into one result.")] = False,
 ) -> None:
     """Compile a model's kernels with NVRTC, and run them on the CPU against a reference.

@@ -55,7 +55,7 @@ def build(model: onnx.ModelProto, setup: Setup) -> Callable[..., Any]:
         # Asking ptxas about spills would take most of the time.
         mock.patch("apollo_tvm.targets.cuda.codegen.nvrtc.is_installed", lambda: False),
     ):
-        target = CudaTarget.spec_of(setup.arch or "sm_90")
+        target = CudaTarget.spec_of(setup.arch or "sm_90a")
         return emulate(model, target=target, layers=setup.layers, atomics=setup.atomics)
 
 
