@@ -7,4 +7,4 @@ from apollo_tvm.targets.cuda.target import CudaTarget
 from devtools.counts import counts_table
 
 if __name__ == "__main__":
-    rich.print(counts_table(target_of(CudaTarget.spec_of("sm_90"))))
+    rich.print(counts_table(target_of(CudaTarget.spec_of("sm_90a"))))

@@ -11,7 +11,7 @@ import statistics
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -193,7 +193,7 @@ def _limit(job: Job) -> Built:
     )
 
 
-OURS, STOCK, LIMIT = "apollo", "stock", "limit"
+OURS, FIXED, STOCK, LIMIT = "apollo", "fixed", "stock", "limit"
 PEERS = (
     Engine("onnxruntime", "onnxruntime", _onnx_runtime),
     Engine("openvino", "openvino", _openvino),
@@ -203,6 +203,7 @@ PEERS = (
 LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (1, 2)]
 _ALL = (
     Engine(OURS, "tvm", _apollo(3)),
+    Engine(FIXED, "tvm", lambda job: _apollo(3)(replace(job, keep_open=False))),
     *LOWER_LAYERS,
     Engine(STOCK, "tvm", _stock_tvm),
     *PEERS,

@@ -14,7 +14,16 @@ import typer
 from rich.text import Text
 
 from apollo_tvm.bench.deployed import DEPLOYED, Deployed
-from apollo_tvm.bench.engines import ENGINES, LOWER_LAYERS, OURS, STOCK, Job, peer_switches, reference_outputs
+from apollo_tvm.bench.engines import (
+    ENGINES,
+    FIXED,
+    LOWER_LAYERS,
+    OURS,
+    STOCK,
+    Job,
+    peer_switches,
+    reference_outputs,
+)
 from apollo_tvm.bench.generate.files import DECODERS, Decoder
 from apollo_tvm.bench.generate.measure import measure
 from apollo_tvm.bench.hub import HUB_MODELS, HubModel
@@ -166,7 +175,7 @@ def _published(model: str) -> HubModel | None:
 
 def _engines(against: str | None, ablation: bool) -> list[str]:
     lower = [engine.name for engine in LOWER_LAYERS]
-    others = [name for name in ENGINES if name not in (OURS, *lower)]
+    others = [name for name in ENGINES if name not in (OURS, FIXED, *lower)]
     if against is None:
         return [*lower, OURS] if ablation else [OURS, *(name for name in others if ENGINES[name].installed)]
     chosen = list(dict.fromkeys(against.lower().replace(",", " ").split()))

@@ -35,6 +35,9 @@ def explain(
     profile: Annotated[
         bool, typer.Option("--profile", help="Run the model, and add each kernel's time and what bounds it.")
     ] = False,
+    keep_open: Annotated[
+        bool, typer.Option("--open", help="Plan with open dimensions, and use the shapes only to run.")
+    ] = False,
     source: Annotated[bool, typer.Option("--source", help="Add each kernel's code.")] = False,
     language: Annotated[Language, typer.Option(help="Of the code that --source adds.")] = Language.TIR,
     as_json: Annotated[bool, typer.Option("--json", help="Print the same as data.")] = False,
@@ -72,6 +75,7 @@ def explain(
             weights=weights and weights.value,
             state=options.parse_state(state),
             profile=profile,
+            keep_open=keep_open,
             code=language.value if source else None,
         )
     if html is not None:

@@ -64,10 +64,13 @@ class Subject(ABC):
     def _calls(self, fused: tvm.IRModule, target: Target, instrument: Instrument | None) -> Calls: ...
 
 
-def open_subject(source: Source, examples: Examples, shapes: Shapes, options: Options) -> Subject:
+def open_subject(
+    source: Source, examples: Examples, shapes: Shapes, options: Options, keep_open: bool = False
+) -> Subject:
+    """With `keep_open`, the examples and shapes serve only to run a model."""
     if isinstance(source, tvm.IRModule) and not (options.state or _is_one_model(source, examples, shapes)):
         return Functions(source, examples, shapes)
-    return _OneModel(source, examples, shapes, options)
+    return _OneModel(source, examples, shapes, options, keep_open)
 
 
 def _is_one_model(module: tvm.IRModule, examples: Examples, shapes: Shapes) -> bool:
@@ -85,13 +88,19 @@ def public_functions(module: tvm.IRModule) -> dict[str, relax.Function]:
 
 
 class _OneModel(Subject):
-    def __init__(self, source: Source, examples: Examples, shapes: Shapes, options: Options) -> None:
+    def __init__(
+        self, source: Source, examples: Examples, shapes: Shapes, options: Options, keep_open: bool
+    ) -> None:
         super().__init__()
         self.name = Path(source).name if isinstance(source, str | os.PathLike) else type(source).__name__
-        self.variants = variants = variants_of(open_source(source, examples, shapes), options.state)
+        self.variants = variants = variants_of(
+            open_source(source, *((None, None) if keep_open else (examples, shapes))), options.state
+        )
         widest, self._cache = next(variants), open_cache(options.cache)
         self.module, self._signature = widest.module, widest.signature
-        self._examples, self.is_made_up = examples, examples is None
+        self._examples, self.is_made_up, self._shapes = examples, examples is None, shapes or {}
+        if keep_open and (unknown := self._shapes.keys() - {each.name for each in self._signature.inputs}):
+            raise InputError(f"shapes names {min(unknown)!r}, which is no input")
 
     def _calls(self, fused: tvm.IRModule, target: Target, instrument: Instrument | None) -> Calls:
         parts = fused, self._signature, requirements_of(self.module), target
@@ -116,7 +125,10 @@ class _OneModel(Subject):
         return [
             given[each.name]
             if each.name in given
-            else each.made_up([length(n).hint for n in known_shape(parameter) or []], generator)
+            else each.made_up(
+                self._shapes.get(each.name) or [length(n).hint for n in known_shape(parameter) or []],
+                generator,
+            )
             for each, parameter in zip(self._signature.inputs, self.module["main"].params, strict=False)
         ]
 

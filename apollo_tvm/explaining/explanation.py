@@ -86,12 +86,14 @@ def explain(
     shapes: Shapes = None,
     profile: bool = False,
     code: str | None = None,
+    keep_open: bool = False,
     **named: Any,
 ) -> Explanation:
     """Every kernel: its operators, MDH, tile and bytes, and why it ends where it does.
 
     It takes what `compile` takes, and a module with functions of any name. `profile` runs the model, and adds
     each kernel's time and what bounds it. `code` adds each one's code, as `tir`, `llvm`, `asm` or `cuda`.
+    With `keep_open` it is planned with open dimensions, as it is deployed, and the examples only run it.
     """
     options = checked_options("explain", layers, named)
     chosen = target_of(target, options)
@@ -101,7 +103,10 @@ def explain(
         )
     if profile:
         chosen.require_here()
-    subject, launches = open_subject(source, example_inputs, shapes, options), list[profiling.Launch]()
+    subject, launches = (
+        open_subject(source, example_inputs, shapes, options, keep_open),
+        list[profiling.Launch](),
+    )
     fused = fuse(subject.module, chosen, options, Hooks(launch=lambda *launch: launches.append(launch)))
     found = None
     if profile:

@@ -13,10 +13,10 @@ import tvm
 from apollo_tvm.build.cache import Cache
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.kernels import split_kernels
-from apollo_tvm.build.link import KernelObject
+from apollo_tvm.build.link import KernelObject, link_kernels
 from apollo_tvm.runtime.host import THIS_SYSTEM
 from apollo_tvm.runtime.threads import core_count
-from apollo_tvm.runtime.toolchain import compile_c, link_objects
+from apollo_tvm.runtime.toolchain import compile_c
 from apollo_tvm.targets.target import Target
 from apollo_tvm.torch_backend.openmp import Linked
 
@@ -26,7 +26,7 @@ def load_kernels(
 ) -> Mapping[str, Callable[..., Any]]:
     if target.has_object_files:
         with ObjectFiles(target, cache) as objects:
-            return _linked(objects.of(split_kernels(fused)[1]))
+            return _linked(objects.of(split_kernels(fused)[1]), target)
     target.store = cache
     kernels = {str(each.attrs["global_symbol"]): each for each in split_kernels(fused)[1]}
     with ThreadPoolExecutor(core_count()) as pool:
@@ -34,9 +34,8 @@ def load_kernels(
         return {name: module[name] for name, module in zip(kernels, built, strict=True)}
 
 
-def _linked(kernels: Sequence[KernelObject]) -> Linked:
-    objects = {kernel.symbol: kernel.code for kernel in kernels}
-    library = link_objects([*objects.values(), _openmp_object()], THIS_SYSTEM)
+def _linked(kernels: Sequence[KernelObject], target: Target) -> Linked:
+    library = link_kernels(kernels, [_openmp_object()], target)
     return Linked(library, {kernel.name: kernel.symbol for kernel in kernels})
 
 

@@ -17,12 +17,13 @@ from apollo_tvm.bench import workloads
 from apollo_tvm.bench.workloads import Workload
 from apollo_tvm.targets.cuda.codegen import nvrtc
 from apollo_tvm.targets.cuda.hardware import KIB, describe
+from apollo_tvm.targets.cuda.target import CudaTarget
 from devtools.emulator import counting, emulate
 
 ARCH = "sm_90a"
 # Large enough to be planned as at full size, and small enough to emulate.
 KERNELS: dict[str, Callable[[], Workload]] = {
-    "float16 matmul": partial(workloads.half_matmul, 2048, 384, 1024),
+    "float16 matmul": partial(workloads.half_matmul, 2048, 1024, 1024),
     "float16 attention": partial(workloads.half_attention, 2, 1024),
     "LayerNorm": workloads.residual_layer_norm,
 }
@@ -53,7 +54,7 @@ def main_loop(fatbin: bytes) -> Counter[str]:
 
 
 def facts_of(workload: Workload) -> dict[str, object]:
-    model, gpu = emulate(workload.to_onnx()), describe(ARCH)
+    model, gpu = emulate(workload.to_onnx(), target=CudaTarget.spec_of(ARCH)), describe(ARCH)
     with counting() as traffic:
         result = model(**workload.inputs)
     (source,), (launch,) = model.sources.values(), model.launches

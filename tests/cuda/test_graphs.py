@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import apollo_tvm
 from apollo_tvm.bench import workloads as w
+from apollo_tvm.targets.cuda.target import CudaTarget
 from devtools.case_graphs import CASES, check_case
 from devtools.fuzz.generate import RandomGraph
 from tests.cuda.devices import needs_nvrtc, on_each_device, resources, sources_and_plan
@@ -61,9 +62,11 @@ def test_random_graphs_match_float64(layers, device, seed, steps):
 @pytest.mark.parametrize("name", w.SUBGRAPHS)
 def test_full_size_workload_spills_nothing_and_has_no_more_kernels_than_on_a_cpu(name):
     graph = w.SUBGRAPHS[name]().to_onnx()
-    sources, plan = sources_and_plan(graph)
+    sources, plan = sources_and_plan(graph, CudaTarget.spec_of("sm_90a"))
     assert len(plan.kernels) <= len(apollo_tvm.compile(graph).plan.kernels)
-    assert {(used.spilled_bytes, used.stack_bytes) for used in resources(sources).values()} == {(0, 0)}
+    assert {(used.spilled_bytes, used.stack_bytes) for used in resources(sources, "sm_90a").values()} == {
+        (0, 0)
+    }
 
 
 @needs_nvrtc
@@ -71,4 +74,4 @@ def test_nvrtc_compiles_the_cases_and_random_graphs():
     graphs = [onnx.parser.parse_model(path.read_text()) for path in CASES]
     graphs += [RandomGraph(seed, 8).model for seed in range(12)]
     sources = [source for graph in graphs for source in sources_and_plan(graph)[0]]
-    assert len(resources(sources)) == len(sources)
+    assert len(resources(sources, "sm_90a")) == len(sources)

@@ -49,6 +49,23 @@ def test_halves_are_copied_as_they_are_and_meet_no_bank_conflict(
     assert traffic.shared_wavefronts and not traffic.bank_conflicts
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_a_thin_product_is_copied_asynchronously_and_meets_no_bank_conflict(dtype):
+    a, b = normal(16, 1024, dtype=dtype), normal(1024, 32, dtype=dtype)
+    model = emulated(relax_module(product, a, b))
+    with counting() as traffic:
+        assert_close(model(a, b), a.astype(float) @ b.astype(float), 1e-3)
+    assert "copy_later" in text(model) and not traffic.bank_conflicts
+
+
+@needs_nvrtc
+def test_the_large_half_matmul_leaves_room_for_a_second_block():
+    sources, _ = sources_and_plan(workloads.half_matmul().to_onnx(), CudaTarget.spec_of("sm_90"))
+    assert [(used.registers <= 128, used.spilled_bytes) for used in resources(sources).values()] == [
+        (True, 0)
+    ]
+
+
 def test_open_rows_keep_the_wide_copies():
     a, b = normal(37, 256, dtype=np.float16), normal(256, 64, dtype=np.float16)
     module = relax_module(

@@ -100,7 +100,7 @@ def _accumulate(
 ) -> None:
     """`operands` come with their places along the sides. With one stage, a block waits in registers."""
     writer, panel = multiplier.writer, multiplier.panel
-    ahead, staged = max(panel.stages - 1 - panel.in_flight, 1), [operand.staged for operand, _ in operands]
+    ahead, staged = panel.ahead, [operand.staged for operand, _ in operands]
 
     def fetch(number: Index, stage: Index) -> None:
         with writer.when(not_negative(passes - 1 - number)):

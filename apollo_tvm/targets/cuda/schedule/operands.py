@@ -102,14 +102,14 @@ class Operand:
         run, widest = depth if self._along_depth else side, WIDEST_ACCESS // bytes_of(block.dtype)
         vector = min(run.vector, widest, max(rows * columns // USUAL_THREADS, 1), columns)
         width = min(columns // vector, USUAL_THREADS)
-        # Without tensor cores, lines are padded by one access, so that they start in different banks.
         contiguous = block.mma is not None and (self._along_depth or not block.mma.loads_transposed)
         lines, length = (block.side, block.depth) if contiguous else (block.depth, block.side)
-        length += 0 if block.mma else widest
+        is_turned = contiguous is not self._along_depth
+        # Without a swizzle, lines that are written across are padded, so that they start in different banks.
+        length += widest * (is_turned and not block.mma)
         alignment = SWIZZLE_BYTES if block.by_groups else WIDEST_ACCESS
         shared = writer.aligned_shared("operand", block.dtype, block.stages * lines * length, alignment)
         self.staged = Staged(shared, lines, length, contiguous, block.mma is not None)
-        is_turned = contiguous is not self._along_depth
         is_copied = block.may_copy and self._is_plain(run.axis, block.dtype, 1 if is_turned else vector)
         if is_copied and is_turned:  # a warp copies single elements, from whole sectors to different banks
             vector, width = 1, min(columns, SECTOR_BYTES // bytes_of(block.dtype))

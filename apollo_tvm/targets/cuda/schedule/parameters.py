@@ -66,6 +66,11 @@ class Panel:
         return int(self.by_groups and self.stages > 3)
 
     @property
+    def ahead(self) -> int:
+        """Blocks that travel while one is multiplied."""
+        return max(self.stages - 1 - self.in_flight, 1)
+
+    @property
     def shared_bytes(self) -> int:
         operands = self.stages * (self.rows + self.columns + (0 if self.mma else 8)) * self.depth
         exchanged = (self.slices > 1) * USUAL_THREADS * 16 * max(bytes_of(self.dtype), 4)
@@ -163,7 +168,9 @@ def panel_of(stage: TiledStage, roles: Contraction, gpu: Gpu) -> Panel:
     depth = max(min(affordable, needed), shallowest)
     stages = 3 if is_copied and needed > 2 * depth else 2 if mma or (is_copied and needed > depth) else 1
     panel = Panel(rows, columns, depth, unit_rows, unit_columns, slices, dtype, mma, stages)
-    while panel.shared_bytes > gpu.shared_bytes and panel.depth > shallowest:
+    # Threads gain little from deep stages, and a stitched tile needs the room.
+    room = gpu.shared_bytes // (1 if mma or stages == 1 else 3)
+    while panel.shared_bytes > room and panel.depth > shallowest:
         panel = replace(panel, depth=panel.depth // 2)
     return panel
 
