@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from relay_passes.backend import Backend
@@ -12,7 +12,7 @@ from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, rela
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Index, Size, product
 from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, bytes_of, is_float
-from relay_passes.expr.term import find, substitute
+from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
 from relay_passes.placement import Placement, place
@@ -296,14 +296,24 @@ def _quantizes(group: Group) -> bool:
 def _transposes_a_stencil(producer: Group, consumer: Group) -> bool:
     """Whether one group only changes the contiguous axis of what the other reads or writes in windows."""
     for mover, other in ((producer, consumer), (consumer, producer)):
-        moves = [o.primitive for o in mover.operations if not o.primitive.folds]
-        if mover.kind is Kind.TRANSPOSE and any(_moves_contiguous_axis(primitive) for primitive in moves):
+        if mover.kind is Kind.TRANSPOSE and _moves_contiguous_axis(_composed(mover.operations)):
             repeats = (Counter(load.buffer for load in o.primitive.loads) for o in other.operations)
             if other.kind is Kind.CONV or any(
                 max(each.values(), default=0) >= STENCIL_TAPS for each in repeats
             ):
                 return True
     return False
+
+
+def _composed(operations: Sequence[Operation]) -> Primitive:
+    """The last of some operations without folds, in terms of their inputs. Transposes may cancel in it."""
+    primitives, last = {each.result: each.primitive for each in operations}, operations[-1].primitive
+
+    def producer(term: Term) -> Term | None:
+        is_inner = isinstance(term, Load) and term.buffer in primitives
+        return primitives[term.buffer].at(term.offset) if is_inner else None  # type: ignore[attr-defined]
+
+    return replace(last, value=expand([last.value], producer)[0])
 
 
 def _moves_contiguous_axis(primitive: Primitive) -> bool:

@@ -203,6 +203,17 @@ def floor_divide(term: Quotient, numerator: Expr, denominator: Expr) -> Expr:
     )
 
 
+def divide_by_reciprocal(term: Quotient, numerator: Expr, denominator: Expr) -> Expr:
+    """The reciprocal of a size leaves the loops, and a product is several times as fast as a division.
+
+    With a half added, the quotient is further from a whole number than two roundings can move it.
+    """
+    reciprocal = number(1, "float64") / convert(tirx.Max(denominator, number(1, "int64")), "float64")
+    quick = tirx.Cast("int64", (convert(numerator, "float64") + number(0.5, "float64")) * reciprocal)
+    is_exact = tirx.LT(convert(numerator, "uint64"), number(1 << 48, "uint64"))
+    return tirx.if_then_else(is_exact, quick, floor_divide(term, numerator, denominator))
+
+
 def divide_size(division: tirx.FloorDiv) -> tirx.Div:
     """Only sizes still have a floor division, and their divisor is never negative."""
     a, b = division.a, tirx.max(division.b, 1)

@@ -13,6 +13,7 @@ from apollo_tvm.compiler.narrowing import NarrowWeights
 from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.sizes.checks import check_sizes
+from apollo_tvm.frontend.sizes.noted import NoteSizes
 from apollo_tvm.lower.lines import ClaimLines
 from apollo_tvm.lower.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.lower.updates import UpdateInPlace
@@ -54,6 +55,7 @@ def preparing_passes(target: Target, weights: str | None = None) -> Passes:
     """Rewrite the graph, and leave each operator as a primitive that `relay_passes.graph` can read."""
     return [
         InlineFunctions(),
+        NoteSizes(),
         *[WideActivations()] * (not target.multiplies_halves),
         partition.Decompose(),
         partition.Simplify(),

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from apollo_tvm.mdh.canonical import canonical
 from apollo_tvm.mdh.form import Mdh, Store, store
 from relay_passes.classify import factors
+from relay_passes.expr.guards import within_guard
 from relay_passes.expr.parse import PUT
-from relay_passes.expr.scalar import HALF_TYPES, Apply, Buffer, Load, cast, guarded, is_exact_in
-from relay_passes.expr.term import Term, expand, find
+from relay_passes.expr.scalar import HALF_TYPES, TRUE, Apply, Buffer, Load, cast, guarded, is_exact_in
+from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.placement import place
 from relay_passes.refusal import Refusal
@@ -43,10 +45,17 @@ def derive(operations: Sequence[Operation], outputs: Sequence[Buffer], shared: C
             value = guarded(primitives[term.buffer].at(term.offset), term.guard)
         return cast(value, term.buffer.dtype) if term.buffer in rounded else value
 
+    for result, primitive in primitives.items():
+        composed = {
+            read: within_guard(read, primitive.position, lambda plain: expand([plain], producer)[0])
+            for read in primitive.loads
+            if read.guard is not TRUE and read.buffer in primitives
+        }
+        primitives[result] = replace(primitive, value=substitute([primitive.value], composed)[0])
     offsets = {buffer: placement.stores[buffer].offset for buffer in outputs}
     stores = [store(buffer, offset, primitives[buffer].at(offset)) for buffer, offset in offsets.items()]
-    composed = map(_in_place, expand(stores, producer))
-    return canonical(Mdh((placement.position,), placement.reduced, tuple(composed)))
+    stores = list(map(_in_place, expand(stores, producer)))
+    return canonical(Mdh((placement.position,), placement.reduced, tuple(stores)))
 
 
 def _in_place(each: Store) -> Store:

@@ -32,7 +32,9 @@ def exact_key(value: Any) -> str:
     sizes: dict[Size, int] = {}
 
     def parts(term: Any) -> list[Any]:
-        return [sizes.setdefault(term, len(sizes)), term.hint] if isinstance(term, Size) else _fields(term)
+        if isinstance(term, Size):
+            return [sizes.setdefault(term, len(sizes)), term.hint, term.least]
+        return _fields(term)
 
     return _hash(value, parts, 64)
 

@@ -12,8 +12,10 @@ from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import TiledStage
 from apollo_tvm.schedule.tiles import Cut, even_length, fixed_first
 from relay_passes.expr.axes import split_axis
+from relay_passes.expr.guards import narrowed
 from relay_passes.expr.index import Axis, Index
-from relay_passes.expr.scalar import Buffer, Weight
+from relay_passes.expr.scalar import TRUE, Buffer, Scalar, Weight
+from relay_passes.expr.term import find, substitute
 
 SharedAxis = tuple[Axis, ...]
 """One axis of each stage."""
@@ -28,6 +30,8 @@ class _Link:
     second: int
     second_offset: Index
     dependence: bool
+    guard: Scalar = TRUE
+    """Of the second stage's read."""
 
 
 def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
@@ -72,7 +76,7 @@ def _links(stages: Sequence[Mdh]) -> list[_Link]:
     for n, mdh in enumerate(stages):
         for load in mdh.loads:
             if load.buffer in written:
-                links.append(_Link(*written[load.buffer], n, load.offset, True))
+                links.append(_Link(*written[load.buffer], n, load.offset, True, load.guard))
             elif (
                 not isinstance(load.buffer, Weight) and read.setdefault(load.buffer, (n, load.offset))[0] != n
             ):
@@ -166,5 +170,7 @@ def _stays_in_tile(link: _Link, chosen: dict[int, Axis]) -> bool:
     stride = link.first_offset.stride(writer)
     if stride is None or stride.hint <= 0 or writer.extent is not reader.extent:
         return False
-    sides = ((link.first_offset, writer), (link.second_offset, reader))
+    others = [axis for axis in find([link.guard], Axis) if axis is not reader]
+    (read,) = substitute([link.second_offset], narrowed(others, link.guard)[0])
+    sides = ((link.first_offset, writer), (read, reader))
     return all(offset // stride % axis.extent is axis.index for offset, axis in sides)

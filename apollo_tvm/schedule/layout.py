@@ -9,9 +9,10 @@ from functools import cached_property
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.tiles import Cut, tile_count
+from relay_passes.expr.guards import narrowed
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, product
 from relay_passes.expr.scalar import Buffer, Load, load
-from relay_passes.expr.term import Term
+from relay_passes.expr.term import Term, substitute
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,12 @@ def tile_layout(group: TileGroup) -> list[TiledStage]:
 def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Collection[Buffer]) -> Mdh:
     def relay(term: Term) -> Term:
         if isinstance(term, Load) and term.buffer in strides:
-            return load(*_in_tile(term.buffer, term.offset, strides[term.buffer], stage.cuts), term.guard)
+            whole = set(stage.mdh.axes) - {cut.axis for cut in stage.cuts}
+            narrow, back = narrowed(whole, term.guard)
+            (offset,) = substitute([term.offset], narrow)
+            buffer, offset = _in_tile(term.buffer, offset, strides[term.buffer], stage.cuts)
+            row, offset = substitute([buffer.row, offset], back)
+            return load(TileBuffer(buffer.name, buffer.dtype, buffer.size, row), offset, term.guard)
         return term
 
     stores = []
@@ -122,7 +128,7 @@ def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Coll
 
 def _in_tile(
     buffer: Buffer, offset: Index, strides: Sequence[Index], cuts: Sequence[Cut]
-) -> tuple[Buffer, Index]:
+) -> tuple[TileBuffer, Index]:
     """See the buffer as `[rest, cut axis, rest, …]`, and keep only a tile's length of each cut axis."""
     coordinates: list[Index] = []
     shape: list[Index] = []

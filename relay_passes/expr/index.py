@@ -16,6 +16,7 @@ from relay_passes.expr.term import Term
 
 Interval = tuple[float, float]
 _remembered = lru_cache(maxsize=1 << 14)
+_MOST_ELIMINATED = 4  # quotients and minima in one proof
 SIZE_HINT = 128  # what a symbolic size is taken to be when choosing tiles
 
 
@@ -74,14 +75,16 @@ class Size(Atom):
 
     variable: Any
     typical: int = SIZE_HINT
+    least: int = 0
+    """Smaller sizes are refused before any kernel runs."""
 
     @property
     def interval(self) -> Interval:
-        return 0, math.inf
+        return self.least, math.inf
 
     @property
     def hint(self) -> int:
-        return self.typical
+        return max(self.typical, self.least)
 
     def __str__(self) -> str:
         return str(self.variable.name)
@@ -137,6 +140,12 @@ class Least(Atom):
     def interval(self) -> Interval:
         a, b = self.first.interval, self.second.interval
         return min(a[0], b[0]), min(a[1], b[1])
+
+    def extreme(self, upper: bool) -> Index | None:
+        bounds = [bound for each in (self.first, self.second) if (bound := each.extreme(upper)) is not None]
+        if len(bounds) == 2:
+            return least(*bounds)
+        return bounds[0] if bounds and upper else super().extreme(upper)
 
     @property
     def hint(self) -> int:
@@ -203,7 +212,7 @@ class Index(Term):
         if self.interval[0] >= 0:
             return True
         bound = None if math.isfinite(sum(self.interval)) else self.extreme(False)
-        return bound is not None and bound.interval[0] >= 0
+        return bound is not None and _holds_for_all_sizes(bound, _MOST_ELIMINATED)
 
     def within(self, limit: Index) -> bool:
         """Whether 0 <= self < limit is certain."""
@@ -327,10 +336,13 @@ def product(factors: Iterable[Index]) -> Index:
 
 
 def least(first: Index | int, second: Index | int) -> Index:
+    """A side stays if it is all that shows the minimum to be bounded, as 8 does beside `n % 8`."""
     a, b = as_index(first), as_index(second)
-    if (b - a).never_negative:
-        return a
-    return b if (a - b).never_negative else Least(a, b).index
+    for smaller, larger in ((a, b), (b, a)):
+        hides_bound = math.isfinite(larger.interval[1]) and not math.isfinite(smaller.interval[1])
+        if not hides_bound and (larger - smaller).never_negative:
+            return smaller
+    return Least(a, b).index
 
 
 def greatest(first: Index | int, second: Index | int) -> Index:
@@ -351,6 +363,32 @@ def unflatten(offset: Index, shape: Sequence[Index]) -> list[Index]:
         coordinates.append(offset % extent)
         offset //= extent
     return [offset, *reversed(coordinates)] if shape else []
+
+
+@_remembered
+def _holds_for_all_sizes(slack: Index, budget: int) -> bool:
+    """Whether a polynomial of sizes is never negative. Quotients and minima are replaced by bounds.
+
+    This shows that a window's last position, such as `2 * (n // 2 - 1) + 1`, lies inside its `n` elements.
+    """
+    if slack.interval[0] >= 0:
+        return True
+    compound = [atom for atom in slack.children if isinstance(atom, Quotient | Least)]
+    if not compound or not budget or slack.interval[1] < 0:
+        return False
+    atom = max(compound, key=lambda each: (isinstance(each, Least), len(str(each)), str(each)))
+    factor = slack.coefficient(atom)
+    rest, rises = slack - factor * atom.index, factor.interval[0] >= 0
+    if atom in factor.children or not (rises or factor.interval[1] <= 0):
+        return False
+    if isinstance(atom, Least):
+        cases = (_holds_for_all_sizes(rest + factor * each, budget - 1) for each in (atom.first, atom.second))
+        return all(cases) if rises else any(cases)
+    if (divisor := atom.denominator.value) is None:
+        return False
+    # An integer that is above -1 is not negative, which makes up for some of what the rounding takes.
+    scaled = divisor * rest + factor * (atom.numerator - rises * (divisor - 1))
+    return _holds_for_all_sizes(scaled + divisor - 1, budget - 1)
 
 
 def _grouped(index: Index) -> str:
@@ -390,6 +428,10 @@ def _divide(numerator: Index, divisor: Index) -> Index:
     whole, rest = numerator.multiples_of(divisor)
     if rest is ZERO or rest.within(divisor):
         return whole
+    if len(divisor.terms) > 1 and (rest - (nearest := _nearest_multiple(rest, divisor)) * divisor).within(
+        divisor
+    ):
+        return whole + nearest
     if rest.value == -1:
         return whole - 1
     low, high = rest.interval
@@ -407,6 +449,11 @@ def _divide(numerator: Index, divisor: Index) -> Index:
         others = (rest - inner[0].index) * inner[0].denominator
         return whole + (inner[0].numerator + others) // (inner[0].denominator * divisor)
     return whole + Quotient(rest, divisor).index
+
+
+def _nearest_multiple(numerator: Index, divisor: Index) -> Index:
+    """The quotient by the divisor's leading term. It is `i` for `(2*n - 3) * i + j` over `2*n - 2`."""
+    return numerator.multiples_of(Index((max(divisor.terms, key=_degree),)))[0]
 
 
 def _carries(numerator: Index, divisor: int) -> Index:

@@ -71,19 +71,30 @@ class _Layouts:
         bindings = [binding for block in blocks for binding in block.bindings]
         self._outside_branches = {binding.var for binding in bindings}  # a twin must not leave its scope
         self._decoded: set[relax.Var] = set()  # from constants alone, as a narrow filter is
+        self._transposed: set[relax.Var] = set()  # what a transpose has taken the contiguous axis from
         for binding in bindings:
             operands = (
                 binding.value.args[1].fields if called_function(module, binding.value) is not None else ()
             )
             if operands and all(is_constant(each) or each in self._decoded for each in operands):
                 self._decoded.add(binding.var)
+            reads = _reads(called_function(module, binding.value)) if operands else None
+            if reads and not reads.factors and binding.var.ty.ndim > 2:
+                is_moved = len(reads.loads) == 1 and any(
+                    _is_moved(indices[-1], binding.var) for indices in reads.loads.values() if indices
+                )
+                if is_moved or any(operands[n] in self._transposed for n in reads.loads):
+                    self._transposed.add(binding.var)
         for binding in reversed(bindings):
             function = called_function(module, binding.value)
             if function is not None and (reads := _reads(function)):
                 self._look_ahead(binding.var, function, reads, list(binding.value.args[1].fields))
 
     def _look_ahead(self, result: relax.Var, function: Any, reads: _Reads, arguments: Sequence[Any]) -> None:
-        """Find the convolutions, and ask for their images, through any padding, with channels last."""
+        """Find the convolutions, and ask for their images with channels last.
+
+        The request goes back through padding, and up to a transpose that it will cancel.
+        """
         filters = [n for n in reads.factors if is_constant(arguments[n]) or arguments[n] in self._decoded]
         if CHANNEL_AXIS in function.attrs:
             self.started[result] = int(function.attrs[CHANNEL_AXIS])
@@ -92,18 +103,25 @@ class _Layouts:
         elif len(filters) == 1 and result.ty.ndim > 2:
             axes = {axis for used in reads.loads[filters[0]] for axis in used if isinstance(axis, int)}
             (image,) = set(reads.factors) - set(filters)
-            # Grouped and depthwise convolutions do well in either layout, so they only carry one.
-            ungrouped = all(axes.isdisjoint(used) for used in reads.loads[image])
-            if len(axes) == 1 and ungrouped and not _is_last(result, channel := axes.pop()):
+            if len(axes) != 1 or _is_last(result, channel := axes.pop()):
+                return
+            grouped = [dim for dim, used in enumerate(reads.loads[image]) if channel in used]
+            summed = [dim for dim, used in enumerate(reads.loads[image]) if _is_summed(used)]
+            # A grouped or depthwise convolution does well in either layout, so it keeps its image's own.
+            if not grouped or arguments[image] in self._transposed:
                 self.started[result] = channel
-                for dim, used in enumerate(reads.loads[image]):
-                    if used and not any(isinstance(axis, int) for axis in used):
-                        self._wanted[arguments[image]] = dim
-                        break
-        elif result in self._wanted and len(reads.loads) == 1 and result.ty.ndim == arguments[0].ty.ndim:
-            (indices,) = reads.loads.values()
-            if all(used <= {axis} for axis, used in enumerate(indices)):
-                self._wanted[arguments[next(iter(reads.loads))]] = self._wanted[result]
+                if dims := grouped or summed:
+                    self._wanted[arguments[image]] = dims[0]
+        elif result in self._wanted and not reads.factors:
+            for n, indices in reads.loads.items():
+                is_aligned = len(indices) == result.ty.ndim and indices[self._wanted[result]] <= {
+                    self._wanted[result]
+                }
+                is_padding = len(reads.loads) == 1 and all(
+                    used <= {axis} for axis, used in enumerate(indices)
+                )
+                if is_aligned and (is_padding or arguments[n] in self._transposed):
+                    self._wanted[arguments[n]] = self._wanted[result]
 
     def rewrite(self, editor: Editor, result: relax.Var, value: relax.Expr) -> relax.Expr | None:
         function = called_function(editor.module, value) if result in self._outside_branches else None
@@ -121,9 +139,12 @@ class _Layouts:
         ):
             return None
         carried = [reads.loads[n][axis] for n, (_, axis) in moved.items()]
-        own = (axis for used in carried if len(used) == 1 for axis in used if isinstance(axis, int))
+        is_grouped = len(reads.factors) == 2 and any(is_constant(arguments[n]) for n in reads.factors)
+        own = (
+            axis for used in carried if len(used) <= 1 + is_grouped for axis in used if isinstance(axis, int)
+        )
         channel = self.started.get(result, next(own, None))
-        if any(channel in used for n, each in reads.loads.items() if n in moved for used in each):
+        if any(used == {channel} for n, each in reads.loads.items() if n in moved for used in each):
             moved |= _constants_along(channel, reads, arguments)
         last = {n: axis for n, (_, axis) in moved.items()}
         ty = result.ty
@@ -162,6 +183,15 @@ def _constants_along(channel: Any, reads: _Reads, arguments: Sequence[Any]) -> d
             array = np.moveaxis(array_of(arguments[n]), axis, -1)
             found[n] = as_constant(array), axis
     return found
+
+
+def _is_summed(used: frozenset[Any]) -> bool:
+    return bool(used) and not any(isinstance(axis, int) for axis in used)
+
+
+def _is_moved(used: frozenset[Any], result: relax.Var) -> bool:
+    """Whether the contiguous index of a load is one axis of the result, and not the last."""
+    return len(used) == 1 and not _is_summed(used) and not _is_last(result, *used)
 
 
 def _is_last(tensor: relax.Expr, axis: int) -> bool:

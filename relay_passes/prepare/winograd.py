@@ -8,6 +8,7 @@ A result that is not finite is therefore summed again, directly.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,8 @@ from relay_passes.bindings import (
     op_name,
     rewrite_bindings,
 )
-from relay_passes.expr.parse import RESUMMED, SUMMED, dtype_of
+from relay_passes.expr.index import Index
+from relay_passes.expr.parse import RESUMMED, SUMMED, Parser, Unreadable, dtype_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS, IMAGE_CHANNEL_AXIS
 
 LEAST_CHANNELS = 32  # below this, the transforms cost what the products save
@@ -33,34 +35,43 @@ LEAST_TILES = 32  # below this, loading 16/9 as many weights does
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]], np.float32)
 
 
-def Winograd() -> tvm.transform.Pass:
+def Winograd(typical_sizes: Callable[[tvm.IRModule], dict[Any, Index]]) -> tvm.transform.Pass:
     """Before: `y = conv2d(x, w)`, with a constant 3×3 filter and a stride of 1
     After:  `v = differences(x); m = v @ transformed_w; y = sums(m)`, with a batch of 16 matmuls
     """
-    return tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, _rewrite), 0, "Winograd")
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        parser = Parser(typical_sizes(module), {})
+        return rewrite_bindings(
+            module,
+            lambda editor, variable, call: _rewrite(editor, variable, call) if _pays(call, parser) else None,
+        )
+
+    return tvm.transform.module_pass(run, 0, "Winograd")
 
 
-def _pays(call: relax.Expr) -> bool:
+def _pays(call: relax.Expr, parser: Parser) -> bool:
     if op_name(call) != "nn.conv2d" or not is_constant(call.args[1]) or known_shape(call) is None:
         return False
     attrs, (kernels, channels, *taps) = call.attrs, call.args[1].value.shape
-    sides = known_shape(call)[2:]  # type: ignore[index]
+    try:
+        sides = [parser.index(side).hint for side in known_shape(call)[2:]]  # type: ignore[index]
+    except Unreadable:
+        return False
     return bool(
         (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == ("NCHW", "OIHW", "NCHW")
         and [*taps, *map(int, attrs.strides), *map(int, attrs.dilation), attrs.groups]
         == [3, 3, 1, 1, 1, 1, 1]
         and dtype_of(call) == dtype_of(call.args[1]) == "float32"
         and min(kernels, channels) >= LEAST_CHANNELS
-        and all(isinstance(side, tirx.IntImm) and int(side) > 3 for side in sides)
-        and np.prod([(int(side) + 1) // 2 for side in sides]) >= LEAST_TILES
+        and min(sides) > 3
+        and np.prod([(side + 1) // 2 for side in sides]) >= LEAST_TILES
     )
 
 
-def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
-    if not _pays(call):
-        return None
+def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr:
     batch, kernels, *sides = call.ty.shape.values
-    tiles, (top, left) = [(int(side) + 1) // 2 for side in sides], map(int, call.attrs.padding[:2])
+    tiles, (top, left) = [(side + 1) // 2 for side in sides], map(int, call.attrs.padding[:2])
 
     def differences(x: te.Tensor) -> te.Tensor:
         def element(i: Any, j: Any, n: Any, y: Any, z: Any, c: Any) -> Any:

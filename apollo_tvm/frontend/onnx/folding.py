@@ -10,7 +10,9 @@ import numpy as np
 import onnx
 
 from apollo_tvm.frontend.onnx.size_arithmetic import (
+    DIVISIONS,
     SIZE_OPERATORS,
+    NotNegative,
     is_symbolic,
     plain_if_fixed,
     run_node,
@@ -25,7 +27,6 @@ BROADCASTING = frozenset(
     "Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max "
     "Min Mod Mul Or Pow Sub Where Xor".split()
 )
-DIVISIONS = ("Div", "Mod")
 _FOLDED = SIZE_OPERATORS | frozenset(
     "And CastLike Ceil Clip Constant ConstantOfShape Floor Not Or Pow Range Reciprocal ReduceMax ReduceMin "
     "Sqrt Xor".split()
@@ -33,7 +34,11 @@ _FOLDED = SIZE_OPERATORS | frozenset(
 
 
 def evaluate(
-    node: onnx.NodeProto, values: Mapping[str, Any], sizes: Mapping[Any, np.ndarray], opset: int
+    node: onnx.NodeProto,
+    values: Mapping[str, Any],
+    sizes: Mapping[Any, np.ndarray],
+    opset: int,
+    not_negative: NotNegative,
 ) -> list[np.ndarray] | None:
     """The node's results, as numbers or as symbolic sizes; None if it has to run."""
     if node.op_type in ("Shape", "Size"):
@@ -54,7 +59,7 @@ def evaluate(
         return None
     if not any(map(is_symbolic, arrays.values())):
         return run_node(node, arrays, opset)
-    return run_on_sizes(node, arrays, opset) if node.op_type in SIZE_OPERATORS else None
+    return run_on_sizes(node, arrays, opset, not_negative) if node.op_type in SIZE_OPERATORS else None
 
 
 def _measure(node: onnx.NodeProto, value: Any) -> list[np.ndarray] | None:

@@ -19,16 +19,17 @@ from tvm.relax.frontend.onnx import onnx_frontend
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.onnx import functions
 from apollo_tvm.frontend.onnx.attributes import MICROSOFT_DOMAIN, attributes_of, check_attributes
-from apollo_tvm.frontend.onnx.folding import BROADCASTING, DIVISIONS, SMALL, broadcast_shape, evaluate
+from apollo_tvm.frontend.onnx.folding import BROADCASTING, SMALL, broadcast_shape, evaluate
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
 from apollo_tvm.frontend.onnx.open_dimensions import Meeting, meetings, unified
 from apollo_tvm.frontend.onnx.ops import CONVERTERS, MICROSOFT
 from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
 from apollo_tvm.frontend.onnx.refusals import refusal_of
-from apollo_tvm.frontend.onnx.size_arithmetic import is_symbolic
+from apollo_tvm.frontend.onnx.size_arithmetic import DIVISIONS, is_symbolic
 from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
+from apollo_tvm.frontend.sizes.least_sizes import LeastSizes
 from apollo_tvm.frontend.sizes.lengths import emit_named, require, size_tensor, with_named_lengths
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
@@ -67,18 +68,15 @@ def import_onnx(
     """`ModelError` lists every node that cannot be imported. Each `variant` draws other random numbers."""
     # TVM's importer prints and warns about things that we report, or have already handled.
     with ignoring(Warning), mock.patch.object(onnx_frontend, "print", lambda *_: None, create=True):
-        sizes, derived = {}, DerivedSizes()  # type: ignore[var-annotated]
+        sizes, derived, least = {}, DerivedSizes(), LeastSizes()  # type: ignore[var-annotated]
         while True:  # again, as long as later nodes tell something about the sizes of earlier ones
-            importer, settled = (
-                _Importer(model, signature, sizes, derived, variant, constants),
-                len(derived.settled),
-            )
+            importer = _Importer(model, signature, sizes, derived, least, variant, constants)
             try:
                 module = importer.module(flag)
-                if not importer.meetings and len(derived.settled) == settled:
+                if not importer.has_learned:
                     return derived.defined_in(module)
             except ModelError:
-                if not importer.meetings and len(derived.settled) == settled:
+                if not importer.has_learned:
                     raise
             signature = unified(signature, importer.meetings)
 
@@ -93,6 +91,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         signature: Signature,
         sizes: dict[str, tirx.Var],
         derived: DerivedSizes,
+        least: LeastSizes,
         variant: int,
         constants: Constants,
     ) -> None:
@@ -104,12 +103,20 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
         self._open_sizes, self.derived = sizes, derived
         self._branches = 0  # how many lie around the node, of those that may not be taken
+        self._least, self._settled_before = least, len(derived.settled)
+        self._may_be_negative: set[Index] = set()
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
         self._hint = ""
         self._made: dict[Hashable, Any] = {}
         self._constants = constants
         self.meetings: list[Meeting] = []
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether it found out something about the sizes that earlier nodes would have liked to know."""
+        has_settled = len(self.derived.settled) > self._settled_before
+        return bool(self.meetings) or has_settled or any(map(self._least.imply, self._may_be_negative))
 
     def module(self, flag: Flag) -> tvm.IRModule:
         graph, sizes = self._model.graph, self._open_sizes
@@ -181,6 +188,18 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         if not self._branches:
             self.derived.settle(first, second)
+
+    def fits(self, slack: Index) -> None:
+        if not self._branches:
+            self._least.learn(slack)
+
+    def _not_negative(self, length: Index) -> bool:
+        """A quotient of `n - 3` is then the very length that a convolution has, and views stay views."""
+        if implied := self._least.imply(length):
+            require(self.bb, 0, length, _describe(self._path[-1]), "an input as large as the model's filters")
+        else:
+            self._may_be_negative.add(length)
+        return implied
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if self._branches:
@@ -416,7 +435,9 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def _fold(self, node: onnx.NodeProto) -> bool:
         """Shapes must be known by the time that a Reshape or a Slice is converted."""
         arrays = (
-            None if node.domain == MICROSOFT_DOMAIN else evaluate(node, self._nodes, self._sizes, self.opset)
+            None
+            if node.domain == MICROSOFT_DOMAIN
+            else evaluate(node, self._nodes, self._sizes, self.opset, self._not_negative)
         )
         if arrays is None:
             return False

@@ -44,6 +44,9 @@ class Importer(Protocol):
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         """The node needs the two shapes to hold equally many elements."""
 
+    def fits(self, slack: Index) -> None:
+        """The node needs a window to fit in its input, which is longer by `slack`."""
+
     def convert(
         self, operator: str, *inputs: Any, as_of: int | None = None, outputs: int = 1, **attrs: Any
     ) -> relax.Expr:

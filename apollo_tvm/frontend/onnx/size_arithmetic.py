@@ -20,6 +20,9 @@ SIZE_OPERATORS = _MOVES | frozenset(
     "Abs Add Cast Div Equal Greater GreaterOrEqual Less LessOrEqual Max Min Mod Mul Neg ReduceProd ReduceSum "
     "Sub Where".split()
 )
+DIVISIONS = ("Div", "Mod")
+NotNegative = Callable[[Index], bool]
+"""Whether a length is at least 0 for all sizes that the model takes."""
 
 
 class _Undecided(Exception):
@@ -47,13 +50,15 @@ def run_node(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) ->
         return list(map(np.asarray, ReferenceEvaluator(graph, opsets={"": opset}).run(None, arrays)))
 
 
-def run_on_sizes(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> list[np.ndarray] | None:
+def run_on_sizes(
+    node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int, not_negative: NotNegative
+) -> list[np.ndarray] | None:
     """The results of a node of which some inputs are symbolic, or None if it has to run."""
     if node.op_type in _MOVES:
         return _move(node, arrays, opset)
     attrs = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
     try:
-        return [_compute(node.op_type, [arrays[name] for name in node.input if name], attrs)]
+        return [_compute(node.op_type, [arrays[name] for name in node.input if name], attrs, not_negative)]
     except _Undecided:
         return None
 
@@ -74,7 +79,9 @@ def _move(node: onnx.NodeProto, arrays: dict[str, np.ndarray], opset: int) -> li
     return list(map(plain_if_fixed, moved))
 
 
-def _compute(name: str, operands: Sequence[np.ndarray], attrs: dict[str, Any]) -> np.ndarray:
+def _compute(
+    name: str, operands: Sequence[np.ndarray], attrs: dict[str, Any], not_negative: NotNegative
+) -> np.ndarray:
     first = operands[0]
     if name == "Cast" and attrs["to"] == onnx.TensorProto.INT64:
         return first
@@ -85,8 +92,9 @@ def _compute(name: str, operands: Sequence[np.ndarray], attrs: dict[str, Any]) -
         return plain_if_fixed(np.array([result] if attrs.get("keepdims", 1) else result, object))
     if name not in _ELEMENTWISE:
         raise _Undecided
+    function = functools.partial(_ELEMENTWISE[name], *[not_negative] * (name in DIVISIONS))
     broadcast = np.broadcast(*map(as_lengths, operands), False)
-    results = np.array([_ELEMENTWISE[name](*each[:-1]) for each in broadcast]).reshape(broadcast.shape)
+    results = np.array([function(*each[:-1]) for each in broadcast]).reshape(broadcast.shape)
     return plain_if_fixed(results) if is_symbolic(results) else results
 
 
@@ -102,17 +110,17 @@ def _equal(a: Index, b: Index) -> bool:
     return a is b
 
 
-def _quotient(a: Index, b: Index) -> Index:
+def _quotient(not_negative: NotNegative, a: Index, b: Index) -> Index:
     """Rounded toward zero."""
     if b.value == 0 or not b.never_negative:
         raise _Undecided
-    return a // b if a.never_negative else greatest(a, 0) // b - greatest(-a, 0) // b
+    return a // b if not_negative(a) else greatest(a, 0) // b - greatest(-a, 0) // b
 
 
-def _remainder(a: Index, b: Index) -> Index:
-    if not a.never_negative:
+def _remainder(not_negative: NotNegative, a: Index, b: Index) -> Index:
+    if not not_negative(a):
         raise _Undecided
-    return a - _quotient(a, b) * b
+    return a - _quotient(not_negative, a, b) * b
 
 
 _ELEMENTWISE: dict[str, Callable[..., Index | bool]] = {

@@ -21,6 +21,7 @@ from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.options import Options
+from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.runtime.machine import absent_features
 from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.function import ScatterSchedule, Scheduled, write_function
@@ -130,7 +131,7 @@ class CpuTarget(Target):
         return next((dot.left for dot in dots if largest_weight <= SMALL_WEIGHT or not dot.pairs_first), None)
 
     def graph_passes(self) -> Passes:
-        return [Winograd()]
+        return [Winograd(typical_sizes)]
 
     @property
     def key(self) -> str:

@@ -65,6 +65,9 @@ def _convolution(node: Node) -> None:
         starts = [ZERO, ZERO, *(w.before for w in windows)]
         node.inputs[0] = node.builder.emit(views.framed(node.builder, x, starts, [*shape_of(x)[:2], *spans]))
         node.attrs["auto_pad"] = b"VALID"
+    elif node.static_shape(2) is None and not find(filters[2:], Size):
+        for window in windows_of(node, [length.hint for length in filters[2:]]):
+            node.importer.fits(window.count - 1)
 
 
 def _transposed_convolution(node: Node) -> Expr | None:

@@ -151,6 +151,8 @@ class VectorWriter(Writer):
                 return self._index(term)
             case Lane():
                 return tirx.Ramp(number(0, "int64"), number(1, "int64"), width)
+            case Quotient() if width == 1 and term.varies_with and term.denominator.value is None:
+                return ins.divide_by_reciprocal(term, *operands())
             case Quotient():
                 return ins.floor_divide(term, *operands())
             case Least():

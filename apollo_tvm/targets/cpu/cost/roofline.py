@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from apollo_tvm.cost.traffic import live_bytes
 from apollo_tvm.mdh.contraction import is_weight
 from apollo_tvm.mdh.streaming.form import Streamed
+from apollo_tvm.plan.sizes import BATCH_HINT
 from apollo_tvm.schedule.layout import TileGroup
+from apollo_tvm.schedule.tiles import Cut
 from apollo_tvm.targets.cpu.cost.instructions import stage_profile
 from apollo_tvm.targets.cpu.cost.tile_cost import tile_cost
 from apollo_tvm.targets.cpu.hardware import Cpu
+from relay_passes.expr.index import ONE, Index, Quotient, Size, as_index
+from relay_passes.expr.term import find, substitute
 
 # On every CPU alike, so that all get the same stages, and the same results.
 INSTRUCTIONS_PER_BYTE, INSTRUCTIONS_PER_LAUNCH = 1.6, 80_000
@@ -52,17 +57,25 @@ class Roofline:
         return per_core * (1 / max(least, 1) - 1 / self.cpu.cores)
 
     def _at_typical_sizes(self, branches: Sequence[TileGroup]) -> float:
-        """TVM gives each core one contiguous range of tiles; the slowest core sets the time."""
+        """A batch of one is as likely as a larger one, so its tiles must fall evenly on the cores too."""
         counts = [max(branch.tiles.hint, 1) for branch in branches]
+        of_one = [max(_at_batch_of_one(branch.tiles), 1) for branch in branches]
+        seconds = [self.tile_seconds(branch) for branch in branches]
+        slowest = max(
+            self._slowest_core(each, seconds) * sum(counts) / sum(each) for each in (counts, of_one)
+        )
+        return slowest + (1 if sum(counts) > 1 else 0.1) / self.cpu.rates.launches + self.cpu.call_seconds
+
+    def _slowest_core(self, counts: Sequence[int], tile_seconds: Sequence[float]) -> float:
+        """Each core starts with one contiguous range of tiles."""
         share = -(-sum(counts) // self.cpu.cores)
         cores = [0.0] * self.cpu.cores
         start = 0
-        for branch, count in zip(branches, counts, strict=True):
-            seconds = self.tile_seconds(branch)
+        for seconds, count in zip(tile_seconds, counts, strict=True):
             for core in range(start // share, (start + count - 1) // share + 1):
                 cores[core] += seconds * (min(start + count, (core + 1) * share) - max(start, core * share))
             start += count
-        return max(cores) + (1 if start > 1 else 0.1) / self.cpu.rates.launches + self.cpu.call_seconds
+        return max(cores)
 
     def footprint(self, group: TileGroup) -> float:
         return live_bytes(group)
@@ -72,4 +85,20 @@ class Roofline:
 
 
 def _fewest_tiles(group: TileGroup) -> int:
-    return math.prod(cut.count.value or 1 for cut in group.stages[0].cuts)
+    return math.prod(_fewest(cut) for cut in group.stages[0].cuts)
+
+
+@lru_cache(maxsize=4096)
+def _fewest(cut: Cut) -> int:
+    """A text may be one token long. An image, or a signal that is read in strides, is never that short."""
+    lengths = [size for size in find([cut.axis.extent], Size) if size.hint > BATCH_HINT]
+    if len(lengths) < 2 and not find([cut.axis.extent], Quotient):
+        return cut.count.value or 1
+    (count,) = substitute([cut.count], {size: as_index(size.hint // 2) for size in lengths})
+    return max(_at_batch_of_one(count), 1)
+
+
+@lru_cache(maxsize=4096)
+def _at_batch_of_one(count: Index) -> int:
+    batches = (size for size in find([count], Size) if size.hint <= BATCH_HINT)
+    return substitute([count], dict.fromkeys(batches, ONE))[0].hint
