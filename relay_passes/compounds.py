@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -94,3 +95,47 @@ def causal_product(weights: Expr, values: Expr, keys: Expr, latest: Expr, number
         first = R.min(R.where(is_fine(values, extreme), never, keys), [-2], True)
         result = R.add(result, R.where(R.less_equal(first, latest), extreme, number(0)))
     return result
+
+
+def adaptive_average(builder: relax.BlockBuilder, x: Expr, counts: Mapping[int, int], emit: Emit) -> Expr:
+    """Each axis in `counts` is cut into that many windows, which overlap unless the count divides its length."""
+    if whole := [axis for axis, count in counts.items() if count == 1]:
+        x = emit(R.mean(x, whole, True))
+    for axis in sorted(counts.keys() - whole):
+        shape, count = list(x.ty.shape.values), counts[axis]
+        if isinstance(shape[axis], tirx.IntImm) and int(shape[axis]) % count == 0:
+            split = R.reshape(x, [*shape[:axis], count, shape[axis] // count, *shape[axis + 1 :]])
+            x = emit(R.mean(split, [axis + 1]))
+        else:
+            x = emit(builder.call_te(_window_means, x, axis, count, primfunc_name_hint="adaptive_pool"))
+    return x
+
+
+def _window_means(x: te.Tensor, axis: int, count: int) -> te.Tensor:
+    length, shape = x.shape[axis], [*x.shape[:axis], count, *x.shape[axis + 1 :]]
+    tap = te.reduce_axis((0, (length + 2 * count - 2) // count), "tap")
+
+    def bounds(i: Sequence[Any]) -> tuple[Any, Any]:
+        return i[axis] * length // count, ((i[axis] + 1) * length + count - 1) // count
+
+    def total(*i: Any) -> Any:
+        start, end = bounds(i)
+        element = x(*i[:axis], start + tap, *i[axis + 1 :])
+        return te.sum(tirx.if_then_else(start + tap < end, element, tirx.const(0, x.dtype)), tap)
+
+    sums = te.compute(shape, total, "sums")
+    return te.compute(shape, lambda *i: sums(*i) / (bounds(i)[1] - bounds(i)[0]).astype(x.dtype), "means")
+
+
+def scattered_places(builder: relax.BlockBuilder, x: Expr, indices: Expr, axis: int) -> Expr:
+    """The indices of `scatter_elements`, as `scatter_nd` takes them: each with its own other coordinates."""
+
+    def places(given: te.Tensor, lengths: Any) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            at = given(*i[:-1]).astype("int64")
+            own = [*i[:axis], tirx.Select(at < 0, at + lengths[axis], at), *i[axis + 1 : -1]]
+            return sum(each.astype("int64") * (i[-1] == n).astype("int64") for n, each in enumerate(own))
+
+        return te.compute([*given.shape, len(given.shape)], element, "places")
+
+    return builder.call_te(places, indices, x.ty.shape)

@@ -40,6 +40,11 @@ class _Compound:
     """A call that is being opened."""
 
     call: relax.Call
+    editor: Editor
+    name: str
+
+    def emit(self, value: Expr) -> Expr:
+        return self.editor.emit(value, f"{self.name}/{op_name(value)}") if op_name(value) else value
 
     @property
     def attrs(self) -> Any:
@@ -196,22 +201,32 @@ def _attention(c: _Compound) -> Expr | None:
     return R.permute_dims(R.matmul(weights, v), [0, 2, 1, 3])
 
 
-def _position_of(extreme: Callable[..., Expr]) -> Callable[[_Compound], Expr | None]:
+def _position_of(extreme: Callable[..., Expr]) -> Callable[[_Compound], Expr]:
     """argmax is the least position that holds the maximum or, as in NumPy, a NaN."""
 
-    def open_call(c: _Compound) -> Expr | None:
-        if c.attrs.axis is None:
-            return None
-        x, (axis,) = c.call.args[0], c.axes([c.attrs.axis])  # not widened, so that both sides are rounded
-        x = R.astype(x, "uint8") if dtype_of(x) == "bool" else x
-        found = R.equal(x, extreme(x, [axis], keepdims=True))
+    def open_call(c: _Compound) -> Expr:
+        x = c.call.args[0]  # not widened, so that both sides are rounded
+        x, axes = (
+            R.astype(x, "uint8") if dtype_of(x) == "bool" else x,
+            c.axes(None if c.attrs.axis is None else [c.attrs.axis]),
+        )
+        found = R.equal(x, extreme(x, axes, keepdims=True))
         if is_float(dtype_of(c.call.args[0])):
             found = R.logical_or(found, R.isnan(c.operand()))
-        others = [other for other in range(len(c.shape())) if other != axis]
-        positions = R.expand_dims(R.arange(0, c.shape()[axis], dtype="int64"), others)
-        return R.min(R.where(found, positions, relax.const(2**63 - 1, "int64")), [axis], c.attrs.keepdims)
+        shape = [length if axis in axes else 1 for axis, length in enumerate(c.shape())]
+        positions = R.reshape(R.arange(0, math.prod(shape), dtype="int64"), shape)
+        return R.min(R.where(found, positions, relax.const(2**63 - 1, "int64")), axes, c.attrs.keepdims)
 
     return open_call
+
+
+def _adaptive_average(c: _Compound) -> Expr | None:
+    layout = str(c.attrs.layout)
+    if layout != str(c.attrs.out_layout) or not layout.isupper() or c.attrs.output_size is None:
+        return None
+    axes = [layout.index(letter) for letter in "DHW" if letter in layout]
+    counts = dict(zip(axes, map(int, c.attrs.output_size), strict=True))
+    return compounds.adaptive_average(c.editor.builder, c.emit(c.operand()), counts, c.emit)
 
 
 _COMPOUNDS: dict[str | None, Callable[[_Compound], Expr | None]] = {
@@ -227,6 +242,7 @@ _COMPOUNDS: dict[str | None, Callable[[_Compound], Expr | None]] = {
     "nn.silu": _silu,
     "nn.attention": _attention,
     "nn.attention_bias": _attention,
+    **{f"nn.adaptive_avg_pool{rank}d": _adaptive_average for rank in (1, 2, 3)},
     "mean": _mean,
     "variance": _variance,
     "std": lambda c: R.sqrt(_variance(c)),
@@ -241,6 +257,14 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
         return _narrow_concat(editor.resolve(value.args[0]), value.attrs.axis)
     if name == "grad.take_backward" and all(known_shape(operand) is not None for operand in value.args):
         return _take_backward(editor, value)
+    if (
+        name == "scatter_elements"
+        and value.attrs.reduction in ("add", "update")
+        and all(map(known_shape, value.args))
+    ):
+        x, indices, updates = value.args
+        places = compounds.scattered_places(editor.builder, x, indices, int(value.attrs.axis) % x.ty.ndim)
+        return R.scatter_nd(x, editor.emit(places, f"{variable.name}/places"), updates, value.attrs.reduction)
     if name in ("max", "min") and dtype_of(variable) == "bool":  # TVM knows no lowest bool
         return R.astype(relax.Call(value.op, [R.astype(value.args[0], "uint8")], value.attrs), "bool")
     if name in ("negative", "sign") and _element_type(value.args[0]).startswith("u"):  # TVM would write a -1
@@ -251,7 +275,7 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
         return _narrowed(wide, dtype_of(variable))
     if name not in _COMPOUNDS or any(known_shape(operand) is None for operand in value.args):
         return None
-    opened = _COMPOUNDS[name](_Compound(value))
+    opened = _COMPOUNDS[name](_Compound(value, editor, variable.name))
     if opened is None:
         return None
     if isinstance(opened, relax.Tuple):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import tvm
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SMALLEST, SUM, Lines
 from apollo_tvm.plan.describe import describe_lines
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import KERNEL, Target
-from relay_passes.bindings import Editor, dps_packed_name, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, dps_packed_name, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.index import ONE, Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer
@@ -30,6 +32,10 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
     """
 
     def claim(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+        claimed = own(editor, variable, call)
+        return _by_integer_keys(editor, variable, call) if claimed is None else claimed
+
+    def own(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
         name = op_name(call)
         if name not in ("topk", *_SCANS):
             return None
@@ -63,11 +69,41 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
         positions = (
             positions if str(call.attrs.dtype) == "int64" else relax.op.astype(positions, call.attrs.dtype)
         )
-        return {"values": values, "indices": positions}.get(
-            str(call.attrs.ret_type), relax.Tuple([values, positions])
-        )
+        return _asked_for(call, values, positions)
 
     return tvm.transform.module_pass(lambda module, _: rewrite_bindings(module, claim), 0, "ClaimLines")
+
+
+def _asked_for(top_k: relax.Call, values: relax.Expr, positions: relax.Expr) -> relax.Expr:
+    return {"values": values, "indices": positions}.get(
+        str(top_k.attrs.ret_type), relax.Tuple([values, positions])
+    )
+
+
+def _by_integer_keys(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
+    """A NaN would leave TVM's sort in disorder. So it sorts integers in our kernel's order, where NaN is largest."""
+    if (
+        op_name(call) != "topk"
+        or not known_shape(x := call.args[0])
+        or dtype_of(x) not in ("float32", "float64")
+    ):
+        return None
+    dtype, attrs = dtype_of(x).replace("float", "int"), call.attrs
+
+    def sort_keys(values: te.Tensor) -> te.Tensor:
+        def key(*i: Any) -> Any:
+            bits, highest = tirx.reinterpret(dtype, values(*i)), tirx.max_value(dtype)
+            return tirx.Select(
+                tirx.isnan(values(*i)), highest, tirx.Select(bits < 0, -(bits & highest), bits)
+            )
+
+        return te.compute(values.shape, key, "keys")
+
+    keys = editor.emit(editor.builder.call_te(sort_keys, x), f"{variable.name}/keys")
+    positions = editor.emit(
+        relax.op.topk(keys, attrs.k, attrs.axis, "indices", attrs.largest, attrs.dtype), f"{variable.name}/1"
+    )
+    return _asked_for(call, relax.op.gather_elements(x, positions, attrs.axis % x.ty.ndim), positions)
 
 
 def walks_lines(value: relax.Expr) -> bool:

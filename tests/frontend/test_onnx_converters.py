@@ -49,8 +49,6 @@ def test_what_tvm_got_wrong_is_right(operator):
 
 def test_no_borrowed_converter_goes_untested():
     without_tensor_attributes = ("Sequence", "Optional", "CastLike", "Constant")
-    tested = (
-        {name.rpartition(".")[2] for name in NODES} | set(CONVERTERS) | {"NonMaxSuppression", "AllClassNMS"}
-    )
+    tested = {name.rpartition(".")[2] for name in NODES} | set(CONVERTERS) | {"AllClassNMS"}
     borrowed = _TVM_OPERATORS - tested
     assert not [name for name in borrowed if not any(word in name for word in without_tensor_attributes)]

@@ -251,10 +251,9 @@ def test_every_refused_node_is_listed_with_its_place_and_reason():
 def test_refusals_for_attributes_are_listed_behind_other_refusals():
     model = onnx_text(
         "(float[2, 2] x) => (float[] y)",
-        'a = Det(x) b = RoiAlign<mode = "max">(a, a, a) c = ScatterND<reduction = "mean">(b, b, b) '
-        "y = NonMaxSuppression(c, c)",
+        'a = Det(x) b = RoiAlign<mode = "max">(a, a, a) y = ScatterND<reduction = "mean">(b, b, b)',
     )
-    with pytest.raises(apollo_tvm.ModelError, match="Det.*; RoiAlign.*; ScatterND.*; NonMaxSuppression"):
+    with pytest.raises(apollo_tvm.ModelError, match="Det.*; RoiAlign.*; ScatterND"):
         to_relax(model)
 
 

@@ -114,7 +114,7 @@ def test_any_operator_may_prepare_a_weight():
     [
         (
             Function(lambda x: x.lgamma().exp().erfinv()),
-            "operators: aten.lgamma.default, aten.erfinv.default$",
+            "operators: aten.lgamma.default, aten.erfinv.default; export it to ONNX",
         ),
         (nn.Dropout(), r"call \.eval\(\)"),
         (nn.BatchNorm1d(3), r"changes 'running_mean'.* call \.eval\(\)"),
@@ -154,8 +154,8 @@ def test_a_tensor_that_carries_its_sign_as_a_flag_is_read_with_it():
 
 def test_refused_attributes_are_listed_with_unsupported_operators():
     def f(x):
-        pooled = torch.nn.functional.avg_pool2d(x.sort().values, 2, divisor_override=3)
+        pooled = torch.nn.functional.avg_pool2d(x.lgamma(), 2, divisor_override=3)
         return torch.linalg.det(pooled.long().pow(pooled.long()).float())
 
-    with pytest.raises(apollo_tvm.ModelError, match="sort.*det.*; .*divisor_override.*; .*natural number"):
+    with pytest.raises(apollo_tvm.ModelError, match="lgamma.*det.*; .*divisor_override.*; .*natural number"):
         apollo_tvm.compile(Function(f), [random(1, 4, 4)])

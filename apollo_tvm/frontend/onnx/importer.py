@@ -25,7 +25,8 @@ from apollo_tvm.frontend.onnx.open_dimensions import Meeting, meetings, unified
 from apollo_tvm.frontend.onnx.ops import CONVERTERS, MICROSOFT
 from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
 from apollo_tvm.frontend.onnx.refusals import refusal_of
-from apollo_tvm.frontend.onnx.size_arithmetic import DIVISIONS, is_symbolic
+from apollo_tvm.frontend.onnx.sequences import with_stacked_sequences
+from apollo_tvm.frontend.onnx.size_arithmetic import DIVISIONS, is_symbolic, plain_if_fixed
 from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
@@ -79,6 +80,26 @@ def import_onnx(
                 if not importer.has_learned:
                     raise
             signature = unified(signature, importer.meetings)
+
+
+def emit_operator(
+    builder: relax.BlockBuilder, operator: str, *inputs: Any, outputs: int = 1, **attrs: Any
+) -> list[relax.Expr]:
+    """One of ONNX's operators, for another importer. An input may also be None, or an array of lengths."""
+    model = onnx.helper.make_model(onnx.GraphProto(), opset_imports=[onnx.helper.make_opsetid("", 26)])
+    importer = _Importer(model, Signature((), ()), {}, DerivedSizes(), LeastSizes(), 0, {})
+    importer.bb = builder
+    given = ["" if x is None else f"operand{n}" for n, x in enumerate(inputs)]
+    made = [f"{operator}{n or ''}" for n in range(outputs)]
+    for name, x in zip(given, inputs, strict=True):
+        if isinstance(x, np.ndarray):
+            importer._define(name, plain_if_fixed(x))
+        elif name:
+            importer._nodes[name] = builder.emit(x) if isinstance(x, relax.Call) else x
+    node = onnx.helper.make_node(operator, given, made, **attrs)
+    with importer._inside(node):
+        importer._import(node)
+    return [importer._nodes[name] for name in made]
 
 
 class _Importer(onnx_frontend.ONNXGraphImporter):
@@ -266,7 +287,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 self._nodes[tensor.name] = self._constants.setdefault(
                     tensor.name, self._nodes.get(tensor.name)
                 )
-        for node in graph.node:
+        for node in with_stacked_sequences(graph):
             with self._inside(node):
                 if not self._import_or_refuse(node):
                     self._nodes.update((name, _UNKNOWN) for name in node.output if name)
@@ -446,13 +467,19 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         ):
             require(self.bb, 1, divisor, _describe(node), "a divisor other than 0")
         for name, array in zip(node.output, arrays, strict=True):
-            if is_symbolic(array) and node.op_type != "Constant":  # whose objects are strings
-                # The tensor is dead code, unless the graph computes with it.
-                self._nodes[name] = size_tensor(self.bb, array)
-                self._sizes[self._nodes[name]] = array
-            else:
+            if node.op_type == "Constant":  # whose objects are strings
                 self._nodes[name] = _constant(array)
+            else:
+                self._define(name, array)
         return True
+
+    def _define(self, name: str, array: np.ndarray) -> None:
+        if is_symbolic(array):
+            # The tensor is dead code, unless the graph computes with it.
+            self._nodes[name] = size_tensor(self.bb, array)
+            self._sizes[self._nodes[name]] = array
+        else:
+            self._nodes[name] = _constant(array)
 
     # What follows overrides TVM's importer.
 

@@ -19,10 +19,8 @@ _OTHER_REDUCTION: _Rule = (
     "a reduction other than add, mul, min and max",
     lambda attrs, _: attrs.get("reduction", b"none") not in (b"none", b"add", b"mul", b"min", b"max"),
 )
-_ANY: _Rule = "the operator", lambda *_: True
 _RULES: dict[str, _Rule] = {
     **dict.fromkeys("Add And Div Equal Greater Less Mul Or Pow Sub Xor".split(), _OLD_BROADCAST),
-    "NonMaxSuppression": _ANY,
     "BatchNormalization": ("spatial=0", lambda attrs, _: attrs.get("spatial") == 0),
     **dict.fromkeys(("ScatterElements", "ScatterND"), _OTHER_REDUCTION),
     "AveragePool": (  # ONNX and ONNX Runtime count the last window differently

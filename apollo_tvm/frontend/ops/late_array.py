@@ -19,7 +19,7 @@ _OPERATORS: dict[Any, Callable[..., relax.Expr]] = {
     np.add: R.add, np.subtract: R.subtract, np.multiply: R.multiply, np.divide: R.divide,
     np.floor: R.floor, np.ceil: R.ceil, np.absolute: R.abs, np.minimum: R.minimum, np.maximum: R.maximum,
     np.less: R.less, np.less_equal: R.less_equal, np.greater: R.greater, np.greater_equal: R.greater_equal,
-    np.bitwise_and: R.logical_and, np.where: R.where,
+    np.equal: R.equal, np.bitwise_and: R.logical_and, np.where: R.where,
 }  # fmt: skip
 
 

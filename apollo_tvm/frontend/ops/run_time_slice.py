@@ -7,6 +7,8 @@ from typing import Any
 from tvm import relax, te, tirx
 from tvm.relax import op as R
 
+from relay_passes.bindings import is_constant, known_shape
+
 
 def slice_at_run_time(
     builder: relax.BlockBuilder, data: Any, *bounds: Any, python: bool = False
@@ -36,12 +38,18 @@ def slice_at_run_time(
         return builder.emit_te(slice_bounds, data, *bounds)
 
     sizes = [tirx.Var(f"sliced{n}", "int64") for n in range(rank)]
-    lengths = builder.match_cast(builder.emit(R.tensor_to_shape(per_axis(2))), relax.ShapeType(sizes))
+    builder.match_cast(builder.emit(R.tensor_to_shape(per_axis(2))), relax.ShapeType(sizes))
+    is_told = is_constant(bounds[2]) and known_shape(data) is not None
+    sliced = set((bounds[2].value.numpy() % rank).flat) if is_told else range(rank)
+    lengths = [size if n in sliced else data.ty.shape[n] for n, size in enumerate(sizes)]
 
     def dynamic_slice(x: te.Tensor, first: te.Tensor, stride: te.Tensor, shape: Any) -> te.Tensor:
-        return te.compute(shape, lambda *i: x(*(first[n] + i[n] * stride[n] for n in range(rank))), "slice")
+        def element(*i: Any) -> Any:
+            return x(*(first[n] + i[n] * stride[n] if n in sliced else i[n] for n in range(rank)))
 
-    return builder.call_te(dynamic_slice, data, per_axis(0), per_axis(1), relax.ShapeExpr(lengths.ty.values))
+        return te.compute(shape, element, "slice")
+
+    return builder.call_te(dynamic_slice, data, per_axis(0), per_axis(1), relax.ShapeExpr(lengths))
 
 
 def _clamped(start: Any, end: Any, step: Any, extent: Any, python: bool) -> tuple[Any, Any, Any]:

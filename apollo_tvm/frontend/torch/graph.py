@@ -16,6 +16,8 @@ from tvm.relax import op as R
 
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, require, shape_expr, shape_of
+from apollo_tvm.frontend.torch.bags import BAGS
+from apollo_tvm.frontend.torch.borrowed import BORROWED
 from apollo_tvm.frontend.torch.call import Call, Converter
 from apollo_tvm.frontend.torch.checks import CHECKS, one_hot
 from apollo_tvm.frontend.torch.contractions import CONTRACTIONS
@@ -23,6 +25,7 @@ from apollo_tvm.frontend.torch.convolution import CONVOLUTIONS
 from apollo_tvm.frontend.torch.pointwise import POINTWISE
 from apollo_tvm.frontend.torch.random import RANDOM
 from apollo_tvm.frontend.torch.reductions import REDUCTIONS
+from apollo_tvm.frontend.torch.resizing import RESIZING
 from apollo_tvm.frontend.torch.shaping import SHAPING
 from apollo_tvm.frontend.torch.symbols import Symbols
 from apollo_tvm.frontend.torch.traced import operator_name
@@ -32,9 +35,13 @@ from relay_passes.expr.index import ZERO, Index
 from relay_passes.expr.parse import VALUE_TYPES
 from relay_passes.limits import FOLDED_GROWTH
 
-CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | CONVOLUTIONS | WINDOWS | RANDOM
+CONVERTERS = POINTWISE | SHAPING | REDUCTIONS | CONTRACTIONS | CONVOLUTIONS | WINDOWS | RESIZING | RANDOM
+"""Those that also serve under `torch.compile`."""
+ALL_CONVERTERS = CONVERTERS | BORROWED
 _NO_EFFECT = ("_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size")
 _BROADCASTING = ("copy", "expand")
+_NOT_RANDOM = "a model must not be random, so call .eval() on a module with dropout"
+_OTHER_ROUTES = 'export it to ONNX, or use torch.compile(backend="apollo"), which leaves these to PyTorch'
 _UNKNOWN = object()  # the value of what follows a refused operator, if not even its shape is known
 
 
@@ -48,9 +55,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 def decompositions() -> Any:
     """torch's table for its core operators, less what is converted better whole."""
     table = torch.export.default_decompositions()
-    for target in [target for target in table.keys() if operator_name(target) in CONVERTERS]:  # noqa: SIM118
+    for target in [target for target in table.keys() if operator_name(target) in ALL_CONVERTERS]:  # noqa: SIM118
         table.pop(target)
-    table.update(CHECKS | {torch.ops.aten.one_hot.default: one_hot})
+    table.update(CHECKS | BAGS | {torch.ops.aten.one_hot.default: one_hot})
     return table
 
 
@@ -89,13 +96,13 @@ class GraphConverter:
             for source in node.all_input_nodes:
                 if last_uses[source] is node:
                     del values[source]
-        problems = [f"cannot import {each}" for each in refused]
+        problems, advice = [f"cannot import {each}" for each in refused], _OTHER_ROUTES
         if unsupported:
             random = any(map(_is_random, unsupported.values()))
-            advice = "; a model must not be random, so call .eval() on a module with dropout" * random
-            problems.insert(0, f"unsupported torch operators: {', '.join(unsupported)}{advice}")
+            advice = _NOT_RANDOM if random else advice
+            problems.insert(0, f"unsupported torch operators: {', '.join(unsupported)}")
         if problems:
-            raise ModelError("; ".join(problems)) from next(iter(refused.values()), None)
+            raise ModelError("; ".join([*problems, advice])) from next(iter(refused.values()), None)
         return [self._result(value) for value in map_arg(graph.output_node().args[0], values.get)]
 
     def _value(self, node: Any, args: Any, kwargs: Any, unsupported: dict[str, Any]) -> Any:
@@ -109,7 +116,7 @@ class GraphConverter:
         if self._folds(node, leaves):
             return node.target(*args, **kwargs)
         of_sizes = not isinstance(node.target, torch._ops.OperatorBase) or name.startswith("sym_size")
-        if not of_sizes and name not in CONVERTERS:
+        if not of_sizes and name not in ALL_CONVERTERS:
             unsupported[str(node.target)] = node.target
             return self._stand_in(node)
         if any(leaf is _UNKNOWN for leaf in leaves):
@@ -146,7 +153,7 @@ class GraphConverter:
         )
 
     def _converter(self, node: Any) -> Converter:
-        return CONVERTERS[operator_name(node.target)]
+        return ALL_CONVERTERS[operator_name(node.target)]
 
     def _call(self, node: Any, args: Any, kwargs: Any) -> Any:
         schema, example = node.target._schema.arguments, node.meta["val"]

@@ -128,7 +128,7 @@ def _index_add(c: Call, x: Expr, dim: int, index: Expr, source: Expr, alpha: Any
     return _shaped(c, _add_at(c, x, {axis: index}, source), c.shape)
 
 
-def _under(c: Call, source: Expr, index: Expr) -> Expr:
+def corner_under(c: Call, source: Expr, index: Expr) -> Expr:
     """The corner of a scatter's source that the index covers."""
     for axis, (taken, length) in enumerate(zip(shape_of(index), shape_of(source), strict=True)):
         if taken != length:
@@ -146,7 +146,7 @@ def _scatter_add(c: Call, x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
     positions[axis] = _checked(c, index, shape[axis], False)
     for other in set(range(len(shape))) - {axis}:
         require(c.builder, covered[other], shape[other], "scatter's indices")
-    rows, updates = _flat_index(c, positions, shape), c.operand(_under(c, source, index))
+    rows, updates = _flat_index(c, positions, shape), c.operand(corner_under(c, source, index))
     return _shaped(c, _add_rows(c, c.operand(x), rows, updates, len(shape)), c.shape)
 
 
@@ -156,7 +156,9 @@ def _scatter_one(c: Call, x: Expr, dim: int, index: Expr, source: Any) -> Expr:
     if shape_of(index) != [ONE if n == axis else length for n, length in enumerate(c.shape)] or not c.shape:
         raise NotImplementedError("a scatter must add, or write one element of every row")
     hit = R.equal(_positions(c, c.shape, axis), _checked(c, index, c.shape[axis], False))
-    return R.where(hit, c.cast(_under(c, source, index) if isinstance(source, Expr) else source, c.dtype), x)
+    return R.where(
+        hit, c.cast(corner_under(c, source, index) if isinstance(source, Expr) else source, c.dtype), x
+    )
 
 
 def _embedding_backward(c: Call, grad: Expr, ids: Expr, count: Length, padding: Length, by_use: bool) -> Expr:

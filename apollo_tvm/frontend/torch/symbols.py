@@ -49,12 +49,22 @@ class Symbols:
         kind = type(expr).__name__
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
             return product([self.index(expr.args[0])] * int(expr.args[1]))
+        if kind in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr.args[0])) is not None:
+            return scaled
         if kind not in _FUNCTIONS:
             raise NotImplementedError(f"{expr} is not integer arithmetic on the inputs' sizes")
         if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and expr.args[1].is_positive:
             numerator, divisor = map(self.index, expr.args)  # torch may know more about its sign than we do
             return numerator // divisor if "Div" in kind else numerator % divisor
         return _FUNCTIONS[kind]([self.index(part) for part in expr.args])  # type: ignore[operator]
+
+    def _scaled(self, expr: Any) -> Index | None:
+        """A length times a float, rounded down, if the float has so few bits that the product is exact."""
+        factor, rest = expr.as_coeff_Mul()
+        numerator, denominator = float(factor).as_integer_ratio()
+        if type(rest).__name__ != "ToFloat" or not 0 < numerator < 1 << 16 or not rest.args[0].is_nonnegative:
+            return None
+        return self.index(rest.args[0]) * numerator // denominator
 
     def bounds(self, condition: Any) -> Iterator[tuple[Index, Index]]:
         """Pairs `low <= high` that together say `condition`."""

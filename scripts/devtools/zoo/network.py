@@ -138,7 +138,7 @@ IMAGE_SIZES: Sizes = {**BATCH, "height": (128, 224, 64), "width": (160, 256, 64)
 SQUARE_IMAGE = [Port("pixel_values", ["batch", 3, 224, 224])]
 
 
-def encoder(width: int = 384, layers: int = 2) -> dict[str, int]:
+def encoder(width: int = 384, layers: int = 2) -> dict[str, Any]:
     return {
         "hidden_size": width,
         "num_hidden_layers": layers,

@@ -111,8 +111,8 @@ def _exported(network: Network, by_default: bool) -> bytes:
                 module, examples, file := io.BytesIO(), input_names=names, dynamic_axes=axes, dynamo=False
             )
             model = onnx.load_from_string(file.getvalue())
-    for value, axes in zip(model.graph.input, network.open_axes, strict=False):
-        if not all(value.type.tensor_type.shape.dim[axis].dim_param for axis in axes):
+    for value, opened in zip(model.graph.input, network.open_axes, strict=False):
+        if not all(value.type.tensor_type.shape.dim[axis].dim_param for axis in opened):
             raise CannotExport("it has fixed an open dimension")
     return model.SerializeToString()
 

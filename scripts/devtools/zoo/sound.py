@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +31,7 @@ class SpeakerEmbedder(nn.Module):
 
 _WAVE, _SAMPLES = [Port("input_values", ["batch", "samples"])], {**BATCH, "samples": (8000, 48000, 1700)}
 _FRAMES = {**BATCH, "frames": (40, 300, 20)}
-_FRONT = {"conv_dim": [128] * 7, **encoder(256)}
+_FRONT: dict[str, Any] = {"conv_dim": [128] * 7, **encoder(256)}
 NETWORKS = [
     published("wav2vec2", "Wav2Vec2ForCTC", _WAVE, _SAMPLES, ["logits"], **_FRONT),
     published("conformer", "Wav2Vec2ConformerModel", _WAVE, _SAMPLES, **_FRONT),

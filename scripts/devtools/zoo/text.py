@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -45,8 +45,15 @@ class Experts(nn.Module):
 
 _IDS = Port("input_ids", ["batch", "length"], below(WORDS))
 _SIZES = {"batch": (2, 4, 2), "length": (24, 100, 9)}
-_TOKENS = {"vocab_size": WORDS, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
-_text = partial(published, ports=[_IDS, Port("attention_mask", _IDS.shape, _mask)], sizes=_SIZES, **_TOKENS)
+_TOKENS: dict[str, Any] = {"vocab_size": WORDS, "pad_token_id": 1, "bos_token_id": 0, "eos_token_id": 2}
+
+
+def _text(name: str, kind: str, **config: Any) -> Network:
+    return published(
+        name, kind, [_IDS, Port("attention_mask", _IDS.shape, _mask)], _SIZES, **_TOKENS, **config
+    )
+
+
 NETWORKS = [
     _text("mpnet", "MPNetModel", **encoder()),
     _text(

@@ -18,6 +18,7 @@ from apollo_tvm.frontend.onnx.ops.reductions import REDUCTIONS
 from apollo_tvm.frontend.onnx.ops.resize import RESIZE
 from apollo_tvm.frontend.onnx.ops.shaping import SHAPING
 from apollo_tvm.frontend.onnx.ops.signals import SIGNALS
+from apollo_tvm.frontend.onnx.ops.suppression import SUPPRESSION
 from apollo_tvm.frontend.onnx.ops.vision import VISION
 
 FAMILIES = (
@@ -35,6 +36,7 @@ FAMILIES = (
     RESIZE,
     SHAPING,
     SIGNALS,
+    SUPPRESSION,
     VISION,
 )
 CONVERTERS = {name: converter for family in FAMILIES for name, converter in family.items()}

@@ -13,6 +13,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
 from apollo_tvm.frontend.onnx.size_arithmetic import plain_if_fixed
+from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.loop import at_step, emit_loop
 from apollo_tvm.frontend.sizes.lengths import require_equal, shape_of, size_tensor
 from relay_passes.bindings import as_constant, is_constant
@@ -160,8 +161,24 @@ def _known(value: Any) -> int:
     return int(value.value.numpy().item())
 
 
+def _concat_from_stack(node: Node) -> Expr | None:
+    """Of a sequence that `with_stacked_sequences` has made a tensor."""
+    if not isinstance((stack := node.inputs[0]).ty, relax.TensorType):
+        return None
+    keeps = node.attrs.get("new_axis", 0)
+    axis = range(stack.ty.ndim - (not keeps))[node.attrs["axis"]]
+    moved = node.builder.emit(_laid_out(stack, axis, 0))
+    if keeps:
+        return moved
+    shape = shape_of(moved)
+    return views.reshape(
+        node.builder, moved, [*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]]
+    )
+
+
 CONTROL: dict[str, Converter] = {
     "Scan": _scan,
     "Loop": _loop,
+    "ConcatFromSequence": _concat_from_stack,
     "OptionalHasElement": lambda node: None if node.optional(0) is not None else relax.const(False),
 }

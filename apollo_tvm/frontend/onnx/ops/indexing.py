@@ -20,6 +20,7 @@ from apollo_tvm.frontend.sizes.lengths import (
     shape_of,
 )
 from relay_passes.bindings import is_constant
+from relay_passes.compounds import scattered_places
 from relay_passes.expr.index import ZERO, Size, as_index
 from relay_passes.expr.term import find
 from relay_passes.limits import MAX_ELEMENTS
@@ -34,10 +35,13 @@ def _slice(node: Node) -> relax.Expr | None:
         node = replace(
             node, inputs=[node.inputs[0], *(each and relax.const(list(each), "int64") for each in named)]
         )
-    x, count = node.inputs[0], int(node.inputs[1].ty.shape[0])
+    # A list of bounds may itself be sliced at run time, and is then checked against the others, or to hold one.
+    lists = [n for n in range(1, 5) if node.optional(n) is not None]
+    fixed = (shape_of(node.inputs[n])[0].value for n in lists)
+    x, count = node.inputs[0], next((length for length in fixed if length is not None), 1)
     defaults = {3: np.arange(count), 4: np.ones(count)}
     bounds = [
-        relax.const(defaults[n], "int64") if node.optional(n) is None else node.inputs[n] for n in range(1, 5)
+        node.shaped(n, [count]) if n in lists else relax.const(defaults[n], "int64") for n in range(1, 5)
     ]
     starts, ends, axes, steps = map(replace(node, inputs=bounds).lengths, range(4))
     if starts is None or ends is None or axes is None or steps is None or find([*axes, *steps], Size):
@@ -152,17 +156,7 @@ def _scatter_elements(node: Node) -> Expr:
             require(node.builder, taken, length, node.title)
     node.require_positions(indices, shape[axis], True, "its indices")
 
-    def places(given: te.Tensor, lengths: Any) -> te.Tensor:
-        def element(*i: Any) -> Any:
-            own = [
-                views.from_the_end(given(*i[:-1]), lengths[n]) if n == axis else i[n]
-                for n in range(len(shape))
-            ]
-            return sum(at.astype("int64") * (i[-1] == n).astype("int64") for n, at in enumerate(own))
-
-        return te.compute([*given.shape, len(shape)], element, "places")
-
-    rows = node.builder.emit_te(places, indices, shape_expr(shape))
+    rows = node.builder.emit(scattered_places(node.builder, x, indices, axis))
     return R.scatter_nd(x, rows, node.shaped(2, covered), _reduction(node))
 
 
