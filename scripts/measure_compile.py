@@ -23,7 +23,7 @@ def main(
 ) -> None:
     try:
         signature, given = open_model(str(model), inputs, shape)[1:]
-        arrays = options.made_up_inputs(signature) if given is None else given
+        arrays = signature.made_up() if given is None else given
         shapes = {} if symbolic else {name: array.shape for name, array in arrays.items()}
         with tempfile.TemporaryDirectory() as folder:
             steps = deployment.measure(model, arrays, shapes, threads, saved := Path(folder, "saved"))

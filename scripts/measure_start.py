@@ -43,7 +43,7 @@ def main(
     signature, given = open_model(str(model), inputs, shape)[1:]
     with tempfile.TemporaryDirectory() as folder:
         saved, arrays = Path(folder, "saved"), Path(folder, "inputs.npz")
-        np.savez(arrays, allow_pickle=False, **options.made_up_inputs(signature) if given is None else given)
+        np.savez(arrays, allow_pickle=False, **signature.made_up() if given is None else given)
         apollo_tvm.compile(model).save(saved)
         turns = [
             (first_answer(OURS, saved, arrays), first_answer(THEIRS, model, arrays)) for _ in range(rounds)

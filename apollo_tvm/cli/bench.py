@@ -213,9 +213,7 @@ def measure_model(
             job = Job(path, given or published.inputs(), published)
         else:
             proto, signature, given = open_model(model, inputs, shapes)
-            job = Job(
-                Path(model), options.made_up_inputs(signature) if given is None else given, built_in(model)
-            )
+            job = Job(Path(model), signature.made_up() if given is None else given, built_in(model))
             if job.origin:
                 job = replace(job, path=Path(folder, "model.onnx"))
                 onnx.save(proto, job.path)

@@ -149,7 +149,7 @@ def _times(
     model: str, inputs: Path | None, shapes: Sequence[str] | None, trials: int, log: Path | None
 ) -> dict[str, float]:
     proto, signature, given = open_model(model, inputs, shapes)
-    arrays = options.made_up_inputs(signature) if given is None else given
+    arrays = signature.made_up() if given is None else given
     calls = {"stock TVM": _stock(proto, arrays, 0)}
     if trials:
         calls[f"stock TVM, {trials} trials"] = _stock(proto, arrays, trials)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,6 +13,7 @@ from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.explaining import explanation
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination, output_file
+from apollo_tvm.runtime.model_file import read_program
 from apollo_tvm.targets import spec_of_flags, target_of
 
 
@@ -24,7 +25,7 @@ class Language(str, enum.Enum):
 
 
 def explain(
-    model: options.ModelArgument,
+    model: options.ModelOrSavedArgument,
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
     layers: options.LayersOption = 3,
@@ -56,9 +57,15 @@ def explain(
     spec = spec_of_flags(target.value, arch, atomics=atomics)
     if profile:
         target_of(spec).require_here()  # before a large file is read
-    opened, signature, arrays = source_to_compile(model, inputs, shape)
+    opened: Any = model
+    if explanation.is_compiled_file(model):
+        signature, arrays = options.fit_inputs(
+            read_program(Path(model), shared=True).signature, inputs, shape
+        )
+    else:
+        opened, signature, arrays = source_to_compile(model, inputs, shape)
     if profile and arrays is None and not state:
-        arrays = options.made_up_inputs(signature)
+        arrays = signature.made_up()
     with progress_bar():
         explained = explanation.explain(
             opened,

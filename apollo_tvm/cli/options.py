@@ -16,7 +16,7 @@ from rich.console import Console
 from apollo_tvm.bench.workloads import WORKLOADS
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.model_file import is_saved_model
-from apollo_tvm.runtime.signature import Input, Signature, format_shape
+from apollo_tvm.runtime.signature import Signature
 
 
 class Device(str, enum.Enum):
@@ -32,6 +32,9 @@ class Narrow(str, enum.Enum):
 
 MODEL_HELP = f"An ONNX file, or a built-in workload: {', '.join(WORKLOADS)}."
 ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
+ModelOrSavedArgument = Annotated[
+    str, typer.Argument(help=f"{MODEL_HELP} Or a file that `compile` wrote.", show_default=False)
+]
 InputsOption = Annotated[
     Path | None, typer.Option(help="An .npz file with one array for each input; otherwise they are made up.")
 ]
@@ -120,24 +123,6 @@ def fit_inputs(
             expected.check_dtype(arrays[expected.name].dtype.name)
             expected.check_shape(arrays[expected.name].shape, {})
     return signature, arrays
-
-
-def made_up_inputs(signature: Signature) -> Arrays:
-    generator = np.random.default_rng(0)
-    return {each.name: each.made_up(_fixed(each), generator) for each in signature.inputs}
-
-
-def _fixed(expected: Input) -> list[int]:
-    shape = expected.shape or ()
-    if any(isinstance(length, str) for length in shape):
-        example = format_shape(
-            [length if isinstance(length, int) else 128 if n else 1 for n, length in enumerate(shape)]
-        )
-        raise InputError(
-            f"input {expected.name!r} has the open shape {format_shape(shape)}: "
-            f"give --inputs, or --shape {expected.name}={example}"
-        )
-    return [int(length) for length in shape]
 
 
 def _parse_shape(text: str) -> tuple[str, list[int]]:

@@ -21,9 +21,7 @@ from apollo_tvm.runtime.signature import format_shape
 
 
 def run(
-    model: Annotated[
-        str, typer.Argument(help=options.MODEL_HELP + " Or a file that `compile` wrote.", show_default=False)
-    ],
+    model: options.ModelOrSavedArgument,
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
     output: Annotated[Path | None, typer.Option(help="Write the results to this .npz file.")] = None,
@@ -56,7 +54,7 @@ def run(
         if target != options.Device.CPU and not compiled._program.machine.gpu:
             raise InputError(f"{model} was compiled for the CPU")
         signature, given = options.fit_inputs(compiled._program.signature, inputs, shape)
-        arrays = options.made_up_inputs(signature) if given is None else given
+        arrays = signature.made_up() if given is None else given
     else:
         from apollo_tvm.cli.models import source_to_compile  # a saved model needs none of these
         from apollo_tvm.compiler.entries import compile
@@ -65,7 +63,7 @@ def run(
         chosen = spec_of_flags(target.value, arch, atomics=atomics)
         target_of(chosen).require_here()
         source, signature, given = source_to_compile(model, inputs, shape)
-        arrays = options.made_up_inputs(signature) if given is None else given
+        arrays = signature.made_up() if given is None else given
         with progress_bar():
             compiled = compile(
                 source,

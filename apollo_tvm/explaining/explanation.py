@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import tvm
@@ -25,7 +27,10 @@ from apollo_tvm.explaining.timings import Profile
 from apollo_tvm.frontend.sources import Examples, Shapes, Source
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.measure.measuring import calibrated
+from apollo_tvm.runtime.model import Model
+from apollo_tvm.runtime.model_file import is_saved_model, read_program
 from apollo_tvm.runtime.plan import Plan
+from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.target import KERNEL, Target
 from relay_passes.refusal import Refusal
@@ -78,7 +83,7 @@ class Explanation:
 
 
 def explain(
-    source: Source,
+    source: Source | Model,
     example_inputs: Examples = None,
     target: str | tvm.target.Target = "cpu",
     layers: int = 3,
@@ -94,8 +99,15 @@ def explain(
     It takes what `compile` takes, and a module with functions of any name. `profile` runs the model, and adds
     each kernel's time and what bounds it. `code` adds each one's code, as `tir`, `llvm`, `asm` or `cuda`.
     With `keep_open` it is planned with open dimensions, as it is deployed, and the examples only run it.
+    A `Model` or a saved file is explained as it was compiled.
     """
     options = checked_options("explain", layers, named)
+    if isinstance(source, Model) or is_compiled_file(source):
+        if code or replace(options, threads=None) != checked_options("explain", 3, {}):
+            raise InputError(
+                "the model is already compiled: explain its source for its code, or for other options"
+            )
+        return _of_compiled(source, example_inputs, shapes, options.threads, profile)
     chosen = target_of(target, options)
     if code not in (None, *(suitable := ("tir", *chosen.languages))):
         raise InputError(
@@ -114,6 +126,25 @@ def explain(
         found = profiling.profile(subject, fused, measured, launches)
     sources = None if code is None else _sources(fused, chosen, code)
     return Explanation(Plan.of(fused), subject.name, [each for each, _ in launches], found, sources)
+
+
+def is_compiled_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike) and Path(source).is_file() and is_saved_model(Path(source))
+
+
+def _of_compiled(
+    source: Any, examples: Any, shapes: Shapes, threads: int | None, profile: bool
+) -> Explanation:
+    is_open = isinstance(source, Model)
+    model = source if is_open else Model(read_program(Path(source), shared=True), thread_count(threads))
+    found, signature = None, model._program.signature
+    if profile:
+        examples = [examples] if hasattr(examples, "shape") else examples
+        examples = signature.fixed(None, shapes).made_up() if examples is None else examples
+        arrays = signature.ordered((), examples) if isinstance(examples, Mapping) else examples
+        found = profiling.profile_compiled(model, arrays)
+    title = "Model" if is_open else Path(source).name
+    return Explanation(model.plan, title, [None] * len(model.plan.kernels), found, None)
 
 
 def _sources(fused: tvm.IRModule, target: Target, language: str) -> dict[str, str]:

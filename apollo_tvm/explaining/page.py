@@ -39,7 +39,8 @@ def render_page(title: str, plan: Plan, profile: Profile | None, sources: Mappin
             if (timing := profile.timings[n])
         ]
         lines = escape("\n".join(slowest(plan, profile)))
-        roofline = f'{plot_roofline(points, profile.limits)}<pre class="slowest">{lines}</pre>'
+        plot = plot_roofline(points, profile.limits) if profile.limits else ""
+        roofline = f'{plot}<pre class="slowest">{lines}</pre>'
     template = Template(resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
     return template.substitute(
         title=escape(title),

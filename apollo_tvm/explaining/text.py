@@ -75,14 +75,14 @@ def slowest(plan: Plan, profile: Profile) -> list[str]:
     for kernel, timing in zip(plan.kernels, profile.timings, strict=True):
         launches.setdefault((kernel.function, kernel.name), []).extend([timing] if timing else [])
     shares = {key: sum(t.seconds for t in each) / (profile.seconds or 1) for key, each in launches.items()}
-    lines = []
+    forms, lines = {kernel.name: kernel.form for kernel in plan.kernels}, []
     for function, name in sorted(
         (key for key in shares if shares[key] >= SLOW), key=lambda key: -shares[key]
     ):
         each = sorted(launches[function, name], key=lambda timing: timing.seconds)
         bound = about_bound(each[len(each) // 2])
         label = name + f" in {function}" * names_functions(plan) + f" × {len(each)}" * (len(each) > 1)
-        verdict = f"bound by {bound}" if bound else "on TVM's own code"
+        verdict = f"bound by {bound}" if bound else forms[name].replace("fallback", "on TVM's own code")
         lines.append(f"{shares[function, name]:4.0%}  {label}: {verdict}")
     return lines + [f"not timed: {why}" for why in profile.not_run]
 

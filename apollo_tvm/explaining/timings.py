@@ -18,14 +18,14 @@ SLOW = 0.02  # of the whole time, for all the launches of one kernel
 class Timing:
     seconds: float
     bound: Bound | None
-    """None for a fallback."""
+    """None for a fallback, and for a model that was compiled before."""
 
 
 @dataclass(frozen=True)
 class Profile:
     timings: Sequence[Timing | None]
     """For each kernel of the plan; None for one that did not run."""
-    limits: Limits
+    limits: Limits | None
     not_run: Sequence[str]
 
     @cached_property

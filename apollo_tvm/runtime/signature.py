@@ -31,6 +31,18 @@ class Input:
             raise InputError(f"cannot make up input {self.name!r}: {error}") from error
         return np.asarray(values, self.dtype)
 
+    def fixed_shape(self) -> list[int]:
+        shape = self.shape or ()
+        if any(isinstance(length, str) for length in shape):
+            example = [
+                length if isinstance(length, int) else 128 if n else 1 for n, length in enumerate(shape)
+            ]
+            raise InputError(
+                f"input {self.name!r} has the open shape {format_shape(shape)}: "
+                f"give --inputs, or --shape {self.name}={format_shape(example)}"
+            )
+        return [int(length) for length in shape]
+
     def check_dtype(self, dtype: str) -> None:
         if dtype != self.dtype:
             raise InputError(f"input {self.name!r}: expected dtype {self.dtype}, got {dtype}")
@@ -107,6 +119,11 @@ class Signature:
             for e, s in zip(self.inputs, filled, strict=True)
         )
         return replace(self, inputs=tuple(inputs))
+
+    def made_up(self) -> dict[str, np.ndarray]:
+        """The same inputs every time. No dimension may be open."""
+        generator = np.random.default_rng(0)
+        return {each.name: each.made_up(each.fixed_shape(), generator) for each in self.inputs}
 
     def narrowed(self, lengths: Mapping[Dimension, int]) -> Signature:
         """With some open dimensions fixed."""

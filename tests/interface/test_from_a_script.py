@@ -19,7 +19,7 @@ from apollo_tvm import InputError, Plan
 from apollo_tvm.cli import compare_stock
 from apollo_tvm.cost.limits import Level, Limits
 from apollo_tvm.targets.cpu.target import CpuTarget
-from tests.helpers import assert_close, normal, relax_module
+from tests.helpers import assert_close, normal, onnx_text, relax_module
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 ODD = "de<code>"
@@ -91,6 +91,26 @@ def test_a_profile_finds_what_bounds_each_kernel():
         explained
     )
     assert explained.to_html().count("<circle") == 3
+
+
+@pytest.mark.parametrize("last", ["Neg(s)", "Unique(s)"], ids=["launches", "virtual machine"])
+def test_explain_profiles_what_is_deployed(last, tmp_path):
+    source = onnx_text(
+        "(float[n, 8] x, float[8, 8] w) => (float[] y)",
+        f"p = MatMul(x, w) s = Softmax<axis = 0>(p) y = {last}",
+    )
+    (model := apollo_tvm.compile(source, measure=False)).save(file := tmp_path / "model.apollo")
+    run = {"shapes": {"x": (5, 8)}, "profile": True}
+    with mock.patch("apollo_tvm.explaining.profile.SECONDS", 0):
+        planned = apollo_tvm.explain(source, keep_open=True, measure=False, **run)
+        for each in (planned, apollo_tvm.explain(model, **run), apollo_tvm.explain(file, **run)):
+            assert [kernel.stages for kernel in each.plan.kernels] == [
+                kernel.stages for kernel in model.plan.kernels
+            ]
+            assert all(kernel["measured_seconds"] > 0 for kernel in json.loads(each.to_json())["kernels"])
+            assert "ms in kernels" in str(each) and "slowest" in each.to_html()
+    with pytest.raises(InputError, match="already compiled"):
+        apollo_tvm.explain(file, layers=1)
 
 
 def test_explain_takes_what_compile_takes():

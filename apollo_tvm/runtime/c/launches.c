@@ -69,13 +69,21 @@ static int place_tensors(const LaunchList* list, Any weights, const apollo_tenso
   return 0;
 }
 
+/* While `explain` profiles a model, each kernel that this thread launches leaves its nanoseconds here. */
+static __thread struct {
+  int64_t *next, *end;
+} laps;
+
 static int launch(const Launch* step, DLTensor* tensors, const int64_t* lengths) {
   Any arguments[step->argument_count + 1], result = {0};
   for (int n = 0; n < step->argument_count; ++n) {
     int at = step->arguments[n];
     arguments[n] = at < 0 ? integer(lengths[~at]) : (Any){.type_index = kTVMFFIDLTensorPtr, .v_ptr = tensors + at};
   }
-  return (step->kernel ? (TVMFFISafeCallType)step->kernel : remember)(0, arguments, step->argument_count, &result);
+  int64_t start = step->kernel && laps.next < laps.end ? now() : 0;
+  int status = (step->kernel ? (TVMFFISafeCallType)step->kernel : remember)(0, arguments, step->argument_count, &result);
+  if (start) *laps.next++ = now() - start;
+  return status;
 }
 
 static int run_launches(const LaunchList* list, Loaded* loaded, Any weights, const apollo_tensor* inputs, Any* result) {

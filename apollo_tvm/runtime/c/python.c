@@ -69,7 +69,12 @@ static int move(void* self, const Any* arguments, int32_t count, Any* result) {
   return leave_gpu(gpu), status;
 }
 
+/* Takes the address of the next laps, and how many there is room for. */
+static int time_launches(void* self, const Any* arguments, int32_t count, Any* result) {
+  return laps.next = arguments[0].v_ptr, laps.end = laps.next + arguments[1].v_int64, 0;
+}
+
 static void prepare_caller(void) {
   offer("apollo_tvm.open", open_model), offer("apollo_tvm.start", start_model), offer("apollo_tvm.call", call_model);
-  offer("apollo_tvm.call_on_gpu", call_on_gpu), offer("apollo_tvm.move", move);
+  offer("apollo_tvm.call_on_gpu", call_on_gpu), offer("apollo_tvm.move", move), offer("apollo_tvm.time_launches", time_launches);
 }

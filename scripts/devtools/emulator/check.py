@@ -45,7 +45,7 @@ def check(
     require_compiler()
     nvrtc.compile_source("", arch)  # fails early if NVRTC is missing, or lacks this architecture
     proto, signature, given = open_model(model, inputs, shape)
-    arrays = options.made_up_inputs(signature) if given is None else given
+    arrays = signature.made_up() if given is None else given
     with options.console(stderr=True).status("compiling") as status:
         emulated = emulate(proto, arrays, spec_of_flags("cuda", arch), layers, atomics=atomics)
         resources = _resources(emulated, arch)
