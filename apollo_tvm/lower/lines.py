@@ -13,7 +13,7 @@ from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import KERNEL, Target
 from relay_passes.bindings import Editor, dps_packed_name, known_shape, op_name, rewrite_bindings
-from relay_passes.expr.index import ONE, Size, product
+from relay_passes.expr.index import Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import find
@@ -48,7 +48,7 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
             return None
         axis = _ALL if call.attrs.axis is None else int(call.attrs.axis) % x.ty.ndim
         op = _SCANS.get(name) or (LARGEST if call.attrs.largest else SMALLEST)
-        if not target.walks(op, axis == _ALL or product(tensors.shape(x)[axis + 1 :]) is ONE):
+        if not target.walks(op):
             return None
         if name in _SCANS:
             if call.attrs.exclusive or dtype_of(variable) == "bool":

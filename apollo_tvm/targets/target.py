@@ -179,7 +179,7 @@ class Target(Hardware, ABC):
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule: ...
 
     @abstractmethod
-    def walks(self, op: str, along_rows: bool) -> bool:
+    def walks(self, op: str) -> bool:
         """Whether `write_lines` takes an operation of `Lines`. Otherwise it is left to TVM."""
 
     @abstractmethod

@@ -118,12 +118,12 @@ def test_what_we_cannot_schedule_runs_on_tvm_and_the_plan_says_so():
     x = misaligned(normal(6, 64), 4)
     got, plan = run_relax(lambda _, x: R.exp(R.sort(R.cumsum(x, 1), 1)), x)
     assert_close(got, np.exp(np.sort(x.astype(float).cumsum(1), 1)))
-    assert [kernel.form for kernel in plan.kernels] == ["fallback", "fallback", "element-wise"]
+    assert [kernel.form for kernel in plan.kernels] == ["lines", "fallback", "element-wise"]
     assert all(kernel.fallback for kernel in plan.fallbacks)
 
 
 def test_an_empty_input_reaches_a_fallback():
-    assert run_relax(lambda _, x: R.cumsum(x, 1), normal(0, 3))[0].shape == (0, 3)
+    assert run_relax(lambda _, x: R.sort(x, 1), normal(0, 3))[0].shape == (0, 3)
 
 
 @pytest.mark.parametrize("shapes", [None, {"x0": (4,)}])

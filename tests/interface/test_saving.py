@@ -89,14 +89,14 @@ def test_fallbacks_half_weights_and_index_errors_survive_quietly(tmp_path, capfd
 
     def graph(builder, at):
         rows = builder.emit(R.astype(R.take(relax.const(tvm.runtime.tensor(table)), at, axis=0), "float32"))
-        return R.cumsum(rows + relax.const(normal(64)), 1)
+        return R.sort(rows + relax.const(normal(64)), 1)
 
     model = apollo_tvm.compile(relax_module(graph, at))
     model(at)
     model.save(tmp_path / "file")
     loaded = apollo_tvm.load(tmp_path / "file")
     assert loaded.plan.fallbacks
-    assert_close(loaded(at), np.cumsum(table[at].astype(float) + normal(64), 1))
+    assert_close(loaded(at), np.sort(table[at].astype(float) + normal(64), 1))
     with pytest.raises(InputError, match="'x0' holds 100, and only 0 to 99"):
         loaded(np.array([3, 100]))
     assert capfd.readouterr().err == ""

@@ -68,9 +68,9 @@ def test_top_k_gives_only_what_is_asked_for():
     assert_ranked((values, positions), x, 2, 1, True)
 
 
-@pytest.mark.parametrize("shape", [(7, 2), (3, 9, 37), (5, 4100)])
+@pytest.mark.parametrize("shape", [(7, 2), (3, 9, 37), (5, 4100), (3, 11, 1)])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
-def test_scans_down_columns(shape, dtype):
+def test_scans(shape, dtype):
     x = (normal(*shape) * 3).astype(dtype)
     got, plan = run_relax(lambda _, x: relax.Tuple([R.cumsum(x, -2), R.cumprod(x, -2)]), x)
     assert [kernel.fallback for kernel in plan.kernels] == [None, None]

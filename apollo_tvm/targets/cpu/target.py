@@ -16,7 +16,7 @@ from apollo_tvm.cost.limits import Level, Limits
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.records import Record
 from apollo_tvm.mdh.form import Mdh
-from apollo_tvm.mdh.lines import PRODUCT, SUM, Lines
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
@@ -195,9 +195,8 @@ class CpuTarget(Target):
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CpuScatter(scatter, self.hardware)
 
-    def walks(self, op: str, along_rows: bool) -> bool:
-        """TVM scans along rows well."""
-        return op not in (SUM, PRODUCT) or not along_rows
+    def walks(self, op: str) -> bool:
+        return True
 
     def write_lines(self, writer: Writer, lines: Lines) -> None:
         write_lines(writer, lines, self.hardware)

@@ -172,8 +172,8 @@ class CudaTarget(Target):
     def schedule_scatter(self, scatter: Scatter) -> ScatterSchedule:
         return CudaScatter(scatter, self.hardware)
 
-    def walks(self, op: str, along_rows: bool) -> bool:
-        """TVM's scan along rows leaves out barriers, trusting the threads of a warp to keep in step."""
+    def walks(self, op: str) -> bool:
+        """TVM's own scan leaves out barriers, trusting the threads of a warp to keep in step."""
         return op in (SUM, PRODUCT)
 
     def write_lines(self, writer: Writer, lines: Lines) -> None:

@@ -1,4 +1,4 @@
-"""Top-k, and running totals down columns."""
+"""Top-k, and running totals."""
 
 from __future__ import annotations
 
