@@ -11,7 +11,7 @@ from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.schedule.tiles import Cut, tile_count
 from relay_passes.expr.guards import narrowed
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, product
-from relay_passes.expr.scalar import Buffer, Load, load
+from relay_passes.expr.scalar import Buffer, Load, guarded, load
 from relay_passes.expr.term import Term, substitute
 
 
@@ -108,6 +108,8 @@ def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Coll
             (offset,) = substitute([term.offset], narrow)
             buffer, offset = _in_tile(term.buffer, offset, strides[term.buffer], stage.cuts)
             row, offset = substitute([buffer.row, offset], back)
+            if narrow:  # reads inside the offset have lost the guards that then seemed to be true
+                row, offset = guarded(row, term.guard), guarded(offset, term.guard)
             return load(TileBuffer(buffer.name, buffer.dtype, buffer.size, row), offset, term.guard)
         return term
 

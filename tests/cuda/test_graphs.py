@@ -2,7 +2,7 @@
 
 import onnx
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import apollo_tvm
@@ -51,6 +51,7 @@ def test_case_matches_float64(path, layers, device):
 @pytest.mark.parametrize("layers", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 @settings(max_examples=35)
 @given(seed=st.integers(0, 2**32), steps=st.sampled_from([4, 8, 14]))
+@example(seed=85490, steps=14)  # a gather of a stitched tensor, under a concatenation's guard
 def test_random_graphs_match_float64(layers, device, seed, steps):
     graph = RandomGraph(seed + layers, steps)
     model = device(graph.model, layers=layers)

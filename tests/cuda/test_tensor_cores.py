@@ -61,9 +61,8 @@ def test_a_thin_product_is_copied_asynchronously_and_meets_no_bank_conflict(dtyp
 @needs_nvrtc
 def test_the_large_half_matmul_leaves_room_for_a_second_block():
     sources, _ = sources_and_plan(workloads.half_matmul().to_onnx(), CudaTarget.spec_of("sm_90"))
-    assert [(used.registers <= 128, used.spilled_bytes) for used in resources(sources).values()] == [
-        (True, 0)
-    ]
+    (used,) = resources(sources).values()
+    assert used.registers <= 128 and not used.spills
 
 
 def test_open_rows_keep_the_wide_copies():

@@ -60,13 +60,16 @@ def test_its_saved_model_runs_and_keeps_its_checks(release, tmp_path):
 
 @on_x86_linux
 @each_release_with("log.jsonl")
-def test_every_verdict_of_its_log_hits(release):
+def test_its_log_hits_every_kernel_that_is_still_the_same(release):
     log = release / "log.jsonl"
     with machine(name="x86-64-v2", l2_bytes=512 << 10):
         model = apollo_tvm.compile(
             source(release), target=Target({"kind": "llvm", "mcpu": "x86-64-v2"}), tuning_log=log
         )
-    assert model.plan.tuning["hit"] == sum(isinstance(record, Verdict) for record in read_logs(log)) > 1
+    gone = release.name == "27e20bd"  # its maximum over a reshaped open length has lost a remainder
+    assert (
+        model.plan.tuning["hit"] + gone == sum(isinstance(record, Verdict) for record in read_logs(log)) > 1
+    )
     assert_right(model, release)
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
+from onnx.reference.ops.op_non_max_suppression import NonMaxSuppression
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -60,7 +63,7 @@ class DeepLab(nn.Module):
 
 
 class Detector(nn.Module):
-    """A feature pyramid, with a box for each position. It ends in its best scores, without NMS."""
+    """A feature pyramid, with a box for each position. It ends in its best scores."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,13 +73,49 @@ class Detector(nn.Module):
         self.head = nn.Sequential(nn.Conv2d(64, 64, 3, padding=1), nn.SiLU(), nn.Conv2d(64, 4 + 20, 1))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = self.candidates(x)
+        return boxes, scores.amax(2).sigmoid().topk(20).values
+
+    def candidates(self, x: Tensor) -> tuple[Tensor, Tensor]:
         x, levels = self.stem(x), []
         for stage, side in zip(self.stages, self.sides, strict=True):
             levels.append(side(x := stage(x)))
         for n in (1, 0):
             levels[n] = levels[n] + _resized(levels[n + 1], levels[n], "nearest")
         found = torch.cat([self.head(each).flatten(2) for each in levels], 2).transpose(1, 2)
-        return found[..., :4].sigmoid(), found[..., 4:].amax(2).sigmoid().topk(20).values
+        return found[..., :4].sigmoid(), found[..., 4:]
+
+
+class _Suppression(torch.autograd.Function):
+    """As detectors' export scripts write it: a function of their own, which stands for ONNX's operator."""
+
+    @staticmethod
+    def forward(_: object, boxes: Tensor, scores: Tensor) -> Tensor:
+        limits = _Suppression._limits()
+        chosen = NonMaxSuppression.eval(
+            boxes.numpy(), scores.numpy(), *(x.numpy() for x in limits), center_point_box=1
+        )
+        return torch.from_numpy(chosen)
+
+    @staticmethod
+    def symbolic(graph: Any, boxes: Any, scores: Any) -> Any:
+        limits = (graph.op("Constant", value_t=each) for each in _Suppression._limits())
+        return graph.op("NonMaxSuppression", boxes, scores, *limits, center_point_box_i=1)
+
+    @staticmethod
+    def _limits() -> list[Tensor]:
+        return [torch.tensor([each]) for each in (20, 0.45, 0.6)]  # boxes for a class, overlap, and score
+
+
+class SuppressingDetector(Detector):
+    """It gives how many boxes each class keeps, and their sum, which do not hang on the order of near ties."""
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        boxes, scores = self.candidates(x)
+        image, kind, box = torch.compiler.disable(_Suppression.apply)(
+            boxes, scores.sigmoid().transpose(1, 2)
+        ).unbind(1)
+        return (kind[:, None] == torch.arange(20)).sum(0), boxes[image, box].sum(0)
 
 
 class Upscaler(nn.Module):

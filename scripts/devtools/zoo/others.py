@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from devtools.zoo.network import BATCH, Network, Port, below, convolution, published
+from devtools.zoo.dense import SuppressingDetector
+from devtools.zoo.network import BATCH, IMAGE, IMAGE_SIZES, Network, Port, below, convolution, published
 
 
 def _layers(*widths: int) -> nn.Module:
@@ -139,4 +140,5 @@ NETWORKS = [
         "wavenet", WaveNet, [Port("series", ["batch", 8, "length"])], {**BATCH, "length": (50, 2000, 11)}
     ),
     Network("tabular", Tabular, [Port("rows", ["batch", 54])], {"batch": (9, 200, 1)}),
+    Network("detector-nms", SuppressingDetector, IMAGE, IMAGE_SIZES),
 ]

@@ -65,7 +65,7 @@ def _threads_and_registers(body: tirx.Stmt) -> tuple[int, int]:
 def _spill(function: tirx.PrimFunc, gpu: Gpu, source: Source) -> Refusal | None:
     trial = source(function.with_attr("global_symbol", "trial"))
     for used in nvrtc.compile_at_best(trial, gpu.arch).resources.values():
-        if used.spilled_bytes:
+        if used.spills:
             return Refusal(
                 "spill", f"a thread would spill {used.spilled_bytes} bytes beyond {used.registers} registers"
             )

@@ -36,6 +36,11 @@ class Resources:
     stack_bytes: int
     spilled_bytes: int
 
+    @property
+    def spills(self) -> bool:
+        """A few words, which come and go with the release of ptxas, are not worth half the occupancy."""
+        return self.spilled_bytes > 32
+
 
 @dataclass(frozen=True)
 class Compiled:
@@ -76,7 +81,7 @@ def version() -> str:
 def compile_at_best(source: str, arch: str) -> Compiled:
     """If a kernel spills to fit more blocks on a multiprocessor, ptxas is told that one will do."""
     compiled = compile_source(source, arch)
-    if not any(used.spilled_bytes for used in compiled.resources.values()):
+    if not any(used.spills for used in compiled.resources.values()):
         return compiled
     return compile_source(re.sub(r"(__launch_bounds__\(\d+)[^)]*", r"\1, 1", source), arch)
 
