@@ -11,7 +11,7 @@ from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Index, Size, product
-from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, bytes_of, is_float
+from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, bytes_of, is_float, work
 from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
@@ -337,9 +337,14 @@ def _recomputation(operations: Sequence[Operation], placement: Placement, kind: 
         if kind in PACKINGS and in_epilogue and folded >= DEEP * kept and _scales_a_weight(operation):
             continue
         if count > size and operation.primitive.work:
-            extra += (count - size) * operation.primitive.work
+            extra += (count - size) * (operation.primitive.work - _tests_of_position(operation, kind))
             saved = max(saved, 2 * size * bytes_of(operation.result.dtype))
     return extra, saved
+
+
+def _tests_of_position(operation: Operation, kind: Kind) -> int:
+    """A window asks once for all its channels whether a tap lies in the padding."""
+    return work([read.guard for read in operation.primitive.loads]) if kind is Kind.REDUCTION else 0
 
 
 @lru_cache(maxsize=1024)

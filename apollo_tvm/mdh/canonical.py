@@ -7,11 +7,11 @@ import itertools
 from dataclasses import replace
 
 from apollo_tvm.mdh.contraction import find_contraction
-from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.axes import split_axes
-from relay_passes.expr.index import ONE, ZERO, Axis, Index, product
-from relay_passes.expr.scalar import Load
+from relay_passes.expr.index import ONE, ZERO, Axis, Index, Quotient, as_index, product
+from relay_passes.expr.scalar import Load, Resummed, guarded, not_negative
 from relay_passes.expr.term import find, substitute
 
 WINDOW_POINTS = 64  # the most that are unrolled
@@ -35,6 +35,7 @@ def canonical(mdh: Mdh) -> Mdh:
     mdh = _without_trivial_folds(mdh)
     parts, stores = split_axes(mdh.axes, mdh.stores)
     mdh = replace(mdh, stores=tuple(stores)).with_axes(parts)
+    mdh = _by_whole_tiles(mdh)
     written = mdh.final_stores[0].offset if mdh.final_stores else ZERO
     if all(written.stride(axis) for axis in mdh.kept):
         mdh = replace(mdh, kept=tuple(sorted(mdh.kept, key=lambda axis: -step(written, axis))))
@@ -54,6 +55,27 @@ def _without_trivial_folds(mdh: Mdh) -> Mdh:
     if count is ONE:
         mdh = mdh.substituted(dict.fromkeys(mdh.reduced, ZERO))
         return replace(mdh, reduced=()).substituted({fold: fold.operand for fold in mdh.folds})
+    return mdh
+
+
+def _by_whole_tiles(mdh: Mdh) -> Mdh:
+    """Walk the results of Winograd's method tile by tile, as its products are, even if a side may be odd.
+
+    `y` over `n` in `m[y // 2]` becomes `tile` over `(n + 1) // 2` and `y` over 2, with a guard for the last.
+    """
+    for quotient in find([] if mdh.reduced else find(mdh.stores, Resummed), Quotient):
+        side, axis = quotient.denominator.value or 0, next(iter(quotient.numerator.varies_with), None)
+        if axis not in mdh.kept or side != 2 or (shift := (quotient.numerator - axis.index).value) is None:
+            continue
+        tile = Axis(axis.name + "t", (axis.extent + shift % side).ceildiv(side))
+        within = Axis(axis.name + "w", as_index(side))
+        at = tile.index * side + within.index - shift % side
+        inside = not_negative(at) & not_negative(axis.extent - 1 - at)
+        stores = tuple(
+            Store(each.buffer, guarded(each.offset, inside), guarded(each.value, inside), inside & each.guard)
+            for each in substitute(mdh.stores, {axis: at})
+        )
+        return _by_whole_tiles(replace(mdh, stores=stores).with_axes({axis: [tile, within]}))
     return mdh
 
 

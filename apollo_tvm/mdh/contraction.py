@@ -33,6 +33,10 @@ class Contraction:
         left, right = mdh.folds[0].operand.operands[:: -1 if right_first else 1]  # type: ignore[attr-defined]
         return replace(self, mdh=mdh, left=left, right=right)
 
+    def by_lines(self) -> Contraction:
+        """With only the last of the rows' axes as such. The others join the batch."""
+        return replace(self, batch=self.batch + self.rows[:-1], rows=self.rows[-1:])
+
 
 def find_contraction(mdh: Mdh) -> Contraction | None:
     if len(mdh.folds) != 1 or not mdh.kept or mdh.swept_stores or mdh.block:

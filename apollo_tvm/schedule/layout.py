@@ -103,7 +103,7 @@ def tile_layout(group: TileGroup) -> list[TiledStage]:
 def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Collection[Buffer]) -> Mdh:
     def relay(term: Term) -> Term:
         if isinstance(term, Load) and term.buffer in strides:
-            whole = set(stage.mdh.axes) - {cut.axis for cut in stage.cuts}
+            whole = [axis for axis in stage.mdh.axes if all(cut.axis is not axis for cut in stage.cuts)]
             narrow, back = narrowed(whole, term.guard)
             (offset,) = substitute([term.offset], narrow)
             buffer, offset = _in_tile(term.buffer, offset, strides[term.buffer], stage.cuts)

@@ -8,7 +8,7 @@ from typing import Any
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ZERO, Axis, Index, greatest, least, unflatten
 from relay_passes.expr.scalar import TRUE, Apply, Load, NotNegative, Scalar, guarded, load
-from relay_passes.expr.term import substitute
+from relay_passes.expr.term import Term, substitute
 
 
 def within_guard(read: Load, position: Axis, compose: Callable[[Scalar], Scalar]) -> Scalar:
@@ -36,23 +36,46 @@ def _coordinates(parts: Mapping[Axis, Sequence[Axis]]) -> dict[Any, Index]:
 
 
 def narrowed(axes: Iterable[Axis], guard: Scalar) -> tuple[dict[Any, Index], dict[Any, Index]]:
-    """The substitutions to axes that run only where `guard` holds, and back from those."""
-    narrow, back = {}, {}
-    for axis in axes if guard is not TRUE else ():
-        start, end = _range_of(axis, guard)
-        if end - start is not axis.extent:
-            inside = Axis(axis.name + "g", end - start)
-            narrow[axis], back[inside] = inside.index + start, axis.index - start
+    """The substitutions to axes that run only where `guard` holds, and back from those.
+
+    What a guard bounds may be a sum of axes, such as a window's position and its tap. The last gives way.
+    """
+    narrow: dict[Any, Index] = {}
+    back, used = {}, set[Term]()
+    for axis in reversed(list(axes)) if guard is not TRUE else ():
+        slacks = [
+            each * unit.value
+            for each in _slacks(guard)
+            if (unit := each.stride(axis)) and unit.value in (1, -1)
+        ]
+        place = next(map(_moving_part, slacks), ZERO)
+        if place is not ZERO and used.isdisjoint(place.varies_with) and (bounds := _range_of(place, guard)):
+            inside = Axis(axis.name + "g", bounds[1] - bounds[0])
+            narrow[axis], back[inside] = inside.index + bounds[0] - (place - axis.index), place - bounds[0]
+            used |= place.varies_with
     return narrow, back
 
 
-def _range_of(axis: Axis, guard: Scalar) -> tuple[Index, Index]:
-    start, end = ZERO, axis.extent
+def _moving_part(index: Index) -> Index:
+    return Index(tuple(term for term in index.terms if any(atom.varies_with for atom in term[0])))
+
+
+def _range_of(place: Index, guard: Scalar) -> tuple[Index, Index] | None:
+    """Where `place` starts and ends under the guard, if that says anything new."""
+    low, high = place.extreme(False), place.extreme(True)
+    if (
+        low is None
+        or high is None
+        or not all(isinstance(atom, Axis) or not atom.varies_with for atom in place.children)
+    ):
+        return None
+    start, end = low, high + 1
     for slack in _slacks(guard):
-        if slack.varies_with == {axis} and (stride := slack.stride(axis)) and stride.value in (1, -1):
-            rest = slack - stride * axis.index
-            start, end = (greatest(start, -rest), end) if stride.value > 0 else (start, least(end, rest + 1))
-    return (start, end) if (end - start).interval[1] > 0 else (ZERO, axis.extent)
+        if not (rest := slack - place).varies_with:
+            start = greatest(start, -rest)
+        elif not (rest := slack + place).varies_with:
+            end = least(end, rest + 1)
+    return (start, end) if (end - start).interval[1] > 0 and end - start is not high + 1 - low else None
 
 
 def _slacks(guard: Scalar) -> Iterator[Index]:

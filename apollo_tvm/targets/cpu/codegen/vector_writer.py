@@ -137,8 +137,9 @@ class VectorWriter(Writer):
                 return number(term.value, term.dtype)
             case Apply():
                 return self._apply(term, operands(), name)
-            case Load() if _is_narrow_run(term) and (guards := _by_lane(term.guard))[0] is not TRUE:
-                # AVX2 cannot mask narrow elements, so what all lanes share of the guard is a branch.
+            case Load() if _is_run(term) and (guards := _by_lane(term.guard))[0] is not TRUE:
+                # What all lanes share of the guard is a branch. A masked load from a page that is not
+                # there, as above an image, takes hundreds of cycles, and AVX2 cannot mask narrow elements.
                 value = self._access(term.buffer, term.offset, guards[1]).load(lambda expr: expr)
                 zeros = number(0, ins.storage_type(term.buffer.dtype), width)
                 return ins.from_storage(
@@ -270,9 +271,9 @@ class VectorWriter(Writer):
         return tirx.Add(self._get(offset - step), number(step, "int64", width_of(offset)))
 
 
-def _is_narrow_run(read: Load) -> bool:
+def _is_run(read: Load) -> bool:
     lane = lane_of(read.offset)
-    return scalar.bytes_of(read.buffer.dtype) < 4 and lane is not None and read.offset.stride(lane) is ONE
+    return lane is not None and read.offset.stride(lane) is ONE
 
 
 def _by_lane(guard: Scalar) -> tuple[Scalar, Scalar]:

@@ -28,6 +28,7 @@ REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a 
 PAIRED_ROWS = 16  # from here on a float dot product gains more than interleaving its operand costs
 DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
+SHALLOW, LONG_LINE = 160, 28
 # These decide the order of the additions, so they must not depend on the machine or the tile.
 DEPTH, SCALED_DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 2048, 16, 6
 
@@ -58,6 +59,8 @@ class Blocking:
     """Whether what is packed serves a core's next tiles too."""
     efficiency: float
     """The share of the peak rate that the register tiles can reach."""
+    by_lines: bool = False
+    """Whether a register tile keeps within one line of an image, so that its addresses need no divisions."""
 
     @property
     def weight_type(self) -> str:
@@ -93,6 +96,9 @@ def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
     shared_out = is_weight(roles.right) and any(cut.axis in roles.columns for cut in stage.cuts)
     blocking = _blocking(roles, max(rows, 1), max(columns, 1), cpu, shared_out)
+    if suits_lines(roles) and not blocking.packs_right and (line := extents[roles.rows[-1]]) >= LONG_LINE:
+        within = _blocking(roles, line, max(columns, 1), cpu, shared_out)
+        return replace(within, by_lines=True)
     if not blocking.packs_right or not stage.cuts or stage.cuts[-1].count.hint < 2:
         return blocking
     sources = roles.right.varies_with
@@ -100,6 +106,17 @@ def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     alone = all(Cut(axis, 1) in stage.cuts for axis in roles.batch)
     size = columns * math.prod(extents[axis] for axis in stage.mdh.reduced) * bytes_of(blocking.dot.right)
     return replace(blocking, keeps_right=same and alone and size <= cpu.l2_bytes // 2)
+
+
+def suits_lines(roles: Contraction) -> bool:
+    """In a shallow sum, such as a network's first, finding each row's place takes as long as its products."""
+    is_shallow = product(axis.extent for axis in roles.mdh.reduced).hint <= SHALLOW
+    return (
+        is_shallow
+        and is_weight(roles.right)
+        and len(roles.rows) > 1
+        and roles.rows[-1].extent.hint >= LONG_LINE
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -51,9 +51,8 @@ class CpuSchedule:
                 assert isinstance(writer, VectorWriter)
                 series = flatten(coordinates[:-1], [cut.count for cut in self.stage.cuts[:-1]])
                 contractor = ScaledContractor if self.blocking.block else Contractor
-                contractor(writer, self.blocking, self.cpu, streams).write(
-                    as_matrices(tile, self.roles), series
-                )
+                roles = self.roles.by_lines() if self.blocking.by_lines else self.roles
+                contractor(writer, self.blocking, self.cpu, streams).write(as_matrices(tile, roles), series)
             else:
                 body = window if self.form is Form.WINDOW else reduce if mdh.reduced else pointwise
                 body(writer, with_fetches(tile, streams), self.cpu)

@@ -12,8 +12,18 @@ from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length, fixed_first
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.blocking import SHARED_WIDTH, dot_for, lanes_for, register_tile
+from apollo_tvm.targets.cpu.schedule.blocking import (
+    SHARED_WIDTH,
+    WIDEST_BLOCK,
+    dot_for,
+    lanes_for,
+    register_tile,
+    suits_lines,
+)
 from relay_passes.expr.index import product
+
+LONGEST_LINE = 960  # rows of one tile
+WINDOWS_TOGETHER = 16  # along the axis before the last, so that they share their loads and their masks
 
 
 def parameter_choices(group: TileGroup, cpu: Cpu) -> list[Parameters]:
@@ -60,6 +70,8 @@ def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
         sides = [Cut(axis, even_length(axis, 64, cpu.lanes)) for axis in (down, across)]
         return [*rest, *(cut for cut in sides if cut.axis.extent.interval[1] > cut.length)]
     folded = max(product(axis.extent for axis in mdh.reduced).hint, 1)
+    if form is Form.WINDOW:
+        wanted = max(wanted, folded * WINDOWS_TOGETHER * min(mdh.kept[-1].extent.hint, wanted // 2))
     if form is Form.Y_REDUCE:  # narrower strips of columns would defeat the hardware's prefetch
         wanted = max(wanted, folded * 256)
     kept = (
@@ -77,6 +89,14 @@ def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
 
 
 def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
+    if suits_lines(roles) and product(axis.extent for axis in roles.columns).hint <= WIDEST_BLOCK:
+        *outer, lines, line = roles.batch + roles.rows
+        for count in (1, 2, 4, 8):
+            cuts = [*(Cut(axis, 1) for axis in outer), Cut(lines, count)]
+            yield TiledStage(
+                roles.mdh, fixed_first(cuts + [Cut(line, LONGEST_LINE)] * (line.extent.hint > LONGEST_LINE))
+            )
+        return
     m = as_matrices(roles.mdh, roles, merge_depth=False)
     rows, columns = m.row.extent.hint, m.column.extent.hint
     lanes = lanes_for(roles, cpu)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -35,6 +36,7 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import find, substitute
 
+FEW_LOADS, MOST_TOGETHER = 4, 16
 SHORTEST_ROW = 4  # up to here, vectors run along the axis before
 
 
@@ -48,6 +50,7 @@ def pointwise(writer: Writer, mdh: Mdh, cpu: Cpu, grain: int = 1) -> None:
     elif transposed := transposed_loads(mdh):
         _transpose(writer, mdh, *next(iter(transposed.items())), cpu)
     else:
+        mdh = _with_shared_loads(mdh)
         with nest(writer, mdh.kept[:-1]) as point:
             for piece in _pieces(mdh, grain):
                 _row(writer, piece, point, cpu)
@@ -58,11 +61,27 @@ def without_unit_axes(mdh: Mdh) -> Mdh:
     return mdh.substituted(dict.fromkeys(units, ZERO)).with_axes(dict.fromkeys(units, ()))
 
 
+def _with_shared_loads(mdh: Mdh) -> Mdh:
+    """Unroll the tiny outer axes if their points read the same elements, as in Winograd's transforms."""
+    tiny = [axis for axis in mdh.kept[:-1] if (axis.extent.value or MOST_TOGETHER) <= SHORTEST_ROW]
+    if not 1 < (count := math.prod(axis.extent.hint for axis in tiny)) <= MOST_TOGETHER or len(mdh.loads) < 4:
+        return mdh
+    points = itertools.product(*(map(as_index, range(axis.extent.hint)) for axis in tiny))
+    stores = (
+        each for point in points for each in substitute(mdh.stores, dict(zip(tiny, point, strict=True)))
+    )
+    unrolled = Mdh(tuple(axis for axis in mdh.kept if axis not in tiny), (), tuple(stores))
+    return unrolled if 3 * len(unrolled.loads) <= 2 * count * len(mdh.loads) else mdh
+
+
 def _row(writer: Writer, mdh: Mdh, point: Point, cpu: Cpu) -> None:
     axis = mdh.kept[-1]
     unroll = cpu.parameters.unroll or unroll_for(
         work([store.value for store in mdh.stores]) + len(mdh.loads), cpu
     )
+    vector_loads = sum(axis in read.varies_with for read in mdh.loads)
+    if vector_loads > FEW_LOADS and not cpu.parameters.unroll:  # they are all made first, so more would spill
+        unroll = max(min(unroll, cpu.registers // vector_loads), 1)
     for group in vectors(writer, axis.extent, width_for(axis.extent, cpu, mdh.stores), unroll):
         emit(writer, [store for vector in group for store in vector.stores(mdh.stores, axis, point)], cpu)
 
