@@ -127,13 +127,16 @@ def _window_means(x: te.Tensor, axis: int, count: int) -> te.Tensor:
     return te.compute(shape, lambda *i: sums(*i) / (bounds(i)[1] - bounds(i)[0]).astype(x.dtype), "means")
 
 
-def scattered_places(builder: relax.BlockBuilder, x: Expr, indices: Expr, axis: int) -> Expr:
-    """The indices of `scatter_elements`, as `scatter_nd` takes them: each with its own other coordinates."""
+def scattered_places(builder: relax.BlockBuilder, x: Expr, indices: Expr, axis: int, wraps: bool) -> Expr:
+    """The indices of `scatter_elements`, as `scatter_nd` takes them: each with its own other coordinates.
+
+    With `wraps`, a negative one is counted from the end here, and not by the scatter.
+    """
 
     def places(given: te.Tensor, lengths: Any) -> te.Tensor:
         def element(*i: Any) -> Any:
             at = given(*i[:-1]).astype("int64")
-            own = [*i[:axis], tirx.Select(at < 0, at + lengths[axis], at), *i[axis + 1 : -1]]
+            own = [*i[:axis], tirx.Select(at < 0, at + lengths[axis], at) if wraps else at, *i[axis + 1 : -1]]
             return sum(each.astype("int64") * (i[-1] == n).astype("int64") for n, each in enumerate(own))
 
         return te.compute([*given.shape, len(given.shape)], element, "places")

@@ -263,7 +263,13 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
         and all(map(known_shape, value.args))
     ):
         x, indices, updates = value.args
-        places = compounds.scattered_places(editor.builder, x, indices, int(value.attrs.axis) % x.ty.ndim)
+        places = compounds.scattered_places(
+            editor.builder,
+            x,
+            indices,
+            int(value.attrs.axis) % x.ty.ndim,
+            wraps=value.attrs.reduction != "add",
+        )
         return R.scatter_nd(x, editor.emit(places, f"{variable.name}/places"), updates, value.attrs.reduction)
     if name in ("max", "min") and dtype_of(variable) == "bool":  # TVM knows no lowest bool
         return R.astype(relax.Call(value.op, [R.astype(value.args[0], "uint8")], value.attrs), "bool")

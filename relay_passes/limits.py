@@ -9,3 +9,5 @@ FOLDED_GROWTH = 1 << 16  # elements that a folded constant may have beyond its o
 FOLDED_ITERATIONS = 1 << 22  # of a reduction, which NumPy holds in memory all at once
 FOLDED_ELEMENTS = 1 << 23  # of all folded constants together, and besides:
 FOLDS_PER_WEIGHT = 8  # times the elements of the weights that they are made from
+FOLDED_PRODUCTS = 1 << 31
+"""In one matmul of constants, which takes NumPy about a tenth of a second."""

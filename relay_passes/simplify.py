@@ -29,7 +29,13 @@ from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.expr.scalar import bytes_of
 from relay_passes.expr.term import find
 from relay_passes.legalize import legalize
-from relay_passes.limits import FOLDED_ELEMENTS, FOLDED_GROWTH, FOLDED_ITERATIONS, FOLDS_PER_WEIGHT
+from relay_passes.limits import (
+    FOLDED_ELEMENTS,
+    FOLDED_GROWTH,
+    FOLDED_ITERATIONS,
+    FOLDED_PRODUCTS,
+    FOLDS_PER_WEIGHT,
+)
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.scopes import function_scope
 
@@ -184,6 +190,10 @@ def _leaves(call: relax.Call) -> list[relax.Expr]:
 
 
 def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:
+    if op_name(call) == "matmul" and {*map(dtype_of, call.args), str(call.attrs.out_dtype or "float32")} == {
+        "float32"
+    }:
+        return _product(*map(array_of, call.args))
     builder = relax.BlockBuilder()
     if op_name(call) == "call_tir":
         call = relax.call_tir(builder.add_func(module[call.args[0]], "stage"), call.args[1], call.ty_args[0])
@@ -203,6 +213,14 @@ def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:
             return None
         values[binding.var] = array
     return as_constant(values[body.body]) if body.body in values else None
+
+
+def _product(left: np.ndarray, right: np.ndarray) -> relax.Expr | None:
+    """Such as a projection of a table of positions. In float64, so that every BLAS gives nearly the same."""
+    if left.size * right.size > FOLDED_PRODUCTS * max(left.shape[-1], 1):
+        return None
+    with np.errstate(all="ignore"):
+        return as_constant(np.matmul(left, right, dtype=np.float64).astype(np.float32))
 
 
 def _evaluate(

@@ -31,7 +31,13 @@ from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
 from apollo_tvm.frontend.sizes.least_sizes import LeastSizes
-from apollo_tvm.frontend.sizes.lengths import emit_named, require, size_tensor, with_named_lengths
+from apollo_tvm.frontend.sizes.lengths import (
+    emit_named,
+    require,
+    require_equal,
+    size_tensor,
+    with_named_lengths,
+)
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
 from relay_passes.expr.index import Index
@@ -52,6 +58,7 @@ _TVM_OPERATORS = frozenset(filter(onnx.defs.has, onnx_frontend._get_convert_map(
 }
 _PRODUCTS = re.compile("MatMul|Conv|Gemm|Einsum|Attention|LSTM|GRU|RNN|Loop|Scan|If")
 _TAKE_FOUR_BITS = ("DequantizeLinear", "GatherBlockQuantized")
+_LARGE_ENOUGH = "an input as large as the model's filters"
 _UNKNOWN = object()  # the value of whatever follows a refused node
 
 
@@ -124,7 +131,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
         self._open_sizes, self.derived = sizes, derived
         self._branches = 0  # how many lie around the node, of those that may not be taken
-        self._least, self._settled_before = least, len(derived.settled)
+        self._least, self._settled_before = least, len(derived.settled) + len(derived.solved)
         self._may_be_negative: set[Index] = set()
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
@@ -136,7 +143,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     @property
     def has_learned(self) -> bool:
         """Whether it found out something about the sizes that earlier nodes would have liked to know."""
-        has_settled = len(self.derived.settled) > self._settled_before
+        has_settled = len(self.derived.settled) + len(self.derived.solved) > self._settled_before
         return bool(self.meetings) or has_settled or any(map(self._least.imply, self._may_be_negative))
 
     def module(self, flag: Flag) -> tvm.IRModule:
@@ -214,10 +221,18 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if not self._branches:
             self._least.learn(slack)
 
+    def unclamped(self, length: Index) -> Index:
+        if (plain := self._least.simplified(length)) is not length:
+            for size, least in self._least.least.items():
+                require(self.bb, least, size.index, _describe(self._path[-1]), _LARGE_ENOUGH)
+        solved = plain if self._branches else self.derived.solved.get(self.derived.expanded(plain), plain)
+        require_equal(self.bb, plain, solved, f"a reshape after {_describe(self._path[-1])}")
+        return solved
+
     def _not_negative(self, length: Index) -> bool:
         """A quotient of `n - 3` is then the very length that a convolution has, and views stay views."""
         if implied := self._least.imply(length):
-            require(self.bb, 0, length, _describe(self._path[-1]), "an input as large as the model's filters")
+            require(self.bb, 0, length, _describe(self._path[-1]), _LARGE_ENOUGH)
         else:
             self._may_be_negative.add(length)
         return implied

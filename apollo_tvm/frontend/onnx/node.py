@@ -47,6 +47,9 @@ class Importer(Protocol):
     def fits(self, slack: Index) -> None:
         """The node needs a window to fit in its input, which is longer by `slack`."""
 
+    def unclamped(self, length: Index) -> Index:
+        """Without the clamps that only such sizes would need as the rest of the model refuses."""
+
     def convert(
         self, operator: str, *inputs: Any, as_of: int | None = None, outputs: int = 1, **attrs: Any
     ) -> relax.Expr:

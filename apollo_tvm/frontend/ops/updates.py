@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import Expr
+from tvm.relax import op as R
 
 from apollo_tvm.frontend.sizes.lengths import Length, shape_expr, shape_of, size_tensor
-from relay_passes.expr.index import as_index
+from relay_passes.bindings import known_shape, op_name
+from relay_passes.expr.index import ONE, as_index
 
 WRITES_ALONG = "apollo.writes_along"  # on the PrimFunc of `written_at`: the axis and the step
 APPENDS = "apollo.appends"  # on the same: nothing that it overwrites is in use
@@ -52,3 +54,22 @@ def position(builder: relax.BlockBuilder, at: Length) -> Expr:
     """A `start` that follows from the shapes."""
     at = as_index(at)
     return size_tensor(builder, np.array(at, object)) if at.value is None else relax.const(at.value, "int64")
+
+
+def rows_of_scatter(builder: relax.BlockBuilder, x: Expr, indices: Expr, axis: int) -> Expr:
+    """The indices of a scatter of elements, less the last axes along which they were only broadcast.
+
+    The scatter then moves whole rows, as when a graph network sums the messages that reach each node.
+    """
+    source = indices
+    while isinstance(source, relax.Var) and (made := builder.lookup_binding(source)) is not None:
+        source = made
+    if op_name(source) != "broadcast_to" or known_shape(source.args[0]) is None:
+        return indices
+    covered, given, rank = shape_of(indices), shape_of(source.args[0]), indices.ty.ndim
+    given = [ONE] * (rank - len(given)) + given
+    while rank > axis + 1 and given[rank - 1] is ONE and covered[rank - 1] is shape_of(x)[rank - 1]:
+        rank -= 1
+    return builder.emit(
+        R.broadcast_to(R.reshape(source.args[0], shape_expr(given[:rank])), shape_expr(covered[:rank]))
+    )

@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from apollo_tvm.frontend.sizes.checks import where_sizes_are_known
 from apollo_tvm.frontend.sizes.lengths import shape_expr
 from relay_passes.effects import IDENTITY
-from relay_passes.expr.index import Index, Least, Size, greatest, least, product
+from relay_passes.expr.index import ZERO, Index, Least, Size, greatest, least, product
 from relay_passes.expr.term import find, substitute
 
 _LONGEST_NAME = 80
@@ -25,6 +25,8 @@ class DerivedSizes:
         self._members: dict[Index, Members] = {}
         self.settled: dict[Members, Index] = {}
         """For lengths that are broadcast together, the one that the rest of the graph takes to win."""
+        self.solved: dict[Index, Index] = {}
+        """For a clamped length, the polynomial that a later reshape needs it to equal."""
 
     def expanded(self, length: Index) -> Index:
         return substitute([length], self._definitions)[0] if self._definitions else length
@@ -66,6 +68,20 @@ class DerivedSizes:
             if product(substitute(own, winners)) is product(other):
                 for size, part in winners.items():
                     self.settled.setdefault(self._members[size.index], part)
+        if all(length.value != -1 for length in (*first, *second)):
+            self._solve(product(first), product(second))
+
+    def _solve(self, own: Index, other: Index) -> None:
+        clamped = [size for size in find([own, other], Size) if size in self._definitions]
+        if len(clamped) == 1 and (factor := (own - other).stride(size := clamped[0])) not in (None, ZERO):
+            length = (other - own + factor * size.index).exact_quotient(factor)
+            if (
+                length is not None
+                and length.value is None
+                and not find([length], Least)
+                and size not in find([length], Size)
+            ):
+                self.solved.setdefault(self._definitions[size], length)
 
     def defined_in(self, module: tvm.IRModule) -> tvm.IRModule:
         """Bind each as soon as it can be, for no kernel reaches across such a binding."""

@@ -28,5 +28,13 @@ class LeastSizes:
 
     def imply(self, length: Index) -> bool:
         """Whether `length` is never negative from the least sizes on."""
-        bounded = {size: Size(size.variable, size.typical, least).index for size, least in self.least.items()}
-        return length.never_negative or substitute([length], bounded)[0].never_negative
+        return length.never_negative or substitute([length], self._bounded())[0].never_negative
+
+    def simplified(self, length: Index) -> Index:
+        """The same from the least sizes on, without the clamps that only smaller ones need."""
+        bounded = self._bounded()
+        plain = {find([index], Size)[0]: size.index for size, index in bounded.items()}
+        return substitute(substitute([length], bounded), plain)[0]
+
+    def _bounded(self) -> dict[Size, Index]:
+        return {size: Size(size.variable, size.typical, least).index for size, least in self.least.items()}

@@ -10,7 +10,7 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.ops import views
-from apollo_tvm.frontend.ops.updates import written_at
+from apollo_tvm.frontend.ops.updates import rows_of_scatter, written_at
 from apollo_tvm.frontend.sizes.lengths import Length, require, shape_expr, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter, axis_of
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, product
@@ -141,13 +141,14 @@ def _scatter_add(c: Call, x: Expr, dim: int, index: Expr, source: Expr) -> Expr:
         return x
     axis = axis_of(x, dim)
     x, index, source = (_shaped(c, each, shape_of(each) or [1]) for each in (x, index, source))
-    shape, covered = shape_of(x), shape_of(index)
-    positions = [_positions(c, covered, n) for n in range(len(shape))]
+    updates, shape = c.operand(corner_under(c, source, index)), shape_of(x)
+    covered = shape_of(index := rows_of_scatter(c.builder, x, index, axis))
+    positions = [_positions(c, covered, n) for n in range(len(covered))]
     positions[axis] = _checked(c, index, shape[axis], False)
-    for other in set(range(len(shape))) - {axis}:
+    for other in set(range(len(covered))) - {axis}:
         require(c.builder, covered[other], shape[other], "scatter's indices")
-    rows, updates = _flat_index(c, positions, shape), c.operand(corner_under(c, source, index))
-    return _shaped(c, _add_rows(c, c.operand(x), rows, updates, len(shape)), c.shape)
+    rows = _flat_index(c, positions, shape[: len(covered)])
+    return _shaped(c, _add_rows(c, c.operand(x), rows, updates, len(covered)), c.shape)
 
 
 def _scatter_one(c: Call, x: Expr, dim: int, index: Expr, source: Any) -> Expr:

@@ -56,10 +56,16 @@ def masks_of(stream: Streamed) -> list[Scalar]:
 
 
 def can_skip(stream: Streamed, sides: tuple[int, int]) -> bool:
-    """Other factors of the weights would need bounds of their own."""
+    """Other factors of the weights would need bounds of their own. A look at a gathered bias costs too much."""
     weights = [sides_of(stream.mixture)[0], *(total.operand for total in stream.totals)]
     many = stream.row.extent.interval[1] >= _LEAST_TILES * sides[0]
-    return many and bool(masks_of(stream)) and all(each is stream.decay for each in weights)
+    masks = masks_of(stream)
+    reads = (each.offset for each in find(masks, Load))
+    gathers = any(
+        at.varies_with >= {stream.row, stream.key, *stream.batch} and at.stride(stream.key) is None
+        for at in reads
+    )
+    return many and bool(masks) and not gathers and all(each is stream.decay for each in weights)
 
 
 class Summaries:

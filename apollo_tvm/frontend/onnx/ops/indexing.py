@@ -13,7 +13,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.run_time_slice import slice_at_run_time
-from apollo_tvm.frontend.ops.updates import written_at
+from apollo_tvm.frontend.ops.updates import rows_of_scatter, written_at
 from apollo_tvm.frontend.sizes.lengths import (
     require,
     shape_expr,
@@ -49,8 +49,11 @@ def _slice(node: Node) -> relax.Expr | None:
     shape = shape_of(x)
     firsts, strides = [ZERO] * len(shape), [1] * len(shape)
     for start, end, axis, step in zip(starts, ends, (a.hint for a in axes), steps, strict=True):
-        firsts[axis], strides[axis], taken = views.clamped_range(start, end, step.hint, shape[axis])
-        shape[axis] = node.derived.named(taken)
+        first, strides[axis], taken = views.clamped_range(start, end, step.hint, shape[axis])
+        firsts[axis], shape[axis] = (
+            node.importer.unclamped(first),
+            node.derived.named(node.importer.unclamped(taken)),
+        )
     if node.is_symbolic and shape == shape_of(x) and set(firsts) == {ZERO} and set(strides) == {1}:
         return x
     return views.window(node.builder, x, firsts, strides, shape)
@@ -154,9 +157,10 @@ def _scatter_elements(node: Node) -> Expr:
     for other, (taken, length) in enumerate(zip(covered, shape, strict=True)):
         if other != axis:
             require(node.builder, taken, length, node.title)
-    node.require_positions(indices, shape[axis], True, "its indices")
-
-    rows = node.builder.emit(scattered_places(node.builder, x, indices, axis))
+    indices, adds = rows_of_scatter(node.builder, x, indices, axis), _reduction(node) == "add"
+    if not adds:  # our own kernel wraps and checks
+        node.require_positions(indices, shape[axis], True, "its indices")
+    rows = node.builder.emit(scattered_places(node.builder, x, indices, axis, wraps=not adds))
     return R.scatter_nd(x, rows, node.shaped(2, covered), _reduction(node))
 
 

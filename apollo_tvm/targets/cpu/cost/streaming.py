@@ -10,7 +10,7 @@ from relay_passes.expr.index import product
 ROWS, KEYS = 64, 64
 FILLS_LANES, KEYS_FOR_FEW_ROWS = 8, 256
 FEW_TILES, MANY_TILES, PART = 4, 32, 2048
-LONG = 2048  # what an open length is taken to be where a mask grows with it
+LONG = 2048  # what an open length is taken to be where the scores grow with its square
 CACHED_BYTES = 512 << 10
 # Shares of the two products' time, measured on a Zen 4.
 RESCALING, LOOKING, SPILLING = 0.03, 0.1, 0.1
@@ -24,7 +24,7 @@ def stream_shape(stream: Streamed) -> StreamShape | None:
     else:
         sides = rows.value, KEYS_FOR_FEW_ROWS
     skips = can_skip(stream, sides) and any(stream.row in mask.varies_with for mask in masks_of(stream))
-    length = max(keys.hint, LONG) if skips and keys.value is None and rows.value is None else keys.hint
+    length = max(keys.hint, LONG) if keys.value is None and rows.value is None else keys.hint
     held = length * ((stream.depth.extent + stream.column.extent).hint + sides[0]) * 4
     whole = 1 + SPILLING * (held > CACHED_BYTES)
     share = min(0.5 + KEYS / length + LOOKING, 1) if skips and length > 2 * KEYS else 1
