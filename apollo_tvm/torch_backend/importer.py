@@ -11,7 +11,6 @@ import tvm
 from tvm import relax, topi
 from tvm.relax import op as R
 
-import relay_passes
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, shape_expr
 from apollo_tvm.frontend.torch.call import Converter
@@ -23,7 +22,6 @@ from apollo_tvm.torch_backend.roles import picks
 from apollo_tvm.torch_backend.segments import Segment
 from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.strides import Order, channels_last, inverse
-from relay_passes.bindings import op_name
 from relay_passes.effects import DONATED
 from relay_passes.expr.parse import Unreadable
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
@@ -31,7 +29,6 @@ from relay_passes.refusal import Refusal
 from relay_passes.scopes import function_scope
 
 _REFUSED = (ModelError, NotImplementedError, Unreadable)
-_SCANS = ("cumsum",)  # TVM's own code would run them, and PyTorch's is faster
 
 
 def import_segments(
@@ -58,12 +55,9 @@ def import_alone(sizes: GraphSizes, node: Any) -> tvm.IRModule:
 def try_import(sizes: GraphSizes, node: Any) -> Refusal | None:
     """Why a node cannot be part of a segment, if it cannot."""
     try:
-        module = import_alone(sizes, node)
+        import_alone(sizes, node)
     except _REFUSED as error:
         return Refusal("opaque", str(error.__cause__ or error).strip().partition("\n")[0])
-    blocks = relay_passes.Decompose()(module)["main"].body.blocks
-    if any(op_name(binding.value) in _SCANS for block in blocks for binding in block.bindings):
-        return Refusal("opaque", "it is a long scan")
     return None
 
 

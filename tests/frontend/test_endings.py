@@ -166,3 +166,27 @@ def test_everyday_relax_operators_are_scheduled(width):
     added, pooled = given.scatter_add(1, (given > 0) * 2, given), F.adaptive_avg_pool2d(given, (6, 4))
     assert_close(model(x), [x.argmax(), x.argmin(keepdims=True), added.numpy(), pooled.numpy()])
     assert not model.plan.fallbacks
+
+
+def test_a_scatter_by_a_broadcast_index_moves_rows():
+    def f(x, at, new):
+        return x.scatter_add(0, at[:, None].expand_as(new), new)
+
+    body = """shape = Shape(new) one = Constant<value_ints = [1]>() column = Unsqueeze(at, one)
+        all = Expand(column, shape) y = ScatterElements<reduction = "add">(x, all, new)"""
+    tensors = random(5, 24), torch.tensor([4, 0, 4]), random(3, 24, seed=1)
+    for source in (
+        Function(f),
+        onnx_text("(float[n, 24] x, int64[e] at, float[e, 24] new) => (float[] y)", body),
+    ):
+        assert_as_torch(model := apollo_tvm.compile(source, tensors), f, *tensors)
+        assert "24 columns" in str(model.plan) and not model.plan.fallbacks
+        with pytest.raises(apollo_tvm.InputError):
+            model(tensors[0], torch.tensor([4, 5, 0]), tensors[2])
+
+
+def test_a_large_product_of_constants_is_folded():
+    a, b, x = normal(300, 200), normal(200, 100), normal(300, 100)
+    model = apollo_tvm.compile(relax_module(lambda _, x: x + R.matmul(relax.const(a), relax.const(b)), x))
+    assert [kernel.form for kernel in model.plan.kernels] == ["element-wise"]
+    assert_close(model(x), x + a.astype(float) @ b)

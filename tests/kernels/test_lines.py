@@ -83,3 +83,8 @@ def test_a_scan_of_open_lengths():
     )
     for x in (normal(1, 1), normal(0, 3), normal(3, 0), normal(40, 301)):
         assert_close(model(x), np.cumsum(x, 0, float))
+
+
+def test_a_long_running_sum_keeps_its_small_terms():
+    x = np.full((1, 1 << 20), 0.1, np.float32)
+    assert_close(run_relax(lambda _, x: R.cumsum(x, 1), x)[0], x.cumsum(1, float), 1e-6)

@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 
 import apollo_tvm
 from tests.helpers import assert_close, normal, onnx_text
@@ -36,3 +37,29 @@ def test_padding_and_joining_between_strided_convolutions():
     assert not ours.plan.fallbacks
     assert not [stage.mdh for kernel in ours.plan.kernels for stage in kernel.stages if "%" in stage.mdh]
     assert_right(ours, theirs, 3, (1, 5, 5), (2, 6, 9), (1, 20, 33))
+
+
+def test_a_depthwise_convolution_pads_as_it_reads():
+    body = "a = Conv(x, f) d = Conv<group = 48, pads = [1, 1, 1, 1]>(a, g) y = Conv(d, k)"
+    ours, theirs = network(3, body, f=(48, 3, 1, 1), g=(48, 1, 3, 3), k=(16, 48, 1, 1))
+    assert [stage.form for kernel in ours.plan.kernels for stage in kernel.stages].count("element-wise") == 0
+    assert_right(ours, theirs, 3, (1, 1, 1), (2, 3, 17), (1, 30, 41))
+
+
+def test_winograd_sums_an_infinity_directly_and_stores_nothing_past_an_odd_side():
+    body = "a = Conv<pads = [1, 1, 1, 1]>(x, f) r = Relu(a) y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(r, g)"
+    ours, theirs = network(32, body, f=(32, 32, 3, 3), g=(16, 32, 3, 3))
+    assert_right(ours, theirs, 32, (2, 1, 2), (3, 5, 7), (1, 16, 70))
+    x = normal(2, 32, 9, 11)
+    x[1, 3, 8, 10] = np.inf
+    np.testing.assert_array_equal(np.isfinite(ours(x)), np.isfinite(theirs.run(None, {"x": x})[0]))
+
+
+def test_a_slice_that_a_reshape_pins_down_is_a_plain_view():
+    body = """n = Shape<start = 1>(x) one = Constant<value_ints = [1]>() zero = Constant<value_ints = [0]>()
+        part = Slice(table, zero, n) shape = Concat<axis = 0>(one, n) row = Reshape(part, shape) y = Add(x, row)"""
+    model = apollo_tvm.compile(onnx_text("(float[b, n] x, float[9] table) => (float[] y)", body))
+    assert "min" not in str([kernel.stages for kernel in model.plan.kernels])
+    assert_close(model(normal(2, 7), normal(9)), normal(2, 7) + normal(9)[:7])
+    with pytest.raises(apollo_tvm.InputError, match="reshape"):
+        model(normal(2, 10), normal(9))

@@ -61,6 +61,8 @@ def _running_totals(writer: Writer, lines: Lines, cpu: Cpu) -> None:
     parts = max(-(-lines.inner.hint // WIDEST_STRIP), 1)
     width = -(-lines.inner.hint // (parts * CHUNK)) * CHUNK
     strips, (result,), dtype = lines.inner.ceildiv(width), lines.results, value_type(lines.results[0].dtype)
+    if lines.op == SUM and dtype == "float32":  # as in PyTorch, or a long line would lose its small terms
+        dtype = "float64"
     with writer.loop(lines.outer * strips, "tile", kind=tirx.ForKind.PARALLEL) as tile:
         first = writer.let("strip", tile % strips, strips) * width
         column = Axis(
@@ -78,7 +80,14 @@ def _running_totals(writer: Writer, lines: Lines, cpu: Cpu) -> None:
             total = apply("add" if lines.op == SUM else "mul", load(totals, column.index), value)
             pointwise(
                 writer,
-                Mdh((column,), (), (store(totals, column.index, total), store(result, at, total))),
+                Mdh(
+                    (column,),
+                    (),
+                    (
+                        store(totals, column.index, total),
+                        store(result, at, cast(total, value_type(result.dtype))),
+                    ),
+                ),
                 cpu,
             )
 
