@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from apollo_tvm.mdh.canonical import Form, form_of, memory_order, transposed_loads
+from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step, transposed_loads
 from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
@@ -20,7 +20,7 @@ from apollo_tvm.targets.cpu.schedule.blocking import (
     register_tile,
     suits_lines,
 )
-from relay_passes.expr.index import product
+from relay_passes.expr.index import Axis, product
 
 LONGEST_LINE = 960  # rows of one tile
 WINDOWS_TOGETHER = 16  # along the axis before the last, so that they share their loads and their masks
@@ -90,7 +90,7 @@ def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
 
 def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
     if suits_lines(roles) and product(axis.extent for axis in roles.columns).hint <= WIDEST_BLOCK:
-        *outer, lines, line = roles.batch + roles.rows
+        *outer, lines, line = *_apart(roles, cpu), *roles.rows
         for count in (1, 2, 4, 8):
             cuts = [*(Cut(axis, 1) for axis in outer), Cut(lines, count)]
             yield TiledStage(
@@ -101,12 +101,22 @@ def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
     rows, columns = m.row.extent.hint, m.column.extent.hint
     lanes = lanes_for(roles, cpu)
     tile_rows, vectors, _ = register_tile(rows, columns, lanes, cpu, dot_for(roles, cpu))
-    batch = [Cut(axis, 1) for axis in m.batch]
+    batch = [Cut(axis, 1) for axis in _apart(roles, cpu)]
     for height in _lengths(rows, tile_rows) if roles.rows else [1]:
         for width in _lengths(columns, vectors * lanes):
             cuts = [Cut(m.row, height)] * bool(roles.rows) + [Cut(m.column, width)]
             needed = (cut for cut in cuts if cut.length < cut.axis.extent.interval[1])
             yield TiledStage(m.mdh, fixed_first([*batch, *needed]))
+
+
+def _apart(roles: Contraction, cpu: Cpu) -> list[Axis]:
+    """The batch's axes that tiles may share out. Narrow groups of channels lie in the same cache lines."""
+    written = roles.mdh.final_stores[0].offset
+    return [
+        axis
+        for axis in roles.batch
+        if not (roles.rows and is_weight(roles.right) and step(written, axis) < cpu.lanes)
+    ]
 
 
 def _lengths(extent: int, multiple: int) -> list[int]:
