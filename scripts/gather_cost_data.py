@@ -19,7 +19,8 @@ from devtools.cost_data import CORPUS, measure
 def main(
     log: Annotated[Path, typer.Argument(help="The log to add to.")],
     models: Annotated[
-        list[str] | None, typer.Argument(help="Published models. Default: seeded graphs.")
+        list[str] | None,
+        typer.Argument(help="Published models, or networks of the zoo. Default: seeded graphs."),
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the first graph.")] = 0,
     minutes: Annotated[float, typer.Option(help="No graph is begun after this.")] = 5,

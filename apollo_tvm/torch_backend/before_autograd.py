@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn.functional import adaptive_avg_pool2d, interpolate
+from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, interpolate
 
 from apollo_tvm.frontend.torch.checks import one_hot
 from apollo_tvm.frontend.torch.resizing import repeats_each
@@ -24,12 +24,16 @@ def rewrite_before_autograd(module: torch.fx.GraphModule) -> None:
     module.recompile()
 
 
-def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
+def _adaptive_average(pool: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
     """Global pooling is a mean. On a channels-last image torch's own adds an `as_strided`."""
-    sizes = output_size if isinstance(output_size, Sequence) else [output_size]
-    if all(isinstance(size, int) and size == 1 for size in sizes):
-        return input.mean((-2, -1), keepdim=True)
-    return adaptive_avg_pool2d(input, output_size)
+
+    def adaptive_average(input: Tensor, output_size: Any) -> Tensor:
+        sizes = output_size if isinstance(output_size, Sequence) else [output_size]
+        if all(isinstance(size, int) and size == 1 for size in sizes):
+            return input.mean(tuple(range(-rank, 0)), keepdim=True)
+        return pool(input, output_size)
+
+    return adaptive_average
 
 
 def _interpolate(
@@ -66,8 +70,9 @@ def _whole_ratio(old: Any, new: Any) -> int | None:
     return 2 if statically_known_true(new == 2 * old) else None
 
 
+_POOLS = adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
 RULES = {
     interpolate: _interpolate,
-    adaptive_avg_pool2d: _adaptive_average,
+    **{pool: _adaptive_average(pool, rank) for rank, pool in enumerate(_POOLS, 1)},
     torch.nn.functional.one_hot: one_hot,
 }

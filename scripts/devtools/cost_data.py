@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -23,6 +24,8 @@ from apollo_tvm.targets import target_of
 from apollo_tvm.targets.target import Target
 from apollo_tvm.tuning.tuner import sites_of
 from devtools.cost_corpus import corpus_graph
+from devtools.zoo import ZOO
+from devtools.zoo.routes import any_onnx_file
 
 CORPUS = "corpus-"
 ROUNDS = 7
@@ -60,7 +63,7 @@ def refreshed(records: Sequence[Record]) -> list[Record]:
     for record in (each for each in records if isinstance(each, Measured)):
         graphs.setdefault((record.hardware, record.source.partition(":")[0]), []).append(record)
     for (_, source), measured in graphs.items():
-        if source in HUB_MODELS or source.startswith(CORPUS):
+        if source in HUB_MODELS or source in ZOO or source.startswith(CORPUS):
             sites = _sites(source, target := _target_of(measured[0]))
             by_key = {site.key: site for site in sites}
             for record in measured:
@@ -84,11 +87,11 @@ def _target_of(record: Record) -> Target:
 
 
 def _sites(source: str, target: Target) -> list[Site]:
-    graph: onnx.ModelProto | str = (
-        str(HUB_MODELS[source].onnx_file())
-        if source in HUB_MODELS
-        else corpus_graph(int(source.removeprefix(CORPUS)))
-    )
+    graph: onnx.ModelProto | Path
+    if source.startswith(CORPUS):
+        graph = corpus_graph(int(source.removeprefix(CORPUS)))
+    else:
+        graph = HUB_MODELS[source].onnx_file() if source in HUB_MODELS else any_onnx_file(ZOO[source])
     return sites_of(to_relax(graph)[0], target, Options(measure=False))
 
 

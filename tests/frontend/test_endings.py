@@ -190,3 +190,15 @@ def test_a_large_product_of_constants_is_folded():
     model = apollo_tvm.compile(relax_module(lambda _, x: x + R.matmul(relax.const(a), relax.const(b)), x))
     assert [kernel.form for kernel in model.plan.kernels] == ["element-wise"]
     assert_close(model(x), x + a.astype(float) @ b)
+
+
+def test_sizes_that_are_rounded_quotients_and_global_pools_of_transposed_tokens():
+    def f(x):
+        half = math.ceil(x.shape[1] / 2)
+        return (
+            x[:, :half] * 2,
+            F.adaptive_avg_pool1d(x.transpose(1, 2), 1),
+            F.adaptive_avg_pool3d(x[None], (1, 2, 3)),
+        )
+
+    assert_as_torch(opened(f, random(2, 8, 6), axes=[(1,)]), f, random(2, 11, 6))

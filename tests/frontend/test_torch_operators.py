@@ -198,6 +198,8 @@ CASES = {
             *(F.interpolate(x, None, 1.1, m) for m in ("nearest", "bilinear", "bicubic")),
             *(F.interpolate(y, None, 2, m) for y in (x[0], v) for m in ("nearest", "nearest-exact")),
             *(F.interpolate(x, (3, 12), mode=m, align_corners=True) for m in ("bilinear", "bicubic")),
+            *(F.interpolate(x, (3, 12), mode=m, antialias=True) for m in ("bilinear", "bicubic")),
+            F.adaptive_avg_pool1d(x[0], 4),
             *(F.interpolate(x[0], 5, mode="linear"), F.interpolate(v, (4, 7, 3), mode="trilinear")),
         ],
         IMAGE,

@@ -116,16 +116,21 @@ def _common_lengths(sizes: DerivedSizes, shapes: Sequence[Shape], labels: Sequen
 def _may_be_broadcast(axes: tuple[tuple[Index, ...], ...]) -> list[list[bool]]:
     """Whether each length is 1 beside another, for some sizes at which all the axes fit.
 
-    It tries small sizes, and those around the lengths' constants. A miss can only cost an `InputError`:
+    It tries small sizes, equal ones, and those around the lengths' constants. A miss can only cost an `InputError`:
     lengths that are not stretched are checked to be equal.
     """
     lengths = [length for axis in axes for length in axis]
     constants = sorted({abs(c) for each in find(lengths, Index) for _, c in each.terms})
     near, random = np.add.outer([0, *constants], [0, 0, 1, 2]).ravel(), np.random.default_rng(0)
 
+    def anywhere() -> np.ndarray:
+        return random.integers(4 * constants[-1] + 1, size=_TRIALS)
+
+    shared = anywhere()
+
     def drawn() -> np.ndarray:
-        anywhere = random.integers(4 * constants[-1] + 1, size=_TRIALS)
-        return np.choose(random.integers(4, size=_TRIALS), [1, 1, random.choice(near, _TRIALS), anywhere])
+        kinds = [1, 1, random.choice(near, _TRIALS), anywhere(), shared]
+        return np.choose(random.integers(len(kinds), size=_TRIALS), kinds)
 
     trials = {size: drawn() for size in sorted(find(lengths, Size), key=str)}
     values = [np.array([np.broadcast_to(evaluate_index(n, trials), _TRIALS) for n in axis]) for axis in axes]

@@ -121,9 +121,11 @@ class GraphConverter:
             return self._stand_in(node)
         if any(leaf is _UNKNOWN for leaf in leaves):
             return self._stand_in(node)
+        if not of_sizes and any(isinstance(leaf, torch.SymFloat) for leaf in leaves):
+            raise NotImplementedError("one of its numbers is known only at run time")
         if not of_sizes:
             return self._call(node, args, kwargs)
-        if isinstance(example, torch.SymBool):
+        if isinstance(example, torch.SymBool | torch.SymFloat):
             return example
         length = self._symbols.index(example)
         return length if length.value is None else length.value
@@ -143,7 +145,7 @@ class GraphConverter:
         return tree_map(lambda x: zeros(x) if isinstance(x, torch.Tensor) else _UNKNOWN, example)
 
     def _folds(self, node: Any, leaves: list[Any]) -> bool:
-        unknown = relax.Expr | Index | torch.SymBool
+        unknown = relax.Expr | Index | torch.SymBool | torch.SymFloat
         if any(isinstance(leaf, unknown) or leaf is _UNKNOWN for leaf in leaves) or _is_random(node.target):
             return False
         given = sum(leaf.numel() for leaf in leaves if isinstance(leaf, torch.Tensor))
@@ -201,6 +203,8 @@ class GraphConverter:
     def _result(self, value: Any) -> relax.Expr | None:
         if isinstance(value, bool | int | float):
             value = torch.tensor(value)
+        if isinstance(value, torch.SymBool | torch.SymFloat):
+            raise ModelError(f"the result {value} is neither a tensor nor a whole number")
         if isinstance(value, Index):
             return Call(self._builder, [], "int64", lambda: "int64").cast(value, "int64")
         return _as_operand(value)

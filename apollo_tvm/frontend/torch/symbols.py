@@ -49,8 +49,8 @@ class Symbols:
         kind = type(expr).__name__
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
             return product([self.index(expr.args[0])] * int(expr.args[1]))
-        if kind in ("TruncToInt", "FloorToInt") and (scaled := self._scaled(expr.args[0])) is not None:
-            return scaled
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt") and (ratio := self._ratio(expr.args[0])):
+            return ratio[0].ceildiv(ratio[1]) if kind == "CeilToInt" else ratio[0] // ratio[1]
         if kind not in _FUNCTIONS:
             raise NotImplementedError(f"{expr} is not integer arithmetic on the inputs' sizes")
         if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and expr.args[1].is_positive:
@@ -58,13 +58,18 @@ class Symbols:
             return numerator // divisor if "Div" in kind else numerator % divisor
         return _FUNCTIONS[kind]([self.index(part) for part in expr.args])  # type: ignore[operator]
 
-    def _scaled(self, expr: Any) -> Index | None:
-        """A length times a float, rounded down, if the float has so few bits that the product is exact."""
+    def _ratio(self, expr: Any) -> tuple[Index, Index] | None:
+        """A float that is a quotient of lengths, or a length times so few bits that the product is exact."""
         factor, rest = expr.as_coeff_Mul()
         numerator, denominator = float(factor).as_integer_ratio()
-        if type(rest).__name__ != "ToFloat" or not 0 < numerator < 1 << 16 or not rest.args[0].is_nonnegative:
+        kind = type(rest).__name__
+        if kind not in ("ToFloat", "IntTrueDiv") or not 0 < numerator < 1 << 16:
             return None
-        return self.index(rest.args[0]) * numerator // denominator
+        if kind == "IntTrueDiv" and (factor != 1 or not rest.args[1].is_positive):
+            return None
+        length, *divisor = map(self.index, rest.args)
+        is_natural = length.never_negative or rest.args[0].is_nonnegative
+        return (length * numerator, product(divisor) * denominator) if is_natural else None
 
     def bounds(self, condition: Any) -> Iterator[tuple[Index, Index]]:
         """Pairs `low <= high` that together say `condition`."""

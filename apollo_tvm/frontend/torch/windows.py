@@ -59,4 +59,6 @@ WINDOWS: dict[str, Converter] = {
     **{f"max_pool{n}d_with_indices": functools.partial(_max_pool_with_positions, n) for n in (2, 3)},
     **POOLING_GRADIENTS,
     **{f"_adaptive_avg_pool{n}d": _adaptive_average for n in (2, 3)},
+    # torch's own decomposition of these adds an `as_strided` for a channels-last image.
+    **{f"adaptive_avg_pool{n}d": _adaptive_average for n in (1, 2, 3)},
 }
