@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.target import KERNEL, Target
 from relay_passes.refusal import Refusal
+
+_OF_ANY_MODEL = "threads", "cache", "measure"  # the options that do not ask for another plan
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +105,7 @@ def explain(
     """
     options = checked_options("explain", layers, named)
     if isinstance(source, Model) or is_compiled_file(source):
-        if code or replace(options, threads=None) != checked_options("explain", 3, {}):
+        if code or layers != 3 or any(value for name, value in named.items() if name not in _OF_ANY_MODEL):
             raise InputError(
                 "the model is already compiled: explain its source for its code, or for other options"
             )

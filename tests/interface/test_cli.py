@@ -116,6 +116,12 @@ def test_explain_says_what_each_kernel_is_and_why_it_ends(cli, model):
         assert expected in printed
 
 
+def test_explain_profiles_a_saved_model(cli, model, tmp_path):
+    assert cli("compile", model, "-o", saved := tmp_path / "model.apollo")[0] == 0
+    code, printed = cli("explain", saved, "--profile", "--shape", f"{NAME}=3x40")
+    assert code == 0 and "ms in kernels" in printed
+
+
 def test_explain_gives_times_and_code_as_data(cli, model):
     _, printed = cli(
         "explain", model, "--shape", f"{NAME}=9x40", "--json", "--profile", "--source", "--language", "llvm"
