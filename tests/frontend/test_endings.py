@@ -202,3 +202,13 @@ def test_sizes_that_are_rounded_quotients_and_global_pools_of_transposed_tokens(
         )
 
     assert_as_torch(opened(f, random(2, 8, 6), axes=[(1,)]), f, random(2, 11, 6))
+
+
+def test_top_k_of_an_open_axis_takes_its_k_at_run_time():
+    model = apollo_tvm.compile(
+        onnx_text("(float[n] x, int64[1] k) => (float[] y, int64[] at)", "y, at = TopK(x, k)")
+    )
+    x = normal(40)
+    assert_close(model(x, np.array([7])), [-np.sort(-x)[:7], np.argsort(-x)[:7]])
+    with pytest.raises(apollo_tvm.InputError, match="a k from 0 to n"):
+        model(x, np.array([41]))

@@ -12,7 +12,7 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.late_lengths import UNIT_LENGTH, ZERO_LENGTH, checked_axis, chosen_axes
-from apollo_tvm.frontend.onnx.node import Converter, Node, first_of, results, widened
+from apollo_tvm.frontend.onnx.node import Converter, Node, first_of, widened
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.updates import position
 from apollo_tvm.frontend.sizes.lengths import (
@@ -171,30 +171,20 @@ def _log_cum_sum_exp(node: Node, x: Expr, number: Callable[[float], Expr]) -> Ex
     return x
 
 
-def _late_top_k(node: Node) -> Expr | None:
-    """The first `k` of all."""
-    if not node.is_late(1):
-        return None
-    x, axis = node.inputs[0], node.attrs.get("axis", -1) % node.inputs[0].ty.ndim
-    if (length := shape_of(x)[axis].value) is None:
-        raise NotImplementedError("it needs a constant k, or an axis of fixed length")
-    (k,) = node.computed_lengths(
-        lambda _, k: (k, [k[0] <= length]), f"a k from 0 to {length}", node.inputs[1]
-    )
-    ordered = node.builder.emit(
-        node.importer.convert("TopK", x, relax.const([length], "int64"), **node.attrs)
-    )
-    return results(*(views.take_range(node.builder.emit(ordered[n]), axis, ZERO, k) for n in range(2)))
-
-
 def _top_k(node: Node) -> Expr | None:
     """TVM's sort lacks most types, and says so only when it runs."""
     dtype = dtype_of(node.inputs[0])
     if dtype == "uint64":
         raise NotImplementedError("uint64 is not supported")
     x, axis = node.inputs[0], range(node.inputs[0].ty.ndim)[node.attrs.get("axis", -1)]
-    (k,) = [as_index(node.attrs["k"])] if node.opset < 10 else node.lengths(1) or []
-    require(node.builder, k, shape_of(x)[axis], node.title)
+    if node.is_late(1):
+        needs = f"a k from 0 to {shape_of(x)[axis]}"
+        (k,) = node.computed_lengths(lambda shape, k: (k, [k[0] <= shape[axis]]), needs, node.inputs[1])
+    else:
+        (k,) = (
+            [as_index(node.attrs["k"])] if node.opset < 10 else map(node.derived.named, node.lengths(1) or [])
+        )
+        require(node.builder, k, shape_of(x)[axis], node.title)
     if dtype not in ("float32", "float64", "int32", "int64"):
         x = R.astype(x, "float32" if is_float(dtype) else "int64")
     # To TVM a k of 0 means all.
@@ -227,6 +217,6 @@ REDUCTIONS: dict[str, Converter] = {
     "CumSum": _cumulative(views.running_sum, 0),
     "CumProd": _cumulative(_running_product, 1),
     "LogCumSumExp": widened(_log_cum_sum_exp),
-    "TopK": first_of(_late_top_k, _top_k),
+    "TopK": _top_k,
     "Unique": _unique,
 }
