@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tvm import tirx
 
 from apollo_tvm.frontend.sizes.least_sizes import LeastSizes
+from apollo_tvm.frontend.torch.symbols import _floor_divide
 from relay_passes.expr.index import Axis, Size, as_index, greatest, least
 from relay_passes.expr.term import substitute
 
@@ -62,3 +63,10 @@ def test_the_last_window_of_strides_after_strides_lies_inside():
     once = (n - 10) // 5 + 1
     twice = (once - 3) // 2 + 1
     assert (n - (5 * (once - 1) + 10)).never_negative and (once - (2 * (twice - 1) + 3)).never_negative
+
+
+@given(st.integers(-9, 9), st.integers(1, 9))
+def test_torchs_quotient_by_a_length_of_unknown_sign(shift, turn):
+    quotient = _floor_divide([3 * Size(N).index + shift, Size(N).index - turn])
+    for n in set(range(14)) - {turn}:
+        assert substitute([quotient], {Size(N): as_index(n)})[0].value == (3 * n + shift) // (n - turn)

@@ -20,9 +20,12 @@ def _floor_divide(pair: Sequence[Index]) -> Index:
     numerator, divisor = pair
     if divisor.never_negative:
         return numerator // divisor
-    if not (-divisor).never_negative:
-        raise NotImplementedError(f"the sign of the divisor {divisor} is not known")
-    return -numerator // -divisor
+    if (whole := numerator.exact_quotient(divisor)) is not None:
+        return whole
+    if (-divisor).never_negative:
+        return -numerator // -divisor
+    sign = 1 - 2 * least(greatest(-divisor, 0), 1)
+    return numerator * sign // greatest(greatest(divisor, -divisor), 1)
 
 
 _FUNCTIONS = {
