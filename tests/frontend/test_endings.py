@@ -212,3 +212,14 @@ def test_top_k_of_an_open_axis_takes_its_k_at_run_time():
     assert_close(model(x, np.array([7])), [-np.sort(-x)[:7], np.argsort(-x)[:7]])
     with pytest.raises(apollo_tvm.InputError, match="a k from 0 to n"):
         model(x, np.array([41]))
+
+
+@pytest.mark.parametrize(("given", "attributes"), [(", six", ""), (", both", ""), ("", ", keepdims = 0")])
+def test_a_split_into_a_sequence_leaves_only_its_last_part_short(given, attributes):
+    body = f"""six = Constant<value_int = 6>() both = Constant<value_ints = [7, 3]>() one = Constant<value_int = 1>()
+        parts = SplitToSequence<axis = 1{attributes}>(x{given}) y = SequenceAt(parts, one)"""
+    model, x = onnx_text("(float[n, 10] x) => (float[] y)", body), normal(3, 10)
+    assert_close(
+        apollo_tvm.compile(model)(x),
+        onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x}),
+    )

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -74,6 +75,8 @@ def check(network: Network, route: str) -> str:
     except CannotExport:
         return NOT_EXPORTED
     except Exception as error:  # any failure is the result
+        if not _runs_without_us(network, route):
+            return NOT_EXPORTED
         return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return RIGHT
 
@@ -83,15 +86,31 @@ def _model(network: Network, route: str) -> Callable[..., Any]:
         return apollo_tvm.compile(onnx_file(network, route))
     if route == "emulator":
         return emulate(any_onnx_file(network))
-    module = network.module()
     if route == "compile":
         torch.compiler.reset()
-        return torch.compile(module, backend="apollo", dynamic=True)
+        return torch.compile(network.module(), backend="apollo", dynamic=True)
+    return apollo_tvm.compile(_program(network))
+
+
+def _program(network: Network) -> Any:
+    module = network.module()
     with _exporting():
-        program = torch.export.export(
+        return torch.export.export(
             module, network.tensors(Use.TRACED), dynamic_shapes=_dynamic(network, module)
         )
-    return apollo_tvm.compile(program)
+
+
+def _runs_without_us(network: Network, route: str) -> bool:
+    """An exporter may write an invalid graph, or fix a size without a word."""
+    try:
+        with _exporting():
+            if route == "export":
+                _program(network).module()(*network.tensors(Use.TIMED))
+            elif route in EXPORTERS:
+                onnxruntime.InferenceSession(onnx_file(network, route)).run(None, network.inputs(Use.TIMED))
+    except CannotExport:
+        return False
+    return True
 
 
 def _exported(network: Network, by_default: bool) -> bytes:

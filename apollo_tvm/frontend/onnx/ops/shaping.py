@@ -29,9 +29,10 @@ from apollo_tvm.frontend.sizes.lengths import (
     shape_expr,
     shape_of,
 )
-from relay_passes.expr.index import ZERO, Index, Size, as_index, least, product
+from relay_passes.expr.index import ONE, ZERO, Index, Size, as_index, least, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.term import find
+from relay_passes.limits import MAX_NODES
 
 
 def _late_reshape(node: Node) -> Expr | None:
@@ -191,6 +192,36 @@ def _split(node: Node) -> Expr | None:
     return relax.Tuple([node.builder.emit(part) for part in parts]) if count > 1 else x
 
 
+def _split_to_sequence(node: Node) -> Expr:
+    """TVM's makes its chunks equal, where only the last should be short."""
+    x, given = node.inputs[0], node.optional(1)
+    axis, sizes = range(x.ty.ndim)[node.attrs.get("axis", 0)], [ONE] if given is None else node.lengths(1)
+    length = shape_of(x)[axis]
+    if sizes is not None and (given is None or not given.ty.ndim):
+        chunk = sizes[0]
+        count = (
+            (length.exact_quotient(chunk) or length.ceildiv(chunk)).value
+            if (chunk.value or 1) > 0 and chunk is not ZERO
+            else None
+        )
+        sizes = (
+            None
+            if count is None or count > MAX_NODES
+            else [*[chunk] * (count - 1), length - chunk * (count - 1)][:count]
+        )
+    if sizes is None:
+        raise NotImplementedError("the number of its parts and their lengths must follow from the shapes")
+    require_equal(node.builder, sum(sizes, ZERO), length, node.title)
+    for size in sizes:
+        require(node.builder, 0, size, "a part of a split")
+    parts = (
+        views.take_range(x, axis, *ends)
+        for ends in itertools.pairwise(itertools.accumulate(sizes, initial=ZERO))
+    )
+    drops = given is None and not node.attrs.get("keepdims", 1)
+    return relax.Tuple([node.builder.emit(R.squeeze(part, [axis]) if drops else part) for part in parts])
+
+
 def _late_pad(node: Node) -> Expr | None:
     if not node.is_late(1, 3):
         return None
@@ -257,6 +288,7 @@ SHAPING: dict[str, Converter] = {
     "Squeeze": _squeeze,
     "Concat": _concat,
     "Tile": first_of(_late_tile, _tile),
+    "SplitToSequence": _split_to_sequence,
     "Split": first_of(_late_split, _split),
     "Pad": first_of(_late_pad, _pad),
 }
