@@ -11,7 +11,7 @@ from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Index, Size, product
-from relay_passes.expr.scalar import Apply, Buffer, Load, Weight, bytes_of, is_float, work
+from relay_passes.expr.scalar import Apply, Buffer, Load, Lookup, Weight, bytes_of, is_float, work
 from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
@@ -24,6 +24,7 @@ from relay_passes.rules import Rule, merged_kind, rule_for
 PACKINGS = {Kind.MATMUL: 4, Kind.CONV: 16}
 STENCIL_TAPS = 4
 DEEP = 32  # products for each result
+GATHER_WORK = 8
 DECODING_WORK = 5  # instructions in one step
 
 
@@ -336,10 +337,19 @@ def _recomputation(operations: Sequence[Operation], placement: Placement, kind: 
         in_epilogue = not any(site.in_fold for site in placement.sites[operation.result])
         if kind in PACKINGS and in_epilogue and folded >= DEEP * kept and _scales_a_weight(operation):
             continue
-        if count > size and operation.primitive.work:
-            extra += (count - size) * (operation.primitive.work - _tests_of_position(operation, kind))
+        if count > size and (each := operation.primitive.work + _gathering(operation.primitive)):
+            extra += (count - size) * (each - _tests_of_position(operation, kind))
             saved = max(saved, 2 * size * bytes_of(operation.result.dtype))
     return extra, saved
+
+
+def _gathering(primitive: Primitive) -> int:
+    """The work of reads whose neighbours lie elsewhere, as when an image is resized along its rows."""
+    if not find([primitive.value], Lookup):
+        return 0
+    parts, offsets = split_axes([primitive.position], [read.offset for read in primitive.loads])
+    last = set(parts[primitive.position][-1:])
+    return GATHER_WORK * sum(any(last & each.varies_with for each in find([at], Lookup)) for at in offsets)
 
 
 def _tests_of_position(operation: Operation, kind: Kind) -> int:

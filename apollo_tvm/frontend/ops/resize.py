@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.ops.late_array import LateArray, as_tensor, counting, number
 from apollo_tvm.frontend.ops.views import gather
 from apollo_tvm.frontend.sizes.lengths import shape_of
-from relay_passes.expr.index import Index
+from relay_passes.expr.index import Index, product
 from relay_passes.expr.parse import dtype_of
 
 
@@ -105,3 +105,9 @@ def smooth(
         R.divide(table, R.sum(table, [1], keepdims=True)), list(range(2, x.ty.ndim - axis + 1))
     )
     return builder.emit(R.sum(R.multiply(pick(builder, x, axis, taps), weights), [axis + 1]))
+
+
+def in_quickest_order(old: Sequence[Index], new: Mapping[int, Index]) -> list[int]:
+    """The axes of `new`. Neighbours along the last are gathered, which is best done while the rows are few."""
+    grows = product(new.values()).hint >= product(old[axis] for axis in new).hint
+    return sorted(new, reverse=grows)

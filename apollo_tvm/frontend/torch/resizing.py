@@ -41,7 +41,9 @@ class _Axis:
 
 
 def _axes(c: Call, x: Expr, factors: Sequence[float] | None, exact: type[Any]) -> Iterator[_Axis]:
-    for axis, old, new in list(zip(range(x.ty.ndim), shape_of(x), c.shape, strict=True))[2:]:
+    shape = shape_of(x)
+    for axis in resize.in_quickest_order(shape, dict(list(enumerate(c.shape))[2:])):
+        old, new = shape[axis], c.shape[axis]
         numbers = number(c.builder, old), number(c.builder, new), counting(c.builder, new)
         if old.value is not None and new.value is not None:
             numbers = tuple(each.astype(exact) for each in numbers)

@@ -60,8 +60,10 @@ def _resize(node: Node) -> Expr:
     rounds = attrs["mode"] != b"nearest" and not is_float(dtype)
     wide = value_type(dtype) if not rounds else "float32" if bytes_of(dtype) < 4 else "float64"
     x, changes = node.builder.normalize(R.astype(x, wide)), _changes(node)
-    for axis, change in changes.items():
-        x = _resized(node, x, axis, change)
+    lengths = {axis: change.new for axis, change in changes.items()}
+    crops = attrs["coordinate_transformation_mode"] == _CROP
+    for axis in changes if crops else resize.in_quickest_order(shape_of(x), lengths):
+        x = _resized(node, x, axis, changes[axis])
     return R.astype(
         _whole(x, dtype, truncate=attrs["mode"] == b"linear" and not attrs.get("antialias")) if rounds else x,
         dtype,

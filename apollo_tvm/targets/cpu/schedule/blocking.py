@@ -29,6 +29,7 @@ PAIRED_ROWS = 16  # from here on a float dot product gains more than interleavin
 DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
 SHALLOW, LONG_LINE = 160, 28
+THIN = 8  # products for each result
 # These decide the order of the additions, so they must not depend on the machine or the tile.
 DEPTH, SCALED_DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 2048, 16, 6
 
@@ -122,7 +123,9 @@ def suits_lines(roles: Contraction) -> bool:
 @lru_cache(maxsize=4096)
 def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panels: bool) -> Blocking:
     m, lanes, dot = _matrices(roles), lanes_for(roles, cpu), dot_for(roles, cpu)
-    height, vectors, efficiency = register_tile(rows, columns, lanes, cpu, dot, whole_panels)
+    # So few products only fill the result, which is quickest a row or two at a time.
+    most_rows = 2 if m.depth.extent.interval[1] <= THIN and columns >= 8 * lanes else rows
+    height, vectors, efficiency = register_tile(min(rows, most_rows), columns, lanes, cpu, dot, whole_panels)
     block = scaled_block(along_left(roles))
     depth, width = SCALED_DEPTH if block else _pass_depth(m, dot), vectors * lanes
     panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(dot.right)

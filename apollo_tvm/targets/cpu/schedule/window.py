@@ -43,10 +43,14 @@ def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
 
 
 def _by_rows_of_taps(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
-    """for a few rows and vectors:  for all taps but the last axis:  totals += f(x[…, unrolled taps])"""
+    """for a few rows and vectors:  for all taps but one axis:  totals += f(x[…, unrolled taps])"""
     mdh = without_unit_axes(mdh)
     *outer, down, along = Axis("unit1", ONE), Axis("unit2", ONE), *mdh.kept
-    *slow, fast = mdh.reduced
+    # The taps that move as the rows do are unrolled, since neighbouring rows then share their loads.
+    moving = [each.offset for each in find(mdh.folds, Load) if down in each.varies_with]
+    *slow, fast = sorted(
+        mdh.reduced, key=lambda axis: any(at.stride(axis) is at.stride(down) for at in moving)
+    )
     width = width_for(along.extent, cpu)
     with nest(writer, outer) as point:
         for rows in _rows(writer, down, ROWS_TOGETHER):
