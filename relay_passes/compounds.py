@@ -98,7 +98,7 @@ def causal_product(weights: Expr, values: Expr, keys: Expr, latest: Expr, number
 
 
 def adaptive_average(builder: relax.BlockBuilder, x: Expr, counts: Mapping[int, int], emit: Emit) -> Expr:
-    """Each axis in `counts` is cut into that many windows, which overlap unless the count divides its length."""
+    """Each axis in `counts` is cut into that many windows, which overlap unless they divide it evenly."""
     if whole := [axis for axis, count in counts.items() if count == 1]:
         x = emit(R.mean(x, whole, True))
     for axis in sorted(counts.keys() - whole):

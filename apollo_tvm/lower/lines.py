@@ -81,7 +81,7 @@ def _asked_for(top_k: relax.Call, values: relax.Expr, positions: relax.Expr) -> 
 
 
 def _by_integer_keys(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
-    """A NaN would leave TVM's sort in disorder. So it sorts integers in our kernel's order, where NaN is largest."""
+    """A NaN would leave TVM's sort in disorder, so it sorts integers that rank as in our own kernel."""
     if (
         op_name(call) != "topk"
         or not known_shape(x := call.args[0])

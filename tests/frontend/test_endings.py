@@ -27,7 +27,8 @@ def opened(function, *tensors, axes):
 @pytest.mark.parametrize(("centred", "threshold"), [(0, ", least"), (1, "")])
 def test_suppression_chooses_the_boxes_that_onnx_runtime_does(centred, threshold):
     model = onnx_text(
-        "(float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float[1] overlap, float least) => (int64[k, 3] y)",
+        "(float[b, n, 4] boxes, float[b, c, n] scores, int64[1] most, float[1] overlap, float least)"
+        " => (int64[k, 3] y)",
         f"y = NonMaxSuppression<center_point_box = {centred}>(boxes, scores, most, overlap{threshold})",
     )
     ours, theirs = apollo_tvm.compile(model), onnxruntime.InferenceSession(model.SerializeToString())
@@ -216,7 +217,8 @@ def test_top_k_of_an_open_axis_takes_its_k_at_run_time():
 
 @pytest.mark.parametrize(("given", "attributes"), [(", six", ""), (", both", ""), ("", ", keepdims = 0")])
 def test_a_split_into_a_sequence_leaves_only_its_last_part_short(given, attributes):
-    body = f"""six = Constant<value_int = 6>() both = Constant<value_ints = [7, 3]>() one = Constant<value_int = 1>()
+    body = f"""six = Constant<value_int = 6>() both = Constant<value_ints = [7, 3]>()
+        one = Constant<value_int = 1>()
         parts = SplitToSequence<axis = 1{attributes}>(x{given}) y = SequenceAt(parts, one)"""
     model, x = onnx_text("(float[n, 10] x) => (float[] y)", body), normal(3, 10)
     assert_close(

@@ -47,7 +47,8 @@ def test_a_depthwise_convolution_pads_as_it_reads():
 
 
 def test_winograd_sums_an_infinity_directly_and_stores_nothing_past_an_odd_side():
-    body = "a = Conv<pads = [1, 1, 1, 1]>(x, f) r = Relu(a) y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(r, g)"
+    body = """a = Conv<pads = [1, 1, 1, 1]>(x, f) r = Relu(a)
+        y = Conv<pads = [1, 1, 1, 1], strides = [2, 2]>(r, g)"""
     ours, theirs = network(32, body, f=(32, 32, 3, 3), g=(16, 32, 3, 3))
     assert_right(ours, theirs, 32, (2, 1, 2), (3, 5, 7), (1, 16, 70))
     x = normal(2, 32, 9, 11)
@@ -57,7 +58,8 @@ def test_winograd_sums_an_infinity_directly_and_stores_nothing_past_an_odd_side(
 
 def test_a_slice_that_a_reshape_pins_down_is_a_plain_view():
     body = """n = Shape<start = 1>(x) one = Constant<value_ints = [1]>() zero = Constant<value_ints = [0]>()
-        part = Slice(table, zero, n) shape = Concat<axis = 0>(one, n) row = Reshape(part, shape) y = Add(x, row)"""
+        part = Slice(table, zero, n) shape = Concat<axis = 0>(one, n)
+        row = Reshape(part, shape) y = Add(x, row)"""
     model = apollo_tvm.compile(onnx_text("(float[b, n] x, float[9] table) => (float[] y)", body))
     assert "min" not in str([kernel.stages for kernel in model.plan.kernels])
     assert_close(model(normal(2, 7), normal(9)), normal(2, 7) + normal(9)[:7])

@@ -116,8 +116,8 @@ def _common_lengths(sizes: DerivedSizes, shapes: Sequence[Shape], labels: Sequen
 def _may_be_broadcast(axes: tuple[tuple[Index, ...], ...]) -> list[list[bool]]:
     """Whether each length is 1 beside another, for some sizes at which all the axes fit.
 
-    It tries small sizes, equal ones, and those around the lengths' constants. A miss can only cost an `InputError`:
-    lengths that are not stretched are checked to be equal.
+    It tries small sizes, equal ones, and those around the lengths' constants. A miss can only cost an
+    `InputError`: lengths that are not stretched are checked to be equal.
     """
     lengths = [length for axis in axes for length in axis]
     constants = sorted({abs(c) for each in find(lengths, Index) for _, c in each.terms})
@@ -129,7 +129,7 @@ def _may_be_broadcast(axes: tuple[tuple[Index, ...], ...]) -> list[list[bool]]:
     shared = anywhere()
 
     def drawn() -> np.ndarray:
-        kinds = [1, 1, random.choice(near, _TRIALS), anywhere(), shared]
+        kinds: list[Any] = [1, 1, random.choice(near, _TRIALS), anywhere(), shared]
         return np.choose(random.integers(len(kinds), size=_TRIALS), kinds)
 
     trials = {size: drawn() for size in sorted(find(lengths, Size), key=str)}

@@ -108,6 +108,6 @@ def smooth(
 
 
 def in_quickest_order(old: Sequence[Index], new: Mapping[int, Index]) -> list[int]:
-    """The axes of `new`. Neighbours along the last are gathered, which is best done while the rows are few."""
+    """The axes of `new`. The last takes gathers, which are best done while the rows are few."""
     grows = product(new.values()).hint >= product(old[axis] for axis in new).hint
     return sorted(new, reverse=grows)

@@ -38,7 +38,7 @@ def _top_k(c: Call, x: Expr, k: Length, dim: int, largest: bool, *_: Any) -> lis
 
 
 def _sort(c: Call, x: Expr, dim: int, descending: bool) -> list[Expr]:
-    return _top_k(c, x, (shape_of(x) or [1])[dim], dim, descending)
+    return _top_k(c, x, shape_of(x)[dim] if x.ty.ndim else 1, dim, descending)
 
 
 def _scattered(c: Call, x: Expr, dim: int, index: Expr, source: Any, reduction: str = "none") -> Expr:

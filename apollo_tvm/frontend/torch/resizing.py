@@ -55,7 +55,7 @@ def _axes(c: Call, x: Expr, factors: Sequence[float] | None, exact: type[Any]) -
 
 
 def repeats_each(factor: int, length: int | None, offset: float) -> bool:
-    """PyTorch multiplies each position by the rounded reciprocal of the factor, which for some falls short."""
+    """PyTorch multiplies each position by the factor's rounded reciprocal, which for some falls short."""
     places = np.arange((_TRIED if length is None else length) * factor)
     dtypes: list[Any] = [np.float32, np.float64]
     picked = ((places.astype(dtype) + dtype(offset)) * dtype(1 / factor) for dtype in dtypes)

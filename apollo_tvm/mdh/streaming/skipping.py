@@ -56,7 +56,7 @@ def masks_of(stream: Streamed) -> list[Scalar]:
 
 
 def can_skip(stream: Streamed, sides: tuple[int, int]) -> bool:
-    """Other factors of the weights would need bounds of their own. A look at a gathered bias costs too much."""
+    """Other factors of the weights would need bounds of their own, and a gathered bias is dear to read."""
     weights = [sides_of(stream.mixture)[0], *(total.operand for total in stream.totals)]
     many = stream.row.extent.interval[1] >= _LEAST_TILES * sides[0]
     masks = masks_of(stream)

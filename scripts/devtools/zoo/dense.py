@@ -108,7 +108,7 @@ class _Suppression(torch.autograd.Function):
 
 
 class SuppressingDetector(Detector):
-    """It gives how many boxes each class keeps, and their sum, which do not hang on the order of near ties."""
+    """It gives each class's count and the boxes' sum, which do not depend on the order of near ties."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         boxes, scores = self.candidates(x)

@@ -35,7 +35,7 @@ def _slice(node: Node) -> relax.Expr | None:
         node = replace(
             node, inputs=[node.inputs[0], *(each and relax.const(list(each), "int64") for each in named)]
         )
-    # A list of bounds may itself be sliced at run time, and is then checked against the others, or to hold one.
+    # A list of bounds whose length is open is checked to be as long as the others, or else to hold one.
     lists = [n for n in range(1, 5) if node.optional(n) is not None]
     fixed = (shape_of(node.inputs[n])[0].value for n in lists)
     x, count = node.inputs[0], next((length for length in fixed if length is not None), 1)

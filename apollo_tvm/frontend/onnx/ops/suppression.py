@@ -34,7 +34,7 @@ def _selecting() -> tirx.PrimFunc:
         picked: T.handle,
         counted: T.handle,
     ) -> None:
-        """A row of `kept` holds the boxes that were chosen, and after them those that are still in the running."""
+        """A row of `kept` holds the chosen boxes, and after them those that are still in the running."""
         images, classes, length = T.int64(), T.int64(), T.int64()
         boxes = T.match_buffer(corners, (images, length, T.int64(4)), "float32")
         scores = T.match_buffer(ranks, (images, classes, length), "float32")
