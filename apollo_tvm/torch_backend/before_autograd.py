@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.functional import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, interpolate
 
 from apollo_tvm.frontend.torch.checks import one_hot
-from apollo_tvm.frontend.torch.resizing import repeats_each
+from apollo_tvm.frontend.torch.nearest import repeats_each
 
 
 def rewrite_before_autograd(module: torch.fx.GraphModule) -> None:

@@ -14,7 +14,7 @@ from tvm.relax import op as R
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.sizes.lengths import emit_named, shape_expr
 from apollo_tvm.frontend.torch.call import Converter
-from apollo_tvm.frontend.torch.graph import GraphConverter, dtype_name
+from apollo_tvm.frontend.torch.graph import CONVERTERS, GraphConverter, dtype_name
 from apollo_tvm.frontend.torch.shaping import IN_PLACE
 from apollo_tvm.frontend.torch.traced import example, operator_name
 from apollo_tvm.plan.sizes import TYPICAL_SIZES
@@ -146,9 +146,7 @@ class _Converter(GraphConverter):
         self.stored: dict[str, relax.Expr] = {}
 
     def _converter(self, node: Any) -> Converter:
-        return (
-            IN_PLACE[operator_name(node.target)] if node.name in self._updates else super()._converter(node)
-        )
+        return (IN_PLACE if node.name in self._updates else CONVERTERS)[operator_name(node.target)]
 
     def _value(self, node: Any, *rest: Any) -> Any:
         value, order = super()._value(node, *rest), tuple(self._orders.get(node.name, ()))

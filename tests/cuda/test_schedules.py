@@ -165,7 +165,7 @@ def test_half_matmuls_use_tensor_cores(dtype, arch, on_tensor_cores):
     x = normal(2048, 2048, dtype=dtype)
     sources, _ = sources_and_plan(relax_module(lambda _, x: R.matmul(x + x, x), x), CudaTarget.spec_of(arch))
     assert ("apollo::multiply" in kernel_bodies(sources)) == on_tensor_cores
-    assert not any(used.spilled_bytes for used in resources(sources, arch).values())
+    assert not any(used.spills for used in resources(sources, arch).values())
 
 
 def test_float32_values_never_reach_tensor_cores():

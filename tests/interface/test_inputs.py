@@ -21,9 +21,11 @@ A, IDS = normal(70, 3), np.arange(70, dtype=np.int32)
 @pytest.fixture(scope="module")
 def shift():
     signature = "(float[n, 3] a, float s, int32[n] i) => (float[n, 3] y, int32[n] j, float[n, 3] z)"
-    # j is -i, by way of a scan along the last axis, so that TVM's own code reads an input too.
+    # j is -i, by way of a scatter that multiplies, so that TVM's own code reads an input too.
     body = """y = Add(a, s) k = Constant<value = int64 {0}>() z = CumSum(a, k)
-        before = CumSum<exclusive = 1>(i, k) through = CumSum(i, k) j = Sub(before, through)"""
+        n = Size(i) one = Constant<value_int = 1>() all = Range(k, n, one) shape = Shape(i)
+        signs = ConstantOfShape<value = int32[1] {-1}>(shape)
+        j = ScatterElements<reduction = "mul">(i, all, signs)"""
     model = apollo_tvm.compile(onnx_text(signature, body))
     assert model.plan.fallbacks
     return model

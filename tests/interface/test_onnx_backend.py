@@ -16,7 +16,6 @@ from tests.helpers import assert_close, normal, onnx_text
 SAMPLE = 40
 # Every other test of the sample must give the right result.
 REFUSED = {
-    "test_nonmaxsuppression_identical_boxes_cpu",
     "test_cast_UINT2_to_FLOAT16_cpu",
     "test_cast_e8m0_FLOAT16_to_FLOAT8E8M0_cpu",
     "test_castlike_FLOAT16_to_FLOAT8E4M3FN_cpu",

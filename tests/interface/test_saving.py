@@ -260,7 +260,7 @@ def test_a_mistake_on_the_command_line_is_one_line(cli, softmax, saved):
         (["compile", softmax, "-o", saved / "file"], "folder does not exist"),
         (["compile", softmax, "-o", saved, "--cpu", "z80"], "unknown CPU 'z80'"),
         (["compile", softmax, "-o", saved, "--cache", "here", "--no-cache"], "not both"),
-        (["explain", saved], "already compiled"),
+        (["explain", saved, "--source"], "already compiled"),
         (["run", saved, "--layers", 1], "already compiled"),
         (["run", saved], "open shape rows x 36"),
     ]:

@@ -344,3 +344,10 @@ def test_a_model_trains_on_cuda_kernels():
             update()
     assert_close(model.state_dict(), eager.state_dict())
     assert not in_torch(plans)
+
+
+def test_a_scatter_that_only_compile_takes_is_left_to_torch_without_a_failure(caplog):
+    x, at = torch.randn(4, 6), torch.tensor([[0, 3], [5, 1], [2, 4], [1, 0]])
+    ours, plans = compiled(lambda x: x.scatter(1, at, x * 2))
+    assert_close(ours(x), x.scatter(1, at, x * 2))
+    assert in_torch(plans) == ["scatter.src"] and "failed" not in caplog.text

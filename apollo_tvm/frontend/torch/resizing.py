@@ -15,10 +15,9 @@ from apollo_tvm.frontend.ops import resize
 from apollo_tvm.frontend.ops.late_array import LateArray, counting, number
 from apollo_tvm.frontend.sizes.lengths import require, shape_of
 from apollo_tvm.frontend.torch.call import Call, Converter
+from apollo_tvm.frontend.torch.nearest import repeats_each
 from relay_passes.expr.index import Index, as_index
 from relay_passes.limits import FOLDED_ELEMENTS
-
-_TRIED = 1 << 12  # samples of an open axis; the rounding errors recur from each power of two to the next
 
 
 @dataclass(frozen=True)
@@ -52,14 +51,6 @@ def _axes(c: Call, x: Expr, factors: Sequence[float] | None, exact: type[Any]) -
         else:
             require(c.builder, old + new, 2 * FOLDED_ELEMENTS, "interpolate")
         yield _Axis(axis, (old, new), *numbers, factors[axis - 2] if factors else None)
-
-
-def repeats_each(factor: int, length: int | None, offset: float) -> bool:
-    """PyTorch multiplies each position by the factor's rounded reciprocal, which for some falls short."""
-    places = np.arange((_TRIED if length is None else length) * factor)
-    dtypes: list[Any] = [np.float32, np.float64]
-    picked = ((places.astype(dtype) + dtype(offset)) * dtype(1 / factor) for dtype in dtypes)
-    return all(np.array_equal(np.floor(each.astype(np.float32)), places // factor) for each in picked)
 
 
 def _nearest(offset: float, c: Call, x: Expr, size: Any, factors: Sequence[float] | None) -> Expr:

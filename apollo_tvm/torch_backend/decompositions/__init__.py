@@ -31,7 +31,8 @@ CONVERTED_WHOLE = frozenset(
     "_upsample_nearest_exact3d.vec addcdiv addcmul avg_pool1d detach embedding_dense_backward index_add "
     "lerp.Scalar lerp.Tensor linear matmul max_pool1d max_pool2d max_pool3d pad scaled_dot_product_attention "
     "select_scatter silu squeeze.dim upsample_bicubic2d.vec upsample_linear1d.vec upsample_nearest1d.vec "
-    "upsample_nearest3d.vec upsample_trilinear3d.vec".split()
+    "upsample_nearest3d.vec upsample_trilinear3d.vec _upsample_bicubic2d_aa.vec "
+    "_upsample_bilinear2d_aa.vec adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d".split()
 )
 # These have converters, but the partitioner would not look through them for less to save.
 _RECOMPUTED = (aten.detach.default, aten._log_softmax.default)
