@@ -10,7 +10,7 @@ from functools import lru_cache
 from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
-from relay_passes.expr.index import ONE, ZERO, Index, Size, product
+from relay_passes.expr.index import ONE, ZERO, Index, Least, Size, product
 from relay_passes.expr.scalar import Apply, Buffer, Load, Lookup, Weight, bytes_of, is_float, work
 from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
@@ -337,14 +337,19 @@ def _recomputation(operations: Sequence[Operation], placement: Placement, kind: 
         in_epilogue = not any(site.in_fold for site in placement.sites[operation.result])
         if kind in PACKINGS and in_epilogue and folded >= DEEP * kept and _scales_a_weight(operation):
             continue
-        if count > size and (each := operation.primitive.work + _gathering(operation.primitive)):
+        if count > size and (each := operation.primitive.work + _gathering(operation.primitive, kind)):
             extra += (count - size) * (each - _tests_of_position(operation, kind))
             saved = max(saved, 2 * size * bytes_of(operation.result.dtype))
     return extra, saved
 
 
-def _gathering(primitive: Primitive) -> int:
-    """The work of reads whose neighbours lie elsewhere, as when an image is resized along its rows."""
+def _gathering(primitive: Primitive, kind: Kind) -> int:
+    """The work of reads whose neighbours lie elsewhere, as when an image is resized along its rows.
+
+    A convolution cannot read a mirrored border in place either, and would copy it again for each tap.
+    """
+    if kind is Kind.CONV and any(each.varies_with for each in find(primitive.loads, Least)):
+        return GATHER_WORK
     if not find([primitive.value], Lookup):
         return 0
     parts, offsets = split_axes([primitive.position], [read.offset for read in primitive.loads])

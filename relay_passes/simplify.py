@@ -119,7 +119,10 @@ class _Folder:
                 return folded
         self._left += FOLDS_PER_WEIGHT * sum(size for each, size in sizes.items() if each not in self._seen)
         self._seen.update(sizes)
-        if elements > min(sum(sizes.values()) + FOLDED_GROWTH, self._left):
+        is_index = (
+            op_name(call) == "call_tir" and str(call.ty_args[0].dtype.dtype) == "int64"
+        )  # a scatter has one for each axis
+        if elements > min(sum(sizes.values()) * (4 if is_index else 1) + FOLDED_GROWTH, self._left):
             return None
         if (folded := _fold(module, call)) is not None:
             self._left -= elements
@@ -194,6 +197,8 @@ def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:
         "float32"
     }:
         return _product(*map(array_of, call.args))
+    if op_name(call) == "scatter_nd" and call.attrs.reduction == "update":
+        return _scattered(*map(array_of, call.args))
     builder = relax.BlockBuilder()
     if op_name(call) == "call_tir":
         call = relax.call_tir(builder.add_func(module[call.args[0]], "stage"), call.args[1], call.ty_args[0])
@@ -221,6 +226,17 @@ def _product(left: np.ndarray, right: np.ndarray) -> relax.Expr | None:
         return None
     with np.errstate(all="ignore"):
         return as_constant(np.matmul(left, right, dtype=np.float64).astype(np.float32))
+
+
+def _scattered(x: np.ndarray, places: np.ndarray, updates: np.ndarray) -> relax.Expr | None:
+    """As when a model fills in a table of relative positions. Of repeated places the last stays."""
+    lengths, result = x.shape[: places.shape[-1]], x.copy()
+    if not lengths or not ((places >= 0) & (places < lengths)).all():
+        return None
+    result[tuple(places.reshape(-1, len(lengths)).T)] = updates.reshape(
+        places.size // len(lengths), *x.shape[len(lengths) :]
+    )
+    return as_constant(result)
 
 
 def _evaluate(

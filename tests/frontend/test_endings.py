@@ -225,3 +225,11 @@ def test_a_split_into_a_sequence_leaves_only_its_last_part_short(given, attribut
         apollo_tvm.compile(model)(x),
         onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x}),
     )
+
+
+def test_a_table_that_is_filled_in_from_constants_is_folded():
+    at, new, x = np.tile([[1], [0], [1]], (1, 20000)), normal(3, 20000), normal(2, 20000)
+    filled = R.scatter_elements(relax.const(np.zeros_like(x)), relax.const(at), relax.const(new))
+    model = apollo_tvm.compile(relax_module(lambda _, x: x + filled, x))
+    assert [kernel.form for kernel in model.plan.kernels] == ["element-wise"]
+    assert_close(model(x), x + new[1:])

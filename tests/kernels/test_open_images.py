@@ -65,3 +65,12 @@ def test_a_slice_that_a_reshape_pins_down_is_a_plain_view():
     assert_close(model(normal(2, 7), normal(9)), normal(2, 7) + normal(9)[:7])
     with pytest.raises(apollo_tvm.InputError, match="reshape"):
         model(normal(2, 10), normal(9))
+
+
+def test_a_mirrored_border_is_stored_once_for_a_convolution():
+    body = """widths = Constant<value_ints = [0, 0, 3, 3, 0, 0, 3, 3]>()
+        padded = Pad<mode = "reflect">(x, widths) y = Conv(padded, f)"""
+    ours, theirs = network(3, body, f=(16, 3, 7, 7))
+    stages = [stage for kernel in ours.plan.kernels for stage in kernel.stages]
+    assert ["min" in stage.mdh for stage in stages if stage.form == "contraction"] == [False]
+    assert_right(ours, theirs, 3, (1, 4, 4), (2, 9, 33))

@@ -152,7 +152,8 @@ class CpuTarget(Target):
         return parameters.tilings_alone(mdh, self.hardware, every)
 
     def allows(self, stage: TiledStage) -> bool:
-        return not self.hardware.shares_weights or parameters.keeps_panels_whole(stage)
+        keeps_panels = not self.hardware.shares_weights or parameters.keeps_panels_whole(stage)
+        return keeps_panels and not parameters.splits_lines(stage)
 
     def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
         return parameters.parameter_choices(group, self.hardware)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step, transposed_loads
 from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
-from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup
+from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_extents
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length, fixed_first
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import (
@@ -22,6 +23,7 @@ from apollo_tvm.targets.cpu.schedule.blocking import (
 )
 from relay_passes.expr.index import Axis, product
 
+LINE, MANY_LINES = 16, 128  # elements of a cache line, and rows of a tile
 LONGEST_LINE = 960  # rows of one tile
 WINDOWS_TOGETHER = 16  # along the axis before the last, so that they share their loads and their masks
 
@@ -56,6 +58,21 @@ def keeps_panels_whole(stage: TiledStage) -> bool:
     roles = find_contraction(stage.mdh)
     last = roles.columns[-1] if roles and is_weight(roles.right) else None
     return all(cut.length % SHARED_WIDTH == 0 for cut in stage.cuts if cut.axis is last)
+
+
+def splits_lines(stage: TiledStage) -> bool:
+    """Whether a product's tiles would each write a part of many cache lines, which cores then share."""
+    if (roles := find_contraction(stage.mdh)) is None:
+        return False
+    written, extents = stage.mdh.final_stores[0], tile_extents(stage)
+    runs = (
+        step(written.offset, cut.axis) * cut.length
+        for cut in stage.cuts
+        if cut.axis not in roles.rows and cut.count.hint > 1
+    )
+    return math.prod(extents[axis] for axis in roles.rows) >= MANY_LINES and any(
+        0 < run < LINE for run in runs
+    )
 
 
 def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
