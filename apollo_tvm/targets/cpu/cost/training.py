@@ -41,6 +41,7 @@ def samples_by_kernel(records: Iterable[Record]) -> dict[tuple[str, str], list[S
         r
         for r in records
         if isinstance(r, Measured) and r.feature_set == FEATURE_SET and r.seconds and r.baseline_seconds
+        if all(r.features)  # a GPU's records have none
     ]
     usable.sort(key=lambda r: (r.hardware, r.kernel, r.choice, r.time))
     baselines, choices = defaultdict(list), defaultdict(list)
