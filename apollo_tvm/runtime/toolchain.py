@@ -52,7 +52,8 @@ def compile_c(source: str, system: str, *flags: str) -> bytes:
     headers = library / "include", *(library / "libc/include" / name for name in names)
     folders = (f"-isystem{each}" for each in (*headers, SOURCES, _package("tvm_ffi") / "include"))
     target = f"--target={system.replace(' ', '-')}-gnu", "-D__GLIBC_MINOR__=28", "-nostdinc"
-    return _zig(["clang", *target, *own, *folders, *flags, "-O1", "-fPIC", "-c", "-xc"], [source.encode()])
+    # An object file holds its source's name, which for a file in memory would change from call to call.
+    return _zig(["clang", *target, *own, *folders, *flags, "-O1", "-fPIC", "-c", "-xc", "-"], piped=source)
 
 
 def link_objects(
@@ -79,11 +80,16 @@ def _link(system: str, flags: Sequence[str], inputs: Sequence[bytes]) -> bytes:
     return _zig(["ld.lld", "-m", _SYSTEMS[system][0], *usual, *flags], inputs)
 
 
-def _zig(arguments: Sequence[str], inputs: Sequence[bytes]) -> bytes:
+def _zig(arguments: Sequence[str], inputs: Sequence[bytes] = (), piped: str = "") -> bytes:
     with ExitStack() as stack:
         paths = [stack.enter_context(in_memory(each)) for each in inputs]
         command = [str(_package("ziglang") / "zig"), *arguments, *paths, "-o", "-"]
-        done = subprocess.run(command, capture_output=True, pass_fds=[int(Path(path).name) for path in paths])
+        done = subprocess.run(
+            command,
+            input=piped.encode(),
+            capture_output=True,
+            pass_fds=[int(Path(path).name) for path in paths],
+        )
     if done.returncode:
         raise ModelError(f"{arguments[0]} failed: {done.stderr.decode(errors='replace').strip()[:2000]}")
     return done.stdout

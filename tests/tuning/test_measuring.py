@@ -87,6 +87,12 @@ def test_only_a_clear_winner_replaces_the_cost_models_choice(probes, clock):
     assert codes[0] == codes[1] != codes[2]
 
 
+def test_the_code_does_not_depend_on_which_files_are_open(tmp_path):
+    first = code_of(compiled(measure=False, cache=False))
+    with open(tmp_path / "held", "w"):
+        assert code_of(compiled(measure=False, cache=False)) == first
+
+
 @pytest.mark.parametrize("idle_looks", [0, 2], ids=["from the start", "midway"])
 def test_a_busy_machine_leaves_no_measurement_behind(probes, clock, idle_looks):
     looks = itertools.chain([0] * idle_looks, itertools.count(0, 1000))
