@@ -13,7 +13,7 @@ from apollo_tvm.cli.models import source_to_compile
 from apollo_tvm.explaining import explanation
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination, output_file
-from apollo_tvm.runtime.model_file import read_program
+from apollo_tvm.runtime.model_file import is_saved_model, read_program
 from apollo_tvm.targets import spec_of_flags, target_of
 
 
@@ -58,7 +58,7 @@ def explain(
     if profile:
         target_of(spec).require_here()  # before a large file is read
     opened: Any = model
-    if explanation.is_compiled_file(model):
+    if is_saved_model(model):
         signature, arrays = options.fit_inputs(
             read_program(Path(model), shared=True).signature, inputs, shape
         )

@@ -12,11 +12,11 @@ import typer
 
 from apollo_tvm.cli import options
 from apollo_tvm.errors import InputError
-from apollo_tvm.explaining.explanation import is_compiled_file
 from apollo_tvm.explaining.text import summary
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination, output_file
 from apollo_tvm.runtime.model import load
+from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import format_shape
 
 
@@ -43,7 +43,7 @@ def run(
     folder = options.choose_cache(cache, no_cache)
     screen = options.console()
     start = time.perf_counter()
-    if saved := is_compiled_file(model):
+    if saved := is_saved_model(model):
         if layers != 3 or arch is not None or atomics or tf32 or tuning_log or cost_model or weights:
             raise InputError(
                 f"{model} is already compiled: "

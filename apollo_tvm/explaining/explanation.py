@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
@@ -104,7 +103,7 @@ def explain(
     A `Model` or a saved file is explained as it was compiled.
     """
     options = checked_options("explain", layers, named)
-    if isinstance(source, Model) or is_compiled_file(source):
+    if isinstance(source, Model) or is_saved_model(source):
         if code or layers != 3 or any(value for name, value in named.items() if name not in _OF_ANY_MODEL):
             raise InputError(
                 "the model is already compiled: explain its source for its code, or for other options"
@@ -128,10 +127,6 @@ def explain(
         found = profiling.profile(subject, fused, measured, launches)
     sources = None if code is None else _sources(fused, chosen, code)
     return Explanation(Plan.of(fused), subject.name, [each for each, _ in launches], found, sources)
-
-
-def is_compiled_file(source: object) -> bool:
-    return isinstance(source, str | os.PathLike) and Path(source).is_file() and is_saved_model(Path(source))
 
 
 def _of_compiled(

@@ -42,9 +42,11 @@ _CHUNK = 1 << 20
 _DAMAGE = (zipfile.BadZipFile, EOFError, KeyError, NotImplementedError, ValueError, OSError, OverflowError)
 
 
-def is_saved_model(path: Path) -> bool:
-    """The manifest comes first, so even a file that is cut short can be told."""
-    with path.open("rb") as file:
+def is_saved_model(source: object) -> bool:
+    """Whether this is the path of a saved model. The manifest comes first, so even a cut file can be told."""
+    if not isinstance(source, str | os.PathLike) or not os.path.isfile(source):
+        return False
+    with open(source, "rb") as file:
         start = file.read(_FIRST_NAME_OFFSET + len(MANIFEST))
     return start.startswith(b"PK") and start.endswith(MANIFEST.encode())
 
