@@ -73,6 +73,19 @@ def test_bytes_multiply_exactly(left, right, tile, device):
     assert uses_groups(graph)
 
 
+@on_each_hopper
+@pytest.mark.parametrize(("columns", "depth", "flipped"), [(256, 136, False), (128, 131, True)])
+def test_tf32_factors_are_rounded_and_not_truncated(columns, depth, flipped, tile, device):
+    tile(128, columns)
+    a, b = normal(130, depth), normal(depth, 259)
+    given = [x.T.copy() if flipped else x for x in (a, b)]
+    turn = R.permute_dims if flipped else lambda x: x
+    module = relax_module(lambda _, a, b: R.matmul(turn(a), turn(b)), *given)
+    left, right = (((x.view("uint32") + 0x1000) & 0xFFFFE000).view("float32").astype(float) for x in (a, b))
+    assert_close(device(module, target=HOPPER, tf32=True)(*given), left @ right, 1e-5)
+    assert uses_groups(module, tf32=True)
+
+
 def both_scaled(q, k, v, _mask):
     """As PyTorch's exporter spells it."""
     return ((q * 0.25) @ (k * 0.5).transpose(-1, -2)).softmax(-1) @ v

@@ -11,6 +11,7 @@ from relay_passes.expr.scalar import Scalar, bytes_of, is_exact_in
 FRAGMENT = 16  # rows
 GROUP_ROWS = 4 * FRAGMENT  # of a warp group
 LINE_BYTES = 16  # of one of the 8×8 matrices that `ldmatrix` loads
+NEAREST_TF32 = "nearest_tf32"  # the operation that rounds a float32 to 10 bits
 
 
 @dataclass(frozen=True)
@@ -30,10 +31,6 @@ class Mma:
     def loads_transposed(self) -> bool:
         """Whether an operand may lie either way in shared memory."""
         return bytes_of(self.left) == 2
-
-    def suits_groups(self, gpu: Gpu) -> bool:
-        """A warp group would truncate float32 factors, where a warp rounds them."""
-        return gpu.has_warp_groups and self.left != "float32"
 
 
 _BYTES = ("int8", "uint8")

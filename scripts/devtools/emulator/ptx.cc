@@ -99,6 +99,8 @@ void multiply_bfloat16(float* c, const unsigned* a, const unsigned* b, int line)
   multiply(c, a, b, from_bfloat16, from_bfloat16, line);
 }
 
+float nearest_tf32(float x) { return to_tf32(bit_cast<unsigned>(x)); }
+
 void multiply_tf32(float* c, const unsigned* a, const unsigned* b, int line) {
   multiply(c, a, b, to_tf32, to_tf32, line);
 }

@@ -72,6 +72,7 @@ void load_matrices(unsigned* m, const void* row, int line = __builtin_LINE());
 void load_transposed_matrices(unsigned* m, const void* row, int line = __builtin_LINE());
 void multiply_float16(float* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
 void multiply_bfloat16(float* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
+float nearest_tf32(float x);
 void multiply_tf32(float* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
 void multiply_int8_int8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());
 void multiply_int8_uint8(int* c, const unsigned* a, const unsigned* b, int line = __builtin_LINE());

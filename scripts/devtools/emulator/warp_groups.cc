@@ -11,10 +11,11 @@
 namespace emulator::ptx {
 namespace {
 
-int element_bytes(const char* type) { return type[1] == '8' ? 1 : 2; }
+int element_bytes(const char* type) { return type[1] == '8' ? 1 : type[0] == 't' ? 4 : 2; }
 
 float element(const char* type, const void* place) {
   if (element_bytes(type) == 1) return type[0] == 's' ? *(const int8_t*)place : *(const uint8_t*)place;
+  if (element_bytes(type) == 4) return bit_cast<float>(*(const unsigned*)place & ~0x1fffu);
   unsigned short bits = *(const unsigned short*)place;
   return type[0] == 'f' ? from_float16(bits) : bit_cast<float>((unsigned)bits << 16);
 }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from apollo_tvm.targets.cuda.tensor_cores import Mma
 
-_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "int8": "s8", "uint8": "u8"}
+_PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 _FUNCTION = """
 __device__ __forceinline__ void {name}({sum}* c, {left} a, unsigned long long b, bool adds) {{
 #ifdef __CUDACC__
@@ -39,7 +39,7 @@ class GroupProduct:
     @property
     def definition(self) -> str:
         mma, count, in_registers = self.mma, self.columns // 2, self.left_is_transposed is None
-        is_float, types = mma.loads_transposed, [_PTX_TYPES[each] for each in (mma.left, mma.right)]
+        is_float, types = "float" in mma.left, [_PTX_TYPES[each] for each in (mma.left, mma.right)]
         left = [f'"r"(a[{n}])' for n in range(4)] if in_registers else ['"l"(a)']
         last = count + len(left) + 1
         operands = [
@@ -49,7 +49,7 @@ class GroupProduct:
             "adds",
         ]
         transposes = [str(int(bool(each))) for each in (self.left_is_transposed, self.right_is_transposed)]
-        operands += ["1", "1", *transposes[in_registers:]] * is_float
+        operands += ["1", "1"] * is_float + transposes[in_registers:] * mma.loads_transposed
         shape = f"m64n{self.columns}k{mma.depth}.{'f32' if is_float else 's32'}.{'.'.join(types)}"
         return _FUNCTION.format(
             name=self.name,

@@ -10,6 +10,7 @@ from tvm import tirx
 from apollo_tvm.codegen import instructions as common
 from apollo_tvm.codegen.instructions import Expr, Name
 from apollo_tvm.mdh.streaming.form import DECAY
+from apollo_tvm.targets.cuda.tensor_cores import NEAREST_TF32
 from relay_passes.expr.scalar import EXACT_FUNCTIONS, HALF_TYPES, is_float
 
 _WRAPPING = {"add": tirx.Add, "sub": tirx.Sub, "mul": tirx.Mul, "shift_left": tirx.LShift}
@@ -49,8 +50,8 @@ def instruction(op: str, dtype: str, operands: Sequence[Expr], name: Name) -> Ex
         if is_float(dtype):
             wins = tirx.Or(wins, common.instruction("isnan", "bool", [first], name))
         return tirx.Select(wins, *operands)
-    if op == DECAY:
-        return tirx.call_pure_extern(dtype, "apollo::decay", *operands)
+    if op in (DECAY, NEAREST_TF32):
+        return tirx.call_pure_extern(dtype, f"apollo::{op}", *operands)
     if op == "mul" and is_float(dtype):
         return tirx.call_pure_extern(dtype, "apollo::product", *operands)
     if op in _WRAPPING and "int" in dtype:  # in C only unsigned arithmetic may overflow

@@ -60,6 +60,7 @@ __device__ __forceinline__ unsigned to_tf32(unsigned bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
   return rounded;
 }
+__device__ __forceinline__ float nearest_tf32(float x) { return __uint_as_float(to_tf32(__float_as_uint(x))); }
 __device__ __forceinline__ void multiply_tf32(float* c, const unsigned* a, const unsigned* b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
                "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

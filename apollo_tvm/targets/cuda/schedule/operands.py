@@ -13,7 +13,7 @@ from apollo_tvm.targets.cuda.codegen.writer import CudaWriter
 from apollo_tvm.targets.cuda.schedule.parameters import BANKS_BYTES, USUAL_THREADS
 from apollo_tvm.targets.cuda.schedule.runs import Run
 from apollo_tvm.targets.cuda.schedule.spread import Spread, unrolled_loop
-from apollo_tvm.targets.cuda.tensor_cores import Mma
+from apollo_tvm.targets.cuda.tensor_cores import NEAREST_TF32, Mma
 from relay_passes.expr.index import Axis, Index, as_index, total
 from relay_passes.expr.ranges import recast
 from relay_passes.expr.scalar import (
@@ -22,6 +22,7 @@ from relay_passes.expr.scalar import (
     Constant,
     Load,
     Scalar,
+    apply,
     bytes_of,
     constant,
     guarded,
@@ -98,10 +99,16 @@ class Operand:
         self._value = recast(value, value_type(block.dtype))
         both = [read for read in find([value], Load) if read.offset.varies_with >= {side.axis, depth.axis}]
         self._along_depth = not both or step(both[0].offset, depth.axis) <= step(both[0].offset, side.axis)
+        is_gathered = False
+        if block.by_groups and block.dtype == "float32":
+            # A warp group would truncate a factor, and takes it only along the depth. If it lies the other
+            # way, a warp reads along the side, and each thread gathers one chunk of the depth.
+            self._value = apply(NEAREST_TF32, self._value)
+            is_gathered, self._along_depth = not self._along_depth, True
         rows, columns = (block.side, block.depth) if self._along_depth else (block.depth, block.side)
         run, widest = depth if self._along_depth else side, WIDEST_ACCESS // bytes_of(block.dtype)
         vector = min(run.vector, widest, max(rows * columns // USUAL_THREADS, 1), columns)
-        width = min(columns // vector, USUAL_THREADS)
+        width = min(columns // vector, max(USUAL_THREADS // rows, 1) if is_gathered else USUAL_THREADS)
         contiguous = block.mma is not None and (self._along_depth or not block.mma.loads_transposed)
         lines, length = (block.side, block.depth) if contiguous else (block.depth, block.side)
         is_turned = contiguous is not self._along_depth

@@ -183,7 +183,7 @@ def _panel_for_groups(rows: int, columns: int, needed: int, mma: Mma, gpu: Gpu) 
         BANKS_BYTES // bytes_of(mma.left),
     )
     each = columns * rows // (2 * GROUP_ROWS)
-    if not mma.suits_groups(gpu) or rows < GROUP_ROWS or each < GROUP_ROWS or needed < depth:
+    if not gpu.has_warp_groups or rows < GROUP_ROWS or each < GROUP_ROWS or needed < depth:
         return None
     # With the widest, a block is alone on its multiprocessor, and no other fills its pauses.
     stages = min(4 if each == GROUP_COLUMNS else 3, max(needed // depth, 2))
@@ -192,7 +192,7 @@ def _panel_for_groups(rows: int, columns: int, needed: int, mma: Mma, gpu: Gpu) 
 
 
 def panel_shapes(mma: Mma | None, gpu: Gpu) -> list[tuple[int, ...]]:
-    widest = [(2 * GROUP_ROWS, GROUP_COLUMNS)] * bool(mma and mma.suits_groups(gpu))
+    widest = [(2 * GROUP_ROWS, GROUP_COLUMNS)] * bool(mma and gpu.has_warp_groups)
     return [*itertools.product(PANEL_SIDES, repeat=2), *widest]
 
 

@@ -63,7 +63,7 @@ class Fragments:
         self._writer, self._stream, self._mma, self._thread, self._top = writer, stream, mma, thread, top
         self._warp_row, self._group, self._lane = writer.digits(thread, [ROWS // FRAGMENT, 8, 4])
         self._warp, self._keys = Warp(writer, thread, mma), stream.sides[1]
-        self._warps = WarpGroup(writer, mma) if mma.suits_groups(gpu) else None
+        self._warps = WarpGroup(writer, mma) if gpu.has_warp_groups else None
         self._depth, self._columns = (
             power_above(max(int(axis.extent.interval[1]), FRAGMENT)) for axis in (stream.depth, stream.column)
         )
