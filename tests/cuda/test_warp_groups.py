@@ -8,6 +8,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.targets.cuda.schedule import parameters
 from apollo_tvm.targets.cuda.target import CudaTarget
+from devtools.bundle.rows import ROWS
 from devtools.emulator import EmulationError
 from tests.cuda.devices import emulated, kernel_bodies, needs_emulator, on_each_hopper, sources_and_plan
 from tests.cuda.test_tensor_cores import byte_product
@@ -84,6 +85,10 @@ def test_tf32_factors_are_rounded_and_not_truncated(columns, depth, flipped, til
     left, right = (((x.view("uint32") + 0x1000) & 0xFFFFE000).view("float32").astype(float) for x in (a, b))
     assert_close(device(module, target=HOPPER, tf32=True)(*given), left @ right, 1e-5)
     assert uses_groups(module, tf32=True)
+
+
+def test_a_product_of_open_sizes_gets_tiles_that_suit_long_ones():
+    assert uses_groups(ROWS["open_half_matmul"]().to_onnx())
 
 
 def both_scaled(q, k, v, _mask):

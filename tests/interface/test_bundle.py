@@ -31,7 +31,8 @@ from devtools.bundle.cores import seconds_by_cores
 import apollo_tvm, tvm
 here = pathlib.Path.cwd()
 assert {pathlib.Path(each.__file__).resolve().parents[1] for each in (apollo_tvm, tvm)} == {here}
-print(run_checks(here), list(seconds_by_cores(here)["bias_add_grad"])[0])
+fewest = list(seconds_by_cores(here)["bias_add_grad"])[0]  # first, since the runner checks in another process
+print(run_checks(here), fewest)
 """
 
 

@@ -26,7 +26,9 @@ from apollo_tvm.targets.cuda.schedule.parameters import (
 from apollo_tvm.targets.cuda.schedule.runs import vector_of
 from apollo_tvm.targets.cuda.schedule.spread import Spread, spread_of
 from apollo_tvm.targets.cuda.tensor_cores import GROUP_ROWS
+from relay_passes.expr.index import SIZE_HINT, Size, as_index
 from relay_passes.expr.scalar import work
+from relay_passes.expr.term import find, substitute
 
 BLOCK_INSTRUCTIONS = 40  # for a thread to find its place
 BARRIER_CYCLES = 40
@@ -34,6 +36,8 @@ SHUFFLE_CYCLES = 30
 SHARED_LOAD_SLOTS = 8  # issue slots that the shared memory needs for 128 bits to each thread
 TENSOR_CORE_GAIN = 16  # products in the time of one FMA
 PARTIAL_LINE_BYTES = 32  # what starting another contiguous run costs
+# Small tiles save a short product microseconds, but made one of 4096³ take 30 times as long on an H100.
+OPEN_PRODUCT_LENGTH = 2048
 EXPOSED = 0.2  # the share of the smaller terms that the largest does not hide
 
 
@@ -57,12 +61,15 @@ class GpuRoofline:
         return False
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
-        return min(groups, key=lambda group: self.seconds([group]))
+        return min(groups, key=lambda group: self._seconds([group], [_tiles_at_length(group)]))
 
     def seconds(self, branches: Sequence[TileGroup]) -> float:
+        return self._seconds(branches, [max(branch.tiles.hint, 1) for branch in branches])
+
+    def _seconds(self, branches: Sequence[TileGroup], counts: Sequence[int]) -> float:
         gpu = self.gpu
         if isinstance(stream := branches[0].stages[0].mdh, Streamed):
-            busy = min(max(branches[0].tiles.hint, 1), gpu.multiprocessors)
+            busy = min(counts[0], gpu.multiprocessors)
             return gpu.launch_seconds + 2 * stream.iterations / (busy * gpu.lanes * gpu.cycles_per_second)
         blocks = [_block(branch, gpu) for branch in branches]
         threads = max(map(block_threads, branches))
@@ -71,7 +78,6 @@ class GpuRoofline:
             gpu.registers // (threads * max(block.registers for block in blocks)),
             gpu.shared_bytes // max(*(block.shared_bytes for block in blocks), 1),
         )
-        counts = [max(branch.tiles.hint, 1) for branch in branches]
         turns = math.ceil(sum(counts) / gpu.multiprocessors)  # of the busiest multiprocessor
 
         def mean(values: Sequence[float]) -> float:
@@ -94,6 +100,13 @@ class GpuRoofline:
         gpu = self.gpu
         saved = bytes_saved / gpu.memory_bytes_per_second + gpu.launch_seconds
         return instructions / (gpu.multiprocessors * gpu.lanes * gpu.cycles_per_second) <= saved
+
+
+def _tiles_at_length(group: TileGroup) -> int:
+    """How many there are, if a product's open lengths are long."""
+    sizes = find([group.tiles], Size) if any(matrix_roles(stage.mdh) for stage in group.stages) else []
+    long = {size: as_index(OPEN_PRODUCT_LENGTH) for size in sizes if size.hint == SIZE_HINT}
+    return max(substitute([group.tiles], long)[0].hint, 1)
 
 
 @lru_cache(maxsize=4096)

@@ -18,11 +18,11 @@ FOLDER, CALLS = "cores", 15
 
 def seconds_by_cores(folder: Path) -> dict[str, dict[int, float]]:
     """For each saved row, the median time of a call on 1, 2, 4 and so on up to all cores."""
-    counts = sorted({*(1 << n for n in range(core_count().bit_length())), core_count()})
     times: dict[str, dict[int, float]] = {}
     for path in sorted((folder / FOLDER).glob("*.apollo")):
         workload, first = ROWS[path.stem](), None
-        for count in counts:
+        apollo_tvm.load(path)  # a file brings the runtime that counts the cores
+        for count in sorted({*(1 << n for n in range(core_count().bit_length())), core_count()}):
             call = partial(apollo_tvm.load(path, threads=count), **workload.inputs)
             first = call() if first is None else first
             np.testing.assert_array_equal(call(), first, "results must not depend on the threads")
