@@ -257,11 +257,7 @@ def _open(editor: Editor, variable: relax.Var, value: Expr) -> Expr | None:
         return _narrow_concat(editor.resolve(value.args[0]), value.attrs.axis)
     if name == "grad.take_backward" and all(known_shape(operand) is not None for operand in value.args):
         return _take_backward(editor, value)
-    if (
-        name == "scatter_elements"
-        and value.attrs.reduction in ("add", "update")
-        and all(map(known_shape, value.args))
-    ):
+    if name == "scatter_elements" and value.attrs.reduction != "mean" and all(map(known_shape, value.args)):
         x, indices, updates = value.args
         places = compounds.scattered_places(
             editor.builder,

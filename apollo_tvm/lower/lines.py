@@ -22,6 +22,10 @@ from relay_passes.refusal import Refusal
 
 _PREFIX = "apollo.lines."  # with the operation and the axis, it stands for the kernel until that is written
 _SCANS = {"cumsum": SUM, "cumprod": PRODUCT}
+_KEY_TYPES = {  # the float whose bits a key has, and its own type
+    **dict.fromkeys(("float16", "float32"), ("float32", "int32")),
+    "float64": ("float64", "int64"),
+}
 _ALL = -1  # the axis of a scan of the flattened tensor
 
 
@@ -82,24 +86,26 @@ def _asked_for(top_k: relax.Call, values: relax.Expr, positions: relax.Expr) -> 
 
 def _by_integer_keys(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
     """A NaN would leave TVM's sort in disorder, so it sorts integers that rank as in our own kernel."""
-    if (
-        op_name(call) != "topk"
-        or not known_shape(x := call.args[0])
-        or dtype_of(x) not in ("float32", "float64")
-    ):
+    if op_name(call) not in ("topk", "sort", "argsort") or not known_shape(x := call.args[0]):
         return None
-    dtype, attrs = dtype_of(x).replace("float", "int"), call.attrs
+    if dtype_of(x) not in _KEY_TYPES:
+        return None
+    (wide, dtype), attrs = _KEY_TYPES[dtype_of(x)], call.attrs
 
     def sort_keys(values: te.Tensor) -> te.Tensor:
         def key(*i: Any) -> Any:
-            bits, highest = tirx.reinterpret(dtype, values(*i)), tirx.max_value(dtype)
-            return tirx.Select(
-                tirx.isnan(values(*i)), highest, tirx.Select(bits < 0, -(bits & highest), bits)
-            )
+            number = values(*i).astype(wide)
+            bits, highest = tirx.reinterpret(dtype, number), tirx.max_value(dtype)
+            return tirx.Select(tirx.isnan(number), highest, tirx.Select(bits < 0, -(bits & highest), bits))
 
         return te.compute(values.shape, key, "keys")
 
     keys = editor.emit(editor.builder.call_te(sort_keys, x), f"{variable.name}/keys")
+    if op_name(call) == "argsort":
+        return relax.Call(call.op, [keys], attrs)
+    if op_name(call) == "sort":
+        order = editor.emit(relax.op.argsort(keys, attrs.axis, attrs.descending), f"{variable.name}/order")
+        return relax.op.gather_elements(x, order, attrs.axis % x.ty.ndim)
     positions = editor.emit(
         relax.op.topk(keys, attrs.k, attrs.axis, "indices", attrs.largest, attrs.dtype), f"{variable.name}/1"
     )

@@ -6,6 +6,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
+from apollo_tvm.lower.scatter_fallback import made_safe
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.plan.describe import describe_scatter
 from apollo_tvm.runtime.plan import Kernel, Launch
@@ -31,8 +32,10 @@ def ClaimScatters(target: Target) -> tvm.transform.Pass:
     """
 
     def claim(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-        if op_name(value) != "scatter_nd" or not _is_ours(value, target):
+        if op_name(value) not in ("scatter_nd", "scatter_elements"):
             return None
+        if op_name(value) != "scatter_nd" or not _is_ours(value, target):
+            return made_safe(editor, variable, value, lambda own: claim(editor, own, editor.values[own]))
         dtype = dtype_of(variable)
         wide = relax.TensorType(variable.ty.shape, value_type(dtype))
         call = relax.call_dps_packed(_PREFIX + value.attrs.reduction, list(value.args), wide)

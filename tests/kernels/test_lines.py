@@ -88,3 +88,11 @@ def test_a_scan_of_open_lengths():
 def test_a_long_running_sum_keeps_its_small_terms():
     x = np.full((1, 1 << 20), 0.1, np.float32)
     assert_close(run_relax(lambda _, x: R.cumsum(x, 1), x)[0], x.cumsum(1, float), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_relax_sorts_nan_last(dtype):
+    x = np.array([3, np.nan, 1, -2, 2, np.nan, 0, -5], dtype)
+    (values, order), _ = run_relax(lambda _, x: relax.Tuple([R.sort(x), R.argsort(x)]), x)
+    np.testing.assert_array_equal(values, np.sort(x))
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))

@@ -158,3 +158,18 @@ def test_offsets_past_two_billion_are_64_bit_on_cuda():
         body = kernel_bodies(sources_and_plan(module)[0])
     offsets = set(re.findall(r"result\w*\[(\w+)\]", body))
     assert offsets and all(f"int64_t {offset} =" in body for offset in offsets)
+
+
+@pytest.mark.parametrize(
+    ("reduction", "combine"), [("max", np.maximum), ("min", np.minimum), ("mul", np.multiply)]
+)
+def test_a_scatter_that_is_left_to_tvm_keeps_nan_and_checks_its_indices(reduction, combine):
+    x, updates = np.array([0, np.nan, 4, 2], "float32"), np.array([np.nan, 1, 7, 3], "float32")
+    indices, want = np.array([0, 1, -1, 3]), x.copy()
+    module = relax_module(lambda _, *a: R.scatter_elements(*a, 0, reduction), x, indices, updates)
+    model = apollo_tvm.compile(module)
+    with np.errstate(invalid="ignore"):
+        combine.at(want, indices, updates)
+    np.testing.assert_array_equal(model(x, indices, updates), want)
+    with pytest.raises((InputError, IndexError), match="out of bounds"):
+        model(x, indices + 10**8, updates)

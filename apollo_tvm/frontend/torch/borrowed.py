@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,9 +73,6 @@ def _scatter_reduce(c: Call, x: Expr, dim: int, index: Expr, source: Expr, how: 
     result = _scattered(c, x, dim, index, source, reduction)
     if how == "mean":
         return R.divide(result, R.maximum(R.add(total(1), c.operand(int(with_x))), c.operand(1)))
-    if reduction in ("max", "min") and is_float(c.dtype):  # TVM's would drop a NaN
-        is_spoilt = R.logical_or(R.isnan(x), R.greater(total(c.operand(R.isnan(source))), c.operand(0)))
-        return R.where(is_spoilt, c.operand(math.nan), result)
     return result
 
 
