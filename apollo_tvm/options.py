@@ -47,6 +47,10 @@ class Options:
     """Lets a GPU round the factors of float32 products to 10 bits, for its tensor cores."""
     state: Mapping[str, str] | None = None
     """For some inputs, the output that is their value in the next call, as in `{"past.*": "present.*"}`."""
+    skip_padding: str | None = None
+    """The input that marks a batch's padding. The padded rows of the results are then 0, and need no work."""
+    skip_work: bool = True
+    """Without it, even what cannot change any result is computed."""
     several_targets: bool = False
 
     def __post_init__(self) -> None:

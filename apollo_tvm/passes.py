@@ -47,7 +47,12 @@ def FuseLoops(
 ) -> tvm.transform.Pass:
     """Layer I: each micro-graph becomes a tile loop, tiled to suit those that `layers` lets it join."""
     options = checked_options(
-        "FuseLoops", layers, named, state=STATE_NEEDS_A_MODEL, weights="give it to Partition"
+        "FuseLoops",
+        layers,
+        named,
+        state=STATE_NEEDS_A_MODEL,
+        weights="give it to Partition",
+        skip_padding="use pipeline",
     )
     target_of(target or "cpu", options)
 

@@ -15,6 +15,10 @@ from relay_passes.expr.scalar import Buffer
 from relay_passes.extract import sorted_into_runs
 from relay_passes.graph import Graph
 from relay_passes.micrograph import calls_micro_graph, outline, read_micro_graphs
+from relay_passes.needed.declared import with_rows_zeroed
+from relay_passes.needed.nests import in_order
+from relay_passes.needed.packed import Packed, RowPacking
+from relay_passes.needed.runs import Run, only_needed
 from relay_passes.operations import Operation
 from relay_passes.partition import MicroGraph, Partition
 
@@ -37,7 +41,7 @@ def Aggregate(backend: Backend | None = None) -> tvm.transform.Pass:
         def outlined(block: relax.BindingBlock) -> Iterator[relax.Binding]:
             for is_fusible, run in itertools.groupby(block.bindings, graph.is_fusible):
                 if is_fusible:
-                    for each in aggregated(graph, list(run)).micro_graphs:
+                    for each in aggregated(graph, _run_of(graph, list(run))).micro_graphs:
                         yield from outline(builder, each, graph.tensors)
                 else:
                     yield from run
@@ -61,22 +65,31 @@ class SubGraph:
     micro_graphs: Sequence[MicroGraph]
     live: Collection[Buffer]
     """What is needed afterwards."""
+    packed: Packed | None = None
+    notes: Sequence[str] = ()
+    """What is not computed since no result needs it, or why it is."""
 
 
-def aggregated(graph: Graph, bindings: Sequence[relax.Binding]) -> SubGraph:
-    operations = [each for each in map(graph.operation, bindings) if isinstance(each, Operation)]
-    live = set(map(graph.tensors.buffer, graph.needed_after(bindings)))
-    partition = Partition(operations, live, graph.backend)
+Part = SubGraph | RowPacking | relax.Var
+
+
+def aggregated(graph: Graph, run: Run) -> SubGraph:
+    partition = Partition(run.operations, run.live, graph.backend)
     partition.aggregate()
-    return SubGraph(partition.micro_graphs(), live)
+    return SubGraph(partition.micro_graphs(), run.live, run.packed, run.notes)
 
 
-def parts_of(graph: Graph, block: relax.BindingBlock) -> list[SubGraph | relax.Var]:
+def _run_of(graph: Graph, bindings: Sequence[relax.Binding]) -> Run:
+    operations = [each for each in map(graph.operation, bindings) if isinstance(each, Operation)]
+    return Run(operations, set(map(graph.tensors.buffer, graph.needed_after(bindings))))
+
+
+def parts_of(graph: Graph, block: relax.BindingBlock) -> list[Part]:
     """A block as its sub-graphs, and between them the variables of the bindings that cannot be fused.
 
     This extracts and aggregates in memory, unless the public passes have already done that to the module.
     """
-    bindings, parts = list(block.bindings), list[SubGraph | relax.Var]()
+    bindings, parts = list(block.bindings), list[Part]()
     if calls := {each.var for each in bindings if calls_micro_graph(graph.module, each.value)}:
         for is_ours, group in itertools.groupby(
             bindings, lambda b: getattr(b.value, "tuple_value", b.var) in calls
@@ -88,6 +101,28 @@ def parts_of(graph: Graph, block: relax.BindingBlock) -> list[SubGraph | relax.V
             else:
                 parts += (each.var for each in run)
         return parts
-    for run in sorted_into_runs(graph, bindings):
-        parts += [aggregated(graph, run)] if graph.is_fusible(run[0]) else [each.var for each in run]
+    for each in _runs(graph, bindings):
+        if isinstance(each, Run) and graph.backend.skips_work:
+            found = only_needed(each.operations, each.live, graph.tensors, graph.backend.packs_rows)
+            parts += (aggregated(graph, x) if isinstance(x, Run) else x for x in found)
+        else:
+            parts.append(aggregated(graph, each) if isinstance(each, Run) else each)
     return parts
+
+
+def _runs(graph: Graph, bindings: Sequence[relax.Binding]) -> list[Run | relax.Var]:
+    """A block's runs, with the padded rows of its results set to 0 if the user has declared them."""
+    runs = list[Run | relax.Var]()
+    for run in sorted_into_runs(graph, bindings):
+        runs += [_run_of(graph, run)] if graph.is_fusible(run[0]) else [each.var for each in run]
+    operations = [each for run in runs if isinstance(run, Run) for each in run.operations]
+    if not (zeroed := with_rows_zeroed(operations, graph.tensors)):
+        return runs
+    read_later = set[Buffer]()
+    for n, run in reversed(list(enumerate(runs))):
+        if isinstance(run, Run):
+            own = {new.result: new for each in run.operations for new in zeroed.get(each, [each])}
+            live = {*run.live, *read_later.intersection(own)}
+            runs[n] = Run(kept := in_order(own, live), live)
+            read_later.update(buffer for each in kept for buffer in each.inputs)
+    return runs

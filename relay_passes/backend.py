@@ -19,3 +19,7 @@ class Backend:
     """Inputs and outputs of one micro-graph."""
     recompute_pays: Callable[[int, int], bool] = _at_most_two_per_byte
     """Whether so many extra scalar instructions cost less than storing and loading so many bytes."""
+    skips_work: bool = True
+    """Whether the rules of `relay_passes.needed` apply."""
+    packs_rows: bool = False
+    """Whether its kernels can read their sizes from a table, and so leave out a batch's padding."""

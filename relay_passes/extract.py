@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tvm
@@ -41,10 +41,10 @@ def sorted_into_runs(graph: Graph, bindings: Sequence[relax.Binding]) -> list[li
     """Reorder a block's bindings into as few runs as can be, each wholly fusible or wholly opaque.
 
     Runs are numbered by phase: even ones are opaque, and odd ones fusible. A binding takes the earliest phase
-    that it can, unless it floats, which is to say that it has no reduction to be the epilogue of.
+    that it can, unless it floats, which is to say that it is no epilogue of a reduction that must come early.
     """
     phase_of: dict[relax.Var, int] = {}
-    floating: set[relax.Var] = set()
+    movable: dict[relax.Var, Operation] = {}
     sources = {binding.var: graph.sources(binding) for binding in bindings}
     floor = last = 0
     for binding in bindings:
@@ -54,29 +54,33 @@ def sorted_into_runs(graph: Graph, bindings: Sequence[relax.Binding]) -> list[li
         barrier = isinstance(binding, relax.MatchCast) or has_effect(graph.module, binding.value)
         if barrier:
             phase = max(phase, last)
-            floating.clear()
+            movable.clear()
         phase += phase % 2 != isinstance(operation, Operation)
         floor, last = phase if barrier else floor, max(last, phase)
-        neighbours = [source for source in sources[binding.var] if phase_of.get(source) == phase]
-        if (
-            isinstance(operation, Operation)
-            and not operation.primitive.folds
-            and floating.issuperset(neighbours)
-        ):
-            floating.add(binding.var)
         phase_of[binding.var] = phase
-    _sink(floating, sources, phase_of)
+        if isinstance(operation, Operation):
+            movable[binding.var] = operation
+    latest, floating = _sunk(movable, sources, phase_of), set[relax.Var]()
+    for variable, operation in movable.items():
+        neighbours = (source for source in sources[variable] if phase_of.get(source) == phase_of[variable])
+        stays = operation.primitive.folds and latest[variable] == phase_of[variable]
+        floating.update([variable] * (not stays and floating.issuperset(neighbours)))
+    phase_of = _sunk(floating, sources, phase_of)
     phases: list[list[relax.Binding]] = [[] for _ in range(last + 1)]
     for binding in bindings:
         phases[phase_of[binding.var]].append(binding)
     return [run for run in phases if run]
 
 
-def _sink(floating: set[relax.Var], sources: dict[relax.Var, Any], phase_of: dict[relax.Var, int]) -> None:
+def _sunk(
+    floating: Collection[relax.Var], sources: dict[relax.Var, Any], phases: dict[relax.Var, int]
+) -> dict[relax.Var, int]:
     """Move each floating binding to its first reader's phase, so that a view of a weight is never stored."""
+    phase_of = dict(phases)
     first_read: dict[relax.Var, int] = {}
     for variable in reversed(sources):
         if variable in floating and variable in first_read:
             phase_of[variable] = first_read[variable] - 1 + first_read[variable] % 2
         for source in sources[variable]:
             first_read[source] = min(first_read.get(source, phase_of[variable]), phase_of[variable])
+    return phase_of

@@ -104,7 +104,7 @@ def _read(
         if isinstance(operation, Refusal):
             raise ValueError(f"{binding.var.name} in {call.op.name_hint} is no primitive: {operation}")
         operations.append(operation)
-        tensors.names[operation.result] = operation.name
+        tensors.names[tensors.tensor(operation.result)] = operation.name
     record = json.loads(function.attrs[MICRO_GRAPH])
     refusals = {b: Refusal(*why) for b, why in zip(inputs, record["refusals"], strict=True) if why}
     outputs = [tensors.buffer(result) for result in results]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,7 +28,8 @@ class Tensors:
 
     def __init__(self) -> None:
         self.sizes: dict[Any, Index] = {}
-        self.names: dict[Buffer, str] = {}
+        self.names: dict[relax.Expr, str] = {}
+        self._shapes: dict[Buffer, tuple[Index, ...]] = {}
         self._uses: Counter[str] = Counter()
         self._buffers: dict[relax.Expr, Buffer] = {}
         self._tensors: dict[Buffer, relax.Expr] = {}
@@ -41,7 +43,7 @@ class Tensors:
     def buffer(self, tensor: relax.Expr) -> Buffer:
         if tensor not in self._buffers:
             kind = Weight if is_constant(tensor) else Buffer
-            buffer = kind(f"t{len(self._buffers)}", dtype_of(tensor), product(self.shape(tensor)))
+            buffer = kind(f"t{len(self._tensors)}", dtype_of(tensor), product(self.shape(tensor)))
             self._buffers[tensor], self._tensors[buffer] = buffer, tensor
         return self._buffers[tensor]
 
@@ -49,13 +51,24 @@ class Tensors:
         """Let a callee's variable share the buffer of the caller's tensor."""
         self._buffers[inner] = self.buffer(outer)
 
+    def part_of(self, tensor: relax.Expr, shape: Sequence[Index]) -> Buffer:
+        """A buffer of its own shape in a tensor's memory, such as the rows that are no padding."""
+        buffer = Buffer(f"t{len(self._tensors)}", dtype_of(tensor), product(shape))
+        self._tensors[buffer], self._shapes[buffer] = tensor, tuple(shape)
+        return buffer
+
+    def shape_of(self, buffer: Buffer) -> tuple[Index, ...]:
+        if buffer not in self._shapes:
+            self._shapes[buffer] = self.shape(self._tensors[buffer])
+        return self._shapes[buffer]
+
     def name(self, buffer: Buffer) -> str:
         """The tensor's name, made unique: Relax lets variables share one."""
-        if buffer not in self.names:
-            name = str(getattr(self._tensors[buffer], "name", "constant"))
+        if (tensor := self._tensors[buffer]) not in self.names:
+            name = str(getattr(tensor, "name", "constant"))
             self._uses[name] += 1
-            self.names[buffer] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
-        return self.names[buffer]
+            self.names[tensor] = name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+        return self.names[tensor]
 
     def __contains__(self, buffer: Buffer) -> bool:
         return buffer in self._tensors
@@ -87,6 +100,11 @@ def operator_of(module: tvm.IRModule, value: relax.Expr) -> str:
     if isinstance(value, relax.Call) and value.args and isinstance(value.args[0], relax.ExternFunc):
         return str(value.args[0].global_symbol)
     return op_name(value) or type(value).__name__
+
+
+def plain_name(operator: str) -> str:
+    """`tir_exp1`, TVM's name for the second function that it made from `exp`, is `exp`."""
+    return re.sub(r"^tir_|\d+$", "", operator)
 
 
 def read_operation(module: tvm.IRModule, binding: relax.Binding, tensors: Tensors) -> Operation | Refusal:

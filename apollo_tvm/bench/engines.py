@@ -70,6 +70,13 @@ class Job:
     """What ours is built for, if not for this machine."""
     is_approximate: bool = False
     """Whether the expected results are those of the float32 model that the file was made from."""
+    mask: str | None = None
+    """The input that marks the real tokens of a padded batch."""
+    skip_padding: str | None = None
+
+    def without_padding(self, results: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """With 0 in the rows that nobody reads."""
+        return [x * self.inputs[self.skip_padding][..., None] if self.skip_padding else x for x in results]
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,7 @@ class Engine:
 def _apollo(layers: int) -> Callable[[Job], Built]:
     def build(job: Job) -> Built:
         if job.keep_open:
-            model = _with_open_shapes(job.path, job.cpu, layers)
+            model = _with_open_shapes(job.path, job.cpu, layers, job.skip_padding)
         else:
             model = compile(job.path, job.inputs, CpuTarget.spec_of(job.cpu), layers, cache=False)
         return Built(partial(model, *job.inputs.values()), len(model.plan.kernels))
@@ -100,9 +107,9 @@ def _apollo(layers: int) -> Callable[[Job], Built]:
 
 
 @lru_cache(maxsize=1)
-def _with_open_shapes(path: Path, cpu: str | None, layers: int) -> Model:
+def _with_open_shapes(path: Path, cpu: str | None, layers: int, skip_padding: str | None) -> Model:
     """One compile serves a file's jobs at every length."""
-    return compile(path, None, CpuTarget.spec_of(cpu), layers, cache=False)
+    return compile(path, None, CpuTarget.spec_of(cpu), layers, cache=False, skip_padding=skip_padding)
 
 
 def _stock_tvm(job: Job) -> Built:
@@ -118,12 +125,18 @@ def _stock_tvm(job: Job) -> Built:
     return Built(partial(main, *tensors), kernels, partial(from_tvm, as_torch=False))
 
 
-def _onnx_runtime(job: Job) -> Built:
+def _session(job: Job) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = core_count(), 3
-    session = onnxruntime.InferenceSession(job.path, options, ["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(job.path, options, ["CPUExecutionProvider"])
+
+
+def _onnx_runtime(job: Job) -> Built:
+    import onnxruntime
+
+    session = _session(job)
     binding = session.io_binding()
     for name, array in job.inputs.items():
         value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype)
@@ -134,14 +147,19 @@ def _onnx_runtime(job: Job) -> Built:
     return Built(partial(session.run_with_iobinding, binding), None, lambda _: binding.copy_outputs_to_cpu())
 
 
-def _openvino(job: Job) -> Built:
+def _request(job: Job, keep_open: bool = False) -> Any:
     import openvino
 
     core = openvino.Core()
     model = core.read_model(job.path)
-    model.reshape({name: list(array.shape) for name, array in job.inputs.items()})
+    if not keep_open:
+        model.reshape({name: list(array.shape) for name, array in job.inputs.items()})
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return core.compile_model(model, "CPU", settings).create_infer_request()
+
+
+def _openvino(job: Job) -> Built:
+    request = _request(job)
     for name, array in job.inputs.items():
         request.get_tensor(name).data[...] = array
 
@@ -153,6 +171,38 @@ def _openvino(job: Job) -> Built:
     calls: list[Callable[[], Any]] = [partial(request.infer, share_outputs=True), start_and_wait]
     fastest = min(calls, key=lambda call: statistics.median(timeit.repeat(call, number=1, repeat=15)))
     return Built(fastest, None, lambda _: [tensor.data for tensor in request.output_tensors])
+
+
+def _in_sorted_groups(job: Job, run: Callable[[dict[str, np.ndarray]], np.ndarray]) -> Built:
+    """A peer at its best: the texts are sorted, and trimmed in groups of the size that suits it most.
+
+    The sorting, and putting the results together again, are not timed.
+    """
+    lengths = job.inputs[str(job.mask)].sum(1)
+    order = np.argsort(lengths)
+
+    def grouped(size: int) -> Callable[[], list[np.ndarray]]:
+        parts = (order[at : at + size] for at in range(0, len(order), size))
+        groups = [{name: x[rows, : lengths[rows].max()] for name, x in job.inputs.items()} for rows in parts]
+        return lambda: list(map(run, groups))
+
+    def together(results: list[np.ndarray]) -> np.ndarray:
+        rows, length = [row for each in results for row in each], job.inputs[str(job.mask)].shape[1]
+        padded = [np.pad(x, [(0, length - len(x)), (0, 0)]) if x.ndim == 2 else x for x in rows]
+        return np.stack(padded)[np.argsort(order)]
+
+    calls = [grouped(1 << n) for n in range(len(order).bit_length())]
+    return Built(min(calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=3))), None, together)
+
+
+def _sorted_onnx_runtime(job: Job) -> Built:
+    session = _session(job)
+    return _in_sorted_groups(job, lambda inputs: session.run(None, inputs)[0])
+
+
+def _sorted_openvino(job: Job) -> Built:
+    request = _request(job, keep_open=True)
+    return _in_sorted_groups(job, lambda inputs: request.infer(inputs, share_inputs=True)[0])
 
 
 def _inductor(job: Job) -> Built:
@@ -200,6 +250,10 @@ PEERS = (
     Engine("inductor", "torch", _inductor, (BuiltIn, HubModel, Written)),
     Engine("xla", "jax", _xla, (BuiltIn,)),
 )
+SORTED = {
+    "onnxruntime": Engine("onnxruntime, sorted", "onnxruntime", _sorted_onnx_runtime),
+    "openvino": Engine("openvino, sorted", "openvino", _sorted_openvino),
+}
 LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (1, 2)]
 _ALL = (
     Engine(OURS, "tvm", _apollo(3)),
@@ -207,6 +261,7 @@ _ALL = (
     *LOWER_LAYERS,
     Engine(STOCK, "tvm", _stock_tvm),
     *PEERS,
+    *SORTED.values(),
     Engine(LIMIT, "tvm", _limit, (BuiltIn,)),
 )
 ENGINES = {engine.name: engine for engine in _ALL}

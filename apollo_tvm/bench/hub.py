@@ -21,6 +21,7 @@ from apollo_tvm.errors import ModelError
 Arrays = dict[str, np.ndarray]
 TOKENS = 128
 PIXELS = 224
+MEAN = "mean"  # a result: the mean of the real tokens' rows, of length 1
 PACKAGES = ("torch", "transformers", "onnxscript")
 _ORDINARY_TOKENS = range(1000, 30000)  # neither special nor unknown in any of the vocabularies
 
@@ -64,37 +65,43 @@ class HubModel:
                 self.network = network
 
             def forward(self, *tensors: Any) -> Any:
-                return self.network(**dict(zip(names, tensors, strict=True)))[result]
+                results = self.network(**(inputs := dict(zip(names, tensors, strict=True))))
+                if result != MEAN:
+                    return results[result]
+                mask = inputs["attention_mask"].unsqueeze(-1).expand_as(results[0]).float()
+                return torch.nn.functional.normalize((results[0] * mask).sum(1) / mask.sum(1).clamp(min=1e-9))
 
         return OneResult().eval().requires_grad_(False)
 
     def reference(self, inputs: Arrays) -> list[np.ndarray]:
         return [self.module()(*_tensors(inputs)).numpy()]
 
-    def onnx_file(self) -> Path:
-        """The export for the default inputs' shapes, which is made once and kept."""
-        path = cache_folder() / f"{self.repository.replace('/', '--')}.onnx"
+    def onnx_file(self, keep_open: bool = False) -> Path:
+        """The export for the default inputs' shapes, or for any batch and length. It is made once and kept."""
+        path = cache_folder() / f"{self.repository.replace('/', '--')}{'--open' * keep_open}.onnx"
         if not path.is_file():
             module = self.module()
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-                self._export(module, Path(folder) / path.name)
+                self._export(module, Path(folder) / path.name, keep_open)
                 os.replace(Path(folder) / path.name, path)
         return path
 
-    def _export(self, module: Any, path: Path) -> None:
+    def _export(self, module: Any, path: Path, keep_open: bool) -> None:
         import torch
 
+        sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=512)}
         logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("ignore")
             torch.onnx.export(
                 module,
-                _tensors(self.inputs()),
+                _tensors(self.inputs(1 + keep_open)),
                 path,
                 input_names=self.input_names,
                 output_names=[self.result],
                 external_data=False,
+                dynamic_shapes=((sizes,) * len(self.input_names),) if keep_open else None,
             )
 
 

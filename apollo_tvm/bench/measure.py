@@ -165,7 +165,7 @@ def _build(name: str, job: Job, connection: Connection) -> Built | None:
     try:
         start = time.perf_counter()
         built = ENGINES[name].build(job)
-        outputs = built.outputs()
+        outputs = built.outputs() if name == OURS else job.without_padding(built.outputs())
         took = time.perf_counter() - start
     except Exception as error:  # an engine's failure is a result of the comparison
         connection.send(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from apollo_tvm.bench.engines import LIMIT, OURS, PEERS
+from apollo_tvm.bench.engines import LIMIT, OURS, PEERS, SORTED, Engine
 from apollo_tvm.bench.measure import Measurement
 
 Row = Mapping[str, Measurement]
 ABOUT_STOCK = "Untuned, stock TVM is unscheduled on a CPU and runs on one thread."
 
 
-def speedup(row: Row) -> float | None:
+def speedup(row: Row, engines: Iterable[Engine] = PEERS) -> float | None:
     """The fastest peer's time over ours."""
-    peers = [seconds for peer in PEERS if peer.name in row and (seconds := row[peer.name].seconds)]
+    peers = [seconds for peer in engines if peer.name in row and (seconds := row[peer.name].seconds)]
     ours = row[OURS].seconds
     return min(peers) / ours if peers and ours else None
 
@@ -50,17 +51,18 @@ def model_table(row: Row) -> Table:
 
 def suite_table(rows: Mapping[str, Row]) -> Table:
     engines = list(dict.fromkeys(name for row in rows.values() for name in row))
-    ratios = {"peer / ours": speedup, "limit / ours": _share_of_limit}
+    speedups = {"peer / ours": speedup, "sorted / ours": partial(speedup, engines=SORTED.values())}
+    ratios: dict[str, Callable[[Row], float | None]] = {**speedups, "limit / ours": _share_of_limit}
     ratios = {heading: ratio for heading, ratio in ratios.items() if any(map(ratio, rows.values()))}
     table = _table("ms", "kernels", *engines, *ratios)
     for workload, row in rows.items():
         times = (_milliseconds(row[name]) if name in row else "" for name in engines)
         figures = (_ratio(ratio(row), 1) for ratio in ratios.values())
         table.add_row(Text(workload), str(row[OURS].kernels or ""), *times, *figures)
-    if speedups := [ratio for row in rows.values() if (ratio := speedup(row))]:
-        mean = _ratio(statistics.geometric_mean(speedups), 1)
+    known = ([x for row in rows.values() if (x := ratio(row))] for ratio in speedups.values())
+    if means := [_ratio(statistics.geometric_mean(each), 1) for each in known if each]:
         table.add_section()
-        table.add_row("geometric mean", "", *[""] * len(engines), mean)
+        table.add_row("geometric mean", "", *[""] * len(engines), *means)
     return table
 
 

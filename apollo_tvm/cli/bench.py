@@ -13,12 +13,14 @@ import onnx
 import typer
 from rich.text import Text
 
+from apollo_tvm.bench.batches import SERVICES, Service
 from apollo_tvm.bench.deployed import DEPLOYED, Deployed
 from apollo_tvm.bench.engines import (
     ENGINES,
     FIXED,
     LOWER_LAYERS,
     OURS,
+    SORTED,
     STOCK,
     Job,
     peer_switches,
@@ -38,6 +40,7 @@ from apollo_tvm.runtime.atomic import check_destination, output_file
 from apollo_tvm.targets import spec_of_flags, target_of
 
 ALL_PUBLISHED, ALL_DEPLOYED, ALL_SEQUENCES, ALL_DECODERS = "models", "quantized", "sequences", "generate"
+ALL_SERVICES = "batches"
 
 
 def bench(
@@ -48,6 +51,7 @@ def bench(
             f"for all of them. Or a deployed file: {', '.join(DEPLOYED)}, or {ALL_DEPLOYED} for all. "
             f"Or {', '.join(SEQUENCES)}, or {ALL_SEQUENCES} for those. "
             f"Or a decoder: {', '.join(DECODERS)}, or {ALL_DECODERS} for all. "
+            f"Or padded batches: {', '.join(SERVICES)}, or {ALL_SERVICES} for all. "
             "Default: the twelve sub-graphs."
         ),
     ] = None,
@@ -86,6 +90,9 @@ def bench(
         for model in dict.fromkeys(each for given in models or SUBGRAPHS for each in _expanded(given)):
             if model in DEPLOYED and not Path(model).is_file():
                 rows |= _measure_deployed(workers, DEPLOYED[model], names, rounds, seconds, cpu)
+                continue
+            if model in SERVICES and not Path(model).is_file():
+                rows |= _measure_service(workers, SERVICES[model], names, rounds, seconds, cpu)
                 continue
             if model in DECODERS and not Path(model).is_file():
                 if inputs or shape or against or ablation or cpu:
@@ -129,7 +136,7 @@ def bench(
 
 def _expanded(model: str) -> list[str]:
     suites = {ALL_PUBLISHED: list(HUB_MODELS), ALL_DEPLOYED: list(DEPLOYED), ALL_SEQUENCES: list(SEQUENCES)}
-    suites[ALL_DECODERS] = list(DECODERS)
+    suites |= {ALL_DECODERS: list(DECODERS), ALL_SERVICES: list(SERVICES)}
     return [model] if Path(model).is_file() else suites.get(model, [model])
 
 
@@ -146,6 +153,17 @@ def _measure_deployed(
         job = Job(deployed.file(), inputs, keep_open=True, cpu=cpu, is_approximate=True)
         expected = reference_outputs(Job(deployed.original(), inputs))
         rows[label] = workers.measure(job, able, expected, rounds, seconds, lambda _: None)
+    return rows
+
+
+def _measure_service(
+    workers: Workers, service: Service, names: Sequence[str], rounds: int, seconds: float, cpu: str | None
+) -> dict[str, dict[str, Measurement]]:
+    able = [name for name in names if name != STOCK and ENGINES[name].runs(None)]
+    rows, able = {}, able + [SORTED[name].name for name in able if name in SORTED]
+    for label, job, expected in service.jobs():
+        options.console(stderr=True).print(label)
+        rows[label] = workers.measure(replace(job, cpu=cpu), able, expected, rounds, seconds, lambda _: None)
     return rows
 
 
@@ -175,7 +193,9 @@ def _published(model: str) -> HubModel | None:
 
 def _engines(against: str | None, ablation: bool) -> list[str]:
     lower = [engine.name for engine in LOWER_LAYERS]
-    others = [name for name in ENGINES if name not in (OURS, FIXED, *lower)]
+    others = [
+        name for name in ENGINES if name not in (OURS, FIXED, *lower, *(x.name for x in SORTED.values()))
+    ]
     if against is None:
         return [*lower, OURS] if ablation else [OURS, *(name for name in others if ENGINES[name].installed)]
     chosen = list(dict.fromkeys(against.lower().replace(",", " ").split()))

@@ -9,13 +9,13 @@ from typing import Any
 
 from tvm import te, tirx
 
-from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.codegen.instructions import Expr, convert, instruction, number
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.mdh.form import AtomicAdd, Mdh, Store
 from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.axes import digits
 from relay_passes.expr.index import Axis, Index, Least, Quotient, as_index, unflatten
+from relay_passes.expr.parse import size_expression
 from relay_passes.expr.scalar import (
     TRUE,
     Apply,

@@ -11,11 +11,10 @@ from typing import Any
 
 from tvm import tirx
 
-from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.codegen.instructions import Expr, number
 from apollo_tvm.mdh.form import Store
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, Size, as_index
-from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.parse import dtype_of, size_expression
 from relay_passes.expr.scalar import FALSE, TRUE, Buffer, Passed, Scalar, load
 from relay_passes.expr.term import Term, walk
 

@@ -9,7 +9,6 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.compiler.planner import Hooks, Planned, Planner
 from apollo_tvm.errors import FIX_SHAPES, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
@@ -18,20 +17,21 @@ from apollo_tvm.lower.lines import LinesTable, walks_lines
 from apollo_tvm.lower.loops.close import Entry, close_loops
 from apollo_tvm.lower.numbers import Numbers
 from apollo_tvm.lower.own_schedules import OwnKernel, OwnSchedules
+from apollo_tvm.lower.packed_rows import listing_kernel, sizes_of
 from apollo_tvm.lower.scatter import ScatterTable, is_scatter
 from apollo_tvm.lower.tied import Panels, gathering_from, panels_by_source
 from apollo_tvm.lower.weights import PackedWeights
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.options import Options
-from apollo_tvm.plan.describe import as_scheduled_by, describe_fallback, describe_launch
+from apollo_tvm.plan.describe import as_scheduled_by, describe_fallback, describe_launch, describe_listing
 from apollo_tvm.plan.sizes import typical_sizes
 from apollo_tvm.plan.stitching import Group
-from apollo_tvm.runtime.plan import OURS, PLAN, Kernel, Plan
+from apollo_tvm.runtime.plan import OURS, PLAN, Kernel, Launch, Plan
 from apollo_tvm.schedule.function import Scheduled
 from apollo_tvm.schedule.packing import Packing
 from apollo_tvm.targets.target import Target
 from relay_passes import Backend
-from relay_passes.aggregate import SubGraph, parts_of
+from relay_passes.aggregate import Part, SubGraph, parts_of
 from relay_passes.bindings import (
     all_bindings,
     as_constant,
@@ -44,10 +44,12 @@ from relay_passes.bindings import (
 )
 from relay_passes.effects import AFTER, FRESH_KEYS, IDENTITY, REMEMBER, UPDATED
 from relay_passes.expr.index import Size
+from relay_passes.expr.parse import size_expression
 from relay_passes.expr.scalar import Buffer
 from relay_passes.graph import Graph
 from relay_passes.loops import Loop
 from relay_passes.micrograph import calls_micro_graph
+from relay_passes.needed.packed import Packed, RowPacking
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
@@ -63,7 +65,11 @@ def FuseKernels(
     """
 
     def fuse(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        graph = Graph(relax.transform.ToNonDataflow()(module), backend_of(target), typical_sizes(module))
+        graph = Graph(
+            relax.transform.ToNonDataflow()(module),
+            backend_of(target, options, staged),
+            typical_sizes(module),
+        )
         driver = _Driver(graph, target, options, KernelTable(target, staged), given := hooks or Hooks())
         driver.plan(
             [block for _, function in entry_functions(graph.module) for block in function.body.blocks]
@@ -98,8 +104,13 @@ def _is_left_to_legalize(binding: relax.Binding) -> bool:
     return name not in (None, *_RUN_BY_THE_VM) and binding.value.op.get_attr("FLegalize") is not None
 
 
-def backend_of(target: Target) -> Backend:
-    return Backend(recompute_pays=target.prior().recompute_pays)
+def backend_of(target: Target, options: Options | None = None, staged: bool = False) -> Backend:
+    """Rows are not packed for a user's own schedules or stitching, which expect plain tile loops."""
+    options = options or Options()
+    packs_rows = target.packs_rows and not staged and not options.schedules
+    return Backend(
+        recompute_pays=target.prior().recompute_pays, skips_work=options.skip_work, packs_rows=packs_rows
+    )
 
 
 class _Driver:
@@ -119,7 +130,7 @@ class _Driver:
         )
         self._packed = hooks.packed or PackedWeights()
         self._panels: dict[Argument, Packing] = {}
-        self._parts: dict[relax.Var, list[SubGraph | relax.Var]] = {}
+        self._parts: dict[relax.Var, list[Part]] = {}
         """Of each block, by its first variable."""
         self._planned: dict[SubGraph, Planned] = {}
         self._tied: dict[Buffer, Panels] = {}
@@ -148,11 +159,17 @@ class _Driver:
             self.plan([block])
         self._function = self._function_of[first]
         for part in self._parts.pop(first):
-            bindings += (
-                self._fused(self._planned.pop(part))
-                if isinstance(part, SubGraph)
-                else [self._left_to_tvm(old[part])]
-            )
+            if isinstance(part, SubGraph):
+                first_kernel = len(self.entries)
+                bindings += self._fused(self._planned.pop(part), part.packed)
+                for entry in self.entries[first_kernel:][:1]:
+                    self.entries[first_kernel] = replace(
+                        entry, kernel=replace(entry.kernel, skipped=tuple(part.notes))
+                    )
+            else:
+                bindings += (
+                    self._listing(part) if isinstance(part, RowPacking) else [self._left_to_tvm(old[part])]
+                )
         return [relax.BindingBlock(bindings)]
 
     def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
@@ -174,7 +191,14 @@ class _Driver:
             self._record(describe_fallback(self._graph.module, binding, why))
         return binding
 
-    def _fused(self, planned: Planned) -> Iterator[relax.Binding]:
+    def _listing(self, packing: RowPacking) -> Sequence[relax.Binding]:
+        name, sizes = f"real_rows_{len(self.table.functions)}", sizes_of(packing)
+        self.table.functions[name] = listing_kernel(packing).with_attr("global_symbol", name)
+        launch = Launch(len(sizes), (packing.kept.dtype,), tuple(each.dtype for each in packing.tables))
+        self._record(describe_listing(name, launch, packing, self._tensors))
+        return self._bindings(KernelCall(name, launch, [*sizes, packing.kept], packing.tables), None)
+
+    def _fused(self, planned: Planned, packed: Packed | None) -> Iterator[relax.Binding]:
         stitcher, cost, lowered = (
             planned.stitcher,
             planned.cost,
@@ -184,20 +208,21 @@ class _Driver:
         while pending:
             branches = pending.pop()
             tilings = [branch.tiling for branch in branches]
-            call = self.table.call(tilings, [lowered[branch] for branch in branches])
+            call = self.table.call(tilings, [lowered[branch] for branch in branches], packed)
             if isinstance(call, Refusal):
                 pending += [branches[len(branches) // 2 :], branches[: len(branches) // 2]]
                 continue
             kernel = describe_launch(call.name, call.launch, branches, stitcher.refusals, self._tensors, cost)
             computation = Computation(tuple(s.mdh for b in branches for s in b.stages), tuple(call.outputs))
-            if isinstance(own := self.own.kernel(call.name, computation), OwnKernel):
+            own = None if packed else self.own.kernel(call.name, computation)
+            if isinstance(own, OwnKernel):
                 kernel = as_scheduled_by(kernel, own.scheduler, str(own.function.name_hint))
                 self._record(kernel, computation, computation.sizes)
                 yield from self.own.bindings(own, computation, self._operand)
             else:
                 kernel = replace(kernel, scheduled_by=f"{OURS} ({own})") if own else kernel
                 self._record(kernel, computation, [a for a in call.arguments if isinstance(a, Size)])
-                yield from self._bindings(call)
+                yield from self._bindings(call, packed)
 
     def _record(
         self, kernel: Kernel, computation: Computation | None = None, sizes: Sequence[Size] = ()
@@ -213,8 +238,8 @@ class _Driver:
                     group.tiling, lowered[group] = tiling, result
         return lowered
 
-    def _bindings(self, kernel: KernelCall) -> Sequence[relax.Binding]:
-        results = [self._operand(buffer) for buffer in kernel.outputs]
+    def _bindings(self, kernel: KernelCall, packed: Packed | None) -> Sequence[relax.Binding]:
+        results = [self._operand(buffer, packed) for buffer in kernel.outputs]
         operands = [self._operand(argument) for argument in kernel.arguments]
         call = relax.call_dps_packed(kernel.name, operands, [result.ty for result in results])
         if len(results) == 1:
@@ -223,7 +248,7 @@ class _Driver:
         picks = (relax.VarBinding(result, relax.TupleGetItem(whole, n)) for n, result in enumerate(results))
         return [relax.VarBinding(whole, call), *picks]
 
-    def _operand(self, argument: Argument) -> relax.Expr:
+    def _operand(self, argument: Argument, packed: Packed | None = None) -> relax.Expr:
         if isinstance(argument, Size):
             return argument.variable
         argument = self._panels.get(argument, argument)
@@ -234,6 +259,6 @@ class _Driver:
         if argument in self._tensors:
             return self._tensors.tensor(argument)
         if argument not in self._partials:
-            size = size_expression(argument.size, lambda size: size.variable)
+            size = size_expression(packed.room(argument) if packed else argument.size)
             self._partials[argument] = relax.Var("partial", relax.TensorType([size], argument.dtype))
         return self._partials[argument]

@@ -11,6 +11,7 @@ from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.narrowing import NarrowWeights
 from apollo_tvm.compiler.planner import Hooks
+from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.frontend.sizes.noted import NoteSizes
@@ -19,7 +20,8 @@ from apollo_tvm.lower.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.lower.updates import UpdateInPlace
 from apollo_tvm.options import Options
 from apollo_tvm.targets.target import Passes, Target
-from relay_passes.bindings import with_variables_apart
+from relay_passes.bindings import entry_functions, with_variables_apart
+from relay_passes.needed.declared import MasksNothing, with_padding_declared
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
@@ -33,6 +35,8 @@ from relay_passes.prepare.wide_activations import WideActivations
 def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | None = None) -> tvm.IRModule:
     try:
         return target.run(fusion_passes(target, options, hooks), module)
+    except MasksNothing as error:
+        raise ModelError(str(error)) from None
     finally:
         forget_expressions()
 
@@ -44,11 +48,29 @@ def with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
 
 def fusion_passes(target: Target, options: Options, hooks: Hooks | None = None) -> Passes:
     return [
+        *([DeclarePadding(options.skip_padding)] if options.skip_padding is not None else []),
         *preparing_passes(target, options.weights),
         relax.transform.CanonicalizeBindings(),
         relax.transform.DeadCodeElimination(),
         FuseKernels(target, options, hooks),
     ]
+
+
+def DeclarePadding(mask: str) -> tvm.transform.Pass:
+    """Mark the results of each function that has an input of this name."""
+
+    def declare(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        inputs = {
+            name.name_hint: [str(x.name) for x in each.params] for name, each in entry_functions(module)
+        }
+        if not (takers := [name for name, own in inputs.items() if mask in own]):
+            known = ", ".join(inputs.get("main") or dict.fromkeys(x for own in inputs.values() for x in own))
+            raise ModelError(f"skip_padding names {mask!r}, but the inputs are {known}")
+        for name in takers:
+            module = with_padding_declared(module, name, inputs[name].index(mask))
+        return module
+
+    return tvm.transform.module_pass(declare, 0, "DeclarePadding")
 
 
 def preparing_passes(target: Target, weights: str | None = None) -> Passes:

@@ -71,9 +71,9 @@ class Planner:
         }
         tilings = [group.tiling for each in planned.values() for group in each.groups]
         self._table.passed |= numbers_to_pass(tilings)
-        launches = [groups for each in planned.values() for groups in self.launches(each, each.groups)]
-        for groups in counted("writing kernels", launches):
-            function = self._table.function([self._table.lower(group.tiling) for group in groups])
+        launches = [(x, groups) for x, each in planned.items() for groups in self.launches(each, each.groups)]
+        for sub_graph, groups in counted("writing kernels", launches):
+            function = self._table.function([self._table.lower(g.tiling) for g in groups], sub_graph.packed)
             if self._hooks.objects and not isinstance(function, Refusal):
                 self._hooks.objects.start(function)
         for each in planned.values():

@@ -61,6 +61,7 @@ def facts(kernel: Kernel, timing: Timing | None) -> Iterator[tuple[str, str]]:
         yield "chosen by", kernel.chosen_by + "".join(missed)
     if kernel.rules:
         yield "rules", "; ".join(kernel.rules)
+    yield from (("needed", note) for note in kernel.skipped)
     for boundary in kernel.boundaries:
         yield "not fused", f"with the producer of {boundary.tensor} ({boundary.code}): {boundary.detail}"
 
@@ -96,6 +97,7 @@ def render_text(plan: Plan, profile: Profile | None, sources: Mapping[str, str])
         lines.append(f"{number + 1}. {kernel.name}: {headline(kernel, timing)}")
         lines += [f"   {label:<10} {text}" for label, text in facts(kernel, timing)]
         lines += [unprinted.pop(kernel.name, ""), ""] if kernel.name in unprinted else [""]
+    lines += [*plan.skipped, ""] * bool(plan.skipped)
     if profile is None:
         return "\n".join([*lines, summary(plan)])
     total = f"{summary(plan)}; {profile.seconds * 1e3:.3f} ms in kernels"

@@ -14,6 +14,7 @@ from tvm import s_tir, tirx
 from apollo_tvm.codegen.buffers import declare
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.lower.numbers import way_back
+from apollo_tvm.lower.packed_rows import Frame
 from apollo_tvm.lower.stitching import (
     BRANCHES,
     marked_for_stitching,
@@ -32,6 +33,7 @@ from apollo_tvm.targets.target import KERNEL, OUTPUTS, STRUCTURE, Target
 from relay_passes.expr.index import Size
 from relay_passes.expr.scalar import Buffer, Checked, Constant, Passed
 from relay_passes.expr.term import Term, substitute
+from relay_passes.needed.packed import Packed
 from relay_passes.refusal import Refusal
 
 Argument = Size | Buffer | Packing
@@ -61,6 +63,7 @@ class KernelTable:
         self._shared: dict[TileGroup, Scheduled | Refusal] = {}
         self._lowered: dict[TileGroup, Scheduled | Refusal] = {}
         self._packed: dict[Any, tirx.PrimFunc | Refusal] = {}
+        self._framed: dict[tuple[tirx.PrimFunc, Frame], tirx.PrimFunc] = {}
         self._names: dict[tirx.PrimFunc, str] = {}
 
     def lower(self, group: TileGroup) -> Scheduled | Refusal:
@@ -111,12 +114,14 @@ class KernelTable:
             calls.append(call)
         return calls
 
-    def function(self, branches: Sequence[Scheduled | Refusal]) -> tirx.PrimFunc | Refusal:
+    def function(
+        self, branches: Sequence[Scheduled | Refusal], packed: Packed | None = None
+    ) -> tirx.PrimFunc | Refusal:
         """The code of one launch, still without a name. Layer III makes it, if there are several branches."""
         lowered = [each for each in branches if isinstance(each, Scheduled)]
         if len(lowered) < len(branches):
             return next(each for each in branches if isinstance(each, Refusal))
-        _, outputs, wiring = _wired(lowered)
+        arguments, outputs, wiring = _wired(lowered)
         functions = tuple(branch.function for branch in lowered)
         if (functions, wiring) not in self._packed:
             function, refusal = functions[0], None
@@ -128,11 +133,18 @@ class KernelTable:
             key = digest([repr(wiring), *(branch.key for branch in lowered)])
             marks = {KERNEL: True, STRUCTURE: key, OUTPUTS: len(outputs)}
             self._packed[functions, wiring] = refusal or function.with_attr(marks)
-        return self._packed[functions, wiring]
+        function, frame = self._packed[functions, wiring], _frame(packed, arguments, outputs)
+        if frame is None or isinstance(function, Refusal):
+            return function
+        if (function, frame) not in self._framed:
+            self._framed[function, frame] = frame.around(function)
+        return self._framed[function, frame]
 
-    def call(self, groups: Sequence[TileGroup], branches: Sequence[Scheduled]) -> KernelCall | Refusal:
+    def call(
+        self, groups: Sequence[TileGroup], branches: Sequence[Scheduled], packed: Packed | None = None
+    ) -> KernelCall | Refusal:
         """One launch of these tile loops. Its code is added to `functions`."""
-        if isinstance(function := self.function(branches), Refusal):
+        if isinstance(function := self.function(branches, packed), Refusal):
             return function
         if function not in self._names:
             forms = dict.fromkeys(
@@ -141,8 +153,12 @@ class KernelTable:
             name = self._names[function] = "_".join([*list(forms)[:2], str(len(self.functions))])
             self.functions[name] = function.with_attr("global_symbol", name)
         (arguments, outputs, _), found = _wired(branches), self._names[function]
+        if frame := _frame(packed, arguments, outputs):
+            arguments = [*frame.outer_sizes, frame.packing.starts, *arguments[len(frame.sizes) :]]
         reads = [a.buffer if isinstance(a, Packing) else a for a in arguments if not isinstance(a, Size)]
-        pairs = tuple((reads.index(a), outputs.index(b)) for a, b in _overwritable(groups) if a in reads)
+        pairs = tuple(
+            (reads.index(a), outputs.index(b)) for a, b in _overwritable(groups) if a in reads and not frame
+        )
         read, written = (tuple(buffer.dtype for buffer in buffers) for buffers in (reads, outputs))
         return KernelCall(
             found, Launch(len(arguments) - len(reads), read, written, pairs), arguments, outputs
@@ -157,6 +173,11 @@ def _wired(branches: Sequence[Scheduled]) -> tuple[list[Argument], list[Buffer],
     arguments.sort(key=lambda argument: not isinstance(argument, Size))
     number = {argument: n for n, argument in enumerate([*arguments, *outputs])}
     return arguments, outputs, tuple(tuple(number[argument] for argument in each) for each in wanted)
+
+
+def _frame(packed: Packed | None, arguments: Sequence[Argument], outputs: Sequence[Buffer]) -> Frame | None:
+    reads = (a.buffer if isinstance(a, Packing) else a for a in arguments if not isinstance(a, Size))
+    return Frame.of(packed, [each for each in arguments if isinstance(each, Size)], [*reads, *outputs])
 
 
 def _unchecked(term: Term) -> Term:

@@ -11,10 +11,10 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, te, tirx
 
-from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.codegen.tensor_expression import TensorExpression
 from apollo_tvm.mdh.computation import Computation
 from apollo_tvm.targets.target import Target
+from relay_passes.expr.parse import size_expression
 from relay_passes.expr.scalar import Buffer
 from relay_passes.refusal import Refusal
 
@@ -70,7 +70,7 @@ class OwnSchedules:
             return relax.VarBinding(relax.Var("view", value.ty) if variable is None else variable, value)
 
         shapes = {
-            buffer: [size_expression(extent, lambda size: size.variable) for extent in shape]
+            buffer: [size_expression(extent) for extent in shape]
             for buffer, shape in kernel.expression.shapes.items()
         }
         yield from (views := [bind(relax.op.reshape(operand(b), shapes[b])) for b in computation.inputs])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -22,7 +21,8 @@ from apollo_tvm.runtime.plan import HIT, TVM, Boundary, Kernel, Launch, Operator
 from apollo_tvm.schedule.function import ScatterSchedule
 from apollo_tvm.schedule.layout import TiledStage
 from relay_passes.expr.scalar import Buffer, Constant, Weight
-from relay_passes.operations import Tensors, operator_of
+from relay_passes.needed.packed import RowPacking
+from relay_passes.operations import Tensors, operator_of, plain_name
 from relay_passes.refusal import Refusal
 
 _SPLIT = Refusal("split", "partial results of a long reduction are combined in a second step")
@@ -74,9 +74,7 @@ def describe_launch(
     reports = []
     for tiled in (tiled for branch in branches for tiled in branch.tiling.stages):
         buffers = (*tiled.mdh.inputs, *tiled.mdh.outputs)
-        labels = {
-            b: (label(b), tensors.shape(tensors.tensor(b)) if b in tensors else [b.size]) for b in buffers
-        }
+        labels = {b: (label(b), tensors.shape_of(b) if b in tensors else [b.size]) for b in buffers}
         reports.append(StageReport(form_of(tiled.mdh).value, *notation(tiled.mdh, labels), _tile(tiled)))
     rules = [rule for stage in stages for rule in stage.source.rules]
     rules += [rule for branch in branches for rule in _stitching_rules(branch)]
@@ -159,9 +157,19 @@ def describe_lines(name: str, launch: Launch, lines: Lines, source: str, result:
     )
 
 
-def plain_name(operator: str) -> str:
-    """`tir_exp1`, TVM's name for the second function that it made from `exp`, is `exp`."""
-    return re.sub(r"^tir_|\d+$", "", operator)
+def describe_listing(name: str, launch: Launch, packing: RowPacking, tensors: Tensors) -> Kernel:
+    source, tables = tensors.name(packing.kept), tuple(map(tensors.name, packing.tables))
+    stage = StageReport(
+        form="lines",
+        space=f"i1 < {packing.samples}, i2 < {packing.length}",
+        mdh=f"{packing.rows} = the number of tokens at which {source}[i1, i2] holds; the tables list them",
+        tile="whole",
+    )
+    written = sum(each.byte_count for each in packing.tables)
+    operators = tuple(Operator(each, "list_rows", (source,)) for each in tables)
+    return Kernel(
+        name, operators, (stage,), outputs=tables, bytes_moved=written, bytes_written=written, launch=launch
+    )
 
 
 def _decider(branches: Sequence[Group], cost: CostModel) -> str:

@@ -77,6 +77,8 @@ class Kernel:
     """The Relax function that launches it."""
     scheduled_by: str = OURS
     """`TVM` for a fallback, or the name of the user's own schedule."""
+    skipped: tuple[str, ...] = ()
+    """What is left out from this launch on, since no result needs it; or why padding is not."""
 
     @property
     def form(self) -> str:
@@ -94,6 +96,10 @@ class Plan:
     @property
     def fallbacks(self) -> tuple[Kernel, ...]:
         return tuple(kernel for kernel in self.kernels if kernel.fallback)
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(note for kernel in self.kernels for note in kernel.skipped))
 
     @property
     def tuning(self) -> dict[str, int]:
@@ -125,7 +131,7 @@ def _kernel(data: dict[str, Any]) -> Kernel:
         "boundaries": tuple(Boundary(**boundary) for boundary in data["boundaries"]),
         "rules": tuple(data["rules"]),
         "outputs": tuple(data["outputs"]),
-        "tuning": tuple(data.get("tuning", ())),
+        **{name: tuple(data.get(name, ())) for name in ("tuning", "skipped")},
     }
     if launch := data.get("launch"):
         pairs = tuple((read, write) for read, write in launch["may_overwrite"])

@@ -16,9 +16,10 @@ from dataclasses import dataclass
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.form import Mdh, Store, store
-from apollo_tvm.mdh.streaming.form import VANISHES, Streamed, sides_of
+from apollo_tvm.mdh.streaming.form import Streamed, sides_of
 from apollo_tvm.schedule.layout import TiledStage
 from apollo_tvm.schedule.tiles import Cut
+from relay_passes.expr.bounds import VANISHES
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, least, product, unflatten
 from relay_passes.expr.scalar import (
     FALSE,

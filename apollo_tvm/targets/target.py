@@ -88,6 +88,8 @@ class Target(Hardware, ABC):
     """Those of `scatter_nd` that `schedule_scatter` takes."""
     multiplies_halves: ClassVar[bool] = False
     """Whether half types are any faster to multiply than float32."""
+    packs_rows: ClassVar[bool] = False
+    """Whether `lower/packed_rows.py` can frame its kernels."""
     runs_loops_in_turn: ClassVar[bool] = False
     """Whether a kernel whose tile loops were never stitched can still be built."""
 

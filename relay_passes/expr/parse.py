@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -10,7 +11,7 @@ import tvm_ffi
 from tvm import tirx
 
 from relay_passes.expr import scalar
-from relay_passes.expr.index import Axis, Index, Size, as_index, flatten
+from relay_passes.expr.index import Axis, Index, Least, Size, as_index, flatten
 from relay_passes.expr.scalar import TRUE, Buffer, Scalar
 from relay_passes.expr.term import find, rewrite, walk
 
@@ -199,3 +200,16 @@ def _as_quotient(term: Any) -> Any:
     if a is None or b is None or b.varies_with:
         return term
     return scalar.index_value(a // b if term.op == "floordiv" else a % b, term.dtype)
+
+
+def size_expression(size: Index, variable: Callable[[Any], Any] = lambda size: size.variable) -> Any:
+    """Write an index as one TVM expression. `variable` gives that of each size, and of each axis."""
+
+    def atom(factor: Any) -> Any:
+        if isinstance(factor, Size | Axis):
+            return variable(factor).astype("int64")
+        a, b = (size_expression(child, variable) for child in factor.children)
+        return tirx.Min(a, b) if isinstance(factor, Least) else a // b
+
+    terms = (math.prod(map(atom, atoms), start=tirx.const(c, "int64")) for atoms, c in size.terms)
+    return sum(terms, tirx.const(0, "int64"))

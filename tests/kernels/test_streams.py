@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from torch.nn.functional import scaled_dot_product_attention
 
 import apollo_tvm
-from apollo_tvm.mdh.streaming import form
 from apollo_tvm.schedule.stream import StreamShape
 from apollo_tvm.targets.cpu.target import CpuTarget
 from apollo_tvm.targets.cuda.target import CudaTarget
+from relay_passes.expr.bounds import VANISHES
 from tests.cuda.devices import emulated, needs_emulator
 from tests.helpers import as_tuple, assert_close, normal, onnx_text
 
@@ -160,7 +160,7 @@ def test_masked_blocks_are_not_computed():
     """With a bar so high that all blocks of the second turn vanish, exactly the masked ones go missing."""
     q, k, v, _ = operands(64, 64)
     mask = torch.zeros(64, 64).masked_fill(torch.arange(64) >= 32, -2.0)
-    with small_blocks(), mock.patch("apollo_tvm.schedule.stream.VANISHES", -form.VANISHES):
+    with small_blocks(), mock.patch("apollo_tvm.schedule.stream.VANISHES", -VANISHES):
         model = compiled(added_mask, (q, k, v, mask))
     assert_close(model(q * 0, k, v, mask), v[:, :, :32].mean(2, keepdim=True).expand_as(v).numpy())
 

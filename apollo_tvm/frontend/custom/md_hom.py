@@ -12,11 +12,10 @@ from typing import Any
 import tvm_ffi
 from tvm import te, tirx
 
-from apollo_tvm.codegen.buffers import size_expression
 from apollo_tvm.frontend.custom.combine import Combine, as_tuple, combined
 from apollo_tvm.frontend.custom.views import Position, infer_extents, invert, read_index
 from relay_passes.expr.index import ZERO, Axis, Index, Size, as_index, flatten, greatest
-from relay_passes.expr.parse import dtype_of, parse_size
+from relay_passes.expr.parse import dtype_of, parse_size, size_expression
 from relay_passes.scopes import one_at_a_time
 
 View = Callable[..., Any]

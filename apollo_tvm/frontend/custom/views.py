@@ -10,10 +10,9 @@ from typing import Any
 import tvm
 from tvm import sym, tirx
 
-from apollo_tvm.codegen.buffers import size_expression
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, Size, flatten, greatest, least, total
-from relay_passes.expr.parse import Parser, Unreadable
+from relay_passes.expr.parse import Parser, Unreadable, size_expression
 from relay_passes.expr.term import find, substitute
 
 Position = tuple[Any, Index]
@@ -86,12 +85,12 @@ def _is_inside(index: Index, limit: Index, coordinate: Any, axes: Mapping[tirx.V
     """TVM's prover knows clamps and remainders of open lengths, which ours does not."""
     if index.within(limit):
         return True
-    analyzer, length = sym.Analyzer(), size_expression(limit, lambda size: size.variable)
+    analyzer, length = sym.Analyzer(), size_expression(limit)
     with ExitStack() as scopes:
         for size in find([limit, *(axis.extent for axis in axes.values())], Size):
             scopes.enter_context(analyzer.constraint_scope(size.variable >= 0))
         for dimension, axis in axes.items():
-            extent = size_expression(axis.extent, lambda size: size.variable)
+            extent = size_expression(axis.extent)
             scopes.enter_context(analyzer.constraint_scope(extent >= 1))
             analyzer.bind(dimension, tvm.ir.Range.from_min_extent(extent - extent, extent))
         return all(

@@ -15,7 +15,6 @@ from relay_passes.expr.scalar import FOLDED, Apply, Fold, Scalar, apply, constan
 from relay_passes.expr.term import Term, find
 
 DECAY = "decay"  # an exp whose argument is known not to be positive
-VANISHES = -105.4  # the exp of anything lower is 0 in float32
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,12 @@ for a block that may hold NaN, since leaving that out would change the result.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.mdh.streaming.form import Decay, Streamed, sides_of
+from relay_passes.expr.bounds import NAN, Bounds, bounds_of, poisoned
 from relay_passes.expr.index import Axis, Index, as_index, flatten, least, product
 from relay_passes.expr.scalar import (
     FOLDED,
@@ -27,20 +27,13 @@ from relay_passes.expr.scalar import (
     apply,
     cast,
     combine,
-    constant,
     index_value,
-    is_float,
     load,
     not_negative,
-    select,
 )
 from relay_passes.expr.term import Term, find, substitute, walk
+from relay_passes.needed.packed import Counted
 
-Interval = tuple[Scalar, Scalar]
-"""Of a condition: whether it holds everywhere, and whether it may hold somewhere."""
-
-_NAN = constant(math.nan, "float32")
-_RISING = ("tanh", "sigmoid", "erf", "atan", "exp", "round_float16", "round_bfloat16")
 _LEAST_TILES = 4  # of rows; with fewer, a look at the keys costs about as much as it could save
 _SLACK = 1.01  # for the rounding of a sum
 
@@ -65,6 +58,8 @@ def can_skip(stream: Streamed, sides: tuple[int, int]) -> bool:
         at.varies_with >= {stream.row, stream.key, *stream.batch} and at.stride(stream.key) is None
         for at in reads
     )
+    if find([stream.key.extent], Counted):  # the keys that no row sees are gone already
+        masks = [each for each in masks if stream.row in each.varies_with and not find([each], Load)]
     return many and bool(masks) and not gathers and all(each is stream.decay for each in weights)
 
 
@@ -102,7 +97,7 @@ class Summaries:
 
 def with_skipping(stream: Streamed, summaries: Summaries) -> Streamed:
     decay, (_, value) = stream.decay, sides_of(stream.mixture)
-    bounds = _Bounds(stream, summaries)
+    bounds = _Scores(stream, summaries)
     ceiling = bounds.of(decay.score)[1] + bounds.magnitude(value) * 0
     tables = [t for t in bounds.looked_at if t.varies_with >= {stream.row, stream.key} and find([t], Load)]
     is_even, even = decay.is_even, decay.even_score
@@ -113,14 +108,14 @@ def with_skipping(stream: Streamed, summaries: Summaries) -> Streamed:
     return replace(stream, stores=stream.substituted({decay: bounded}).stores)
 
 
-class _Bounds:
+class _Scores:
     def __init__(self, stream: Streamed, summaries: Summaries) -> None:
         self._stream, self._summaries = stream, summaries
         self._moving = {stream.row: stream.sides[0], stream.key: stream.sides[1]}
-        self.looked_at: dict[Scalar, Interval] = {}
+        self.looked_at: dict[Scalar, Bounds] = {}
 
-    def of(self, score: Scalar) -> Interval:
-        known: dict[Term, Interval] = {}
+    def of(self, score: Scalar) -> Bounds:
+        known: dict[Term, Bounds] = {}
         for term in walk([score], self._follows):
             assert isinstance(term, Scalar)
             known[term] = self._interval(term, known.__getitem__)
@@ -128,7 +123,7 @@ class _Bounds:
 
     def magnitude(self, operand: Scalar) -> Scalar:
         if operand.varies_with.isdisjoint((self._stream.depth, self._stream.column)):
-            return _NAN
+            return NAN
         return self._summaries.of(self._stream, [Fold("max", apply("fabs", operand))])[0]
 
     def _follows(self, term: Term) -> bool:
@@ -150,28 +145,28 @@ class _Bounds:
             return self._corners(term.index) is not None
         assert isinstance(term, Scalar)
         blank = [(each, each) for each in term.children if isinstance(each, Scalar)]
-        return isinstance(term, Apply) and _of_operation(term, blank) is not None
+        return isinstance(term, Apply) and bounds_of(term, blank) is not None
 
-    def _interval(self, term: Scalar, known: Callable[[Term], Interval]) -> Interval:
+    def _interval(self, term: Scalar, known: Callable[[Term], Bounds]) -> Bounds:
         if term is self._stream.inner:
             query, keyed = map(self.magnitude, sides_of(self._stream.inner))
             most = query * keyed * index_value(self._stream.depth.extent, "float32") * _SLACK
-            return _poisoned(-most, most)
+            return poisoned(-most, most)
         if term.varies_with.isdisjoint(self._moving):
             return term, term
         if isinstance(term, Apply) and self._follows(term):
-            unknown = (~TRUE, TRUE) if term.dtype == "bool" else (cast(_NAN, term.dtype),) * 2
-            return _of_operation(term, list(map(known, term.operands))) or unknown
+            unknown = (~TRUE, TRUE) if term.dtype == "bool" else (cast(NAN, term.dtype),) * 2
+            return bounds_of(term, list(map(known, term.operands))) or unknown
         if isinstance(term, NotNegative | IndexValue) and (ends := self._corners(term.index)):
             low, high = (
                 not_negative(e) if term.dtype == "bool" else index_value(e, term.dtype) for e in ends
             )
             return low, high
         if term.dtype not in ("bool", "float32"):
-            return (cast(_NAN, term.dtype),) * 2
+            return (cast(NAN, term.dtype),) * 2
         folds = [Fold(op, cast(term, "float32")) for op in ("min", "max")]
         low, high = self.looked_at[term] = tuple(self._summaries.of(self._stream, folds))  # type: ignore[assignment]
-        return (low > 0, high > 0) if term.dtype == "bool" else _poisoned(low, high)
+        return (low > 0, high > 0) if term.dtype == "bool" else poisoned(low, high)
 
     def _corners(self, index: Index) -> tuple[Index, Index] | None:
         low = high = index
@@ -184,40 +179,3 @@ class _Bounds:
                 substitute([each], {axis: end})[0] for each, end in zip((low, high), ends, strict=True)
             )
         return low, high
-
-
-def _poisoned(low: Scalar, high: Scalar) -> Interval:
-    """+inf may meet -inf later, so it counts as NaN."""
-    sound = (high < math.inf) & (low <= high)
-    return select(sound, low, cast(_NAN, low.dtype)), select(sound, high, cast(_NAN, low.dtype))
-
-
-def _of_operation(term: Apply, operands: Sequence[Interval]) -> Interval | None:
-    op, (low, high) = term.op, operands[0]
-    if op in ("and", "or"):
-        return apply(op, low, operands[1][0]), apply(op, high, operands[1][1])
-    if op == "not":
-        return ~high, ~low
-    if op == "cast" and term.dtype == "float32" and _is_bounded(term.operands[0]):
-        return cast(low, term.dtype), cast(high, term.dtype)
-    if term.dtype != "float32":
-        return None
-    if op == "select":
-        first, second = (
-            select(low, a, select(high, apply(extreme, a, b), b))
-            for extreme, a, b in zip(("min", "max"), *operands[1:], strict=True)
-        )
-        return first, second
-    if op in _RISING:
-        return _poisoned(term.rebuild([low]), term.rebuild([high]))  # type: ignore[arg-type]
-    if op == "fabs":
-        return _poisoned(combine("max", [low, -high, constant(0, "float32")]), apply("max", -low, high))
-    if op in ("add", "sub", "mul", "min", "max") or (op == "div" and operands[1][0] is operands[1][1]):
-        corners = list(dict.fromkeys(apply(op, a, b) for a in operands[0] for b in operands[1]))
-        return _poisoned(combine("min", corners), combine("max", corners))
-    return None
-
-
-def _is_bounded(term: Scalar) -> bool:
-    """Other integers have no NaN to say that they lack a bound."""
-    return term.dtype == "bool" or is_float(term.dtype) or isinstance(term, IndexValue)

@@ -7,7 +7,6 @@ from functools import cache
 
 import numpy as np
 
-from apollo_tvm.mdh.streaming.form import VANISHES
 from apollo_tvm.targets.cpu.codegen.functions.steps import (
     at_least,
     at_most,
@@ -18,6 +17,7 @@ from apollo_tvm.targets.cpu.codegen.functions.steps import (
     with_sign_of,
 )
 from apollo_tvm.targets.cpu.codegen.lanes import Table, width_of
+from relay_passes.expr.bounds import VANISHES
 from relay_passes.expr.scalar import Scalar, apply, cast, constant, fma, select
 
 # fmt: off
