@@ -43,6 +43,7 @@ def compile(
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    skip_padding: options.SkipPaddingOption = None,
     export: Annotated[
         Path | None, typer.Option(help="A folder for a library, weights and a C header.")
     ] = None,
@@ -81,6 +82,7 @@ def compile(
             measure=not no_measure,
             cost_model=cost_model,
             weights=weights and weights.value,
+            skip_padding=skip_padding,
             state=ties,
         )
         if output:

@@ -49,6 +49,7 @@ def explain(
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    skip_padding: options.SkipPaddingOption = None,
     state: options.StateOption = None,
     threads: options.ThreadsOption = None,
 ) -> None:
@@ -80,6 +81,7 @@ def explain(
             measure=not no_measure,
             cost_model=cost_model,
             weights=weights and weights.value,
+            skip_padding=skip_padding,
             state=options.parse_state(state),
             profile=profile,
             keep_open=keep_open,

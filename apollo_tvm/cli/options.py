@@ -84,6 +84,12 @@ CostModelOption = Annotated[
 WeightsOption = Annotated[
     Narrow | None, typer.Option(help="Store float32 weights in this type. It changes the results.")
 ]
+SkipPaddingOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="INPUT", help="The batch's mask. Padded rows of the results are then 0, and take no work."
+    ),
+]
 Arrays = dict[str, np.ndarray]
 
 

@@ -37,6 +37,7 @@ def run(
     no_measure: options.NoMeasureOption = False,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    skip_padding: options.SkipPaddingOption = None,
 ) -> None:
     """Compile or load a model, and run it once."""
     check_destination(output, options.files_read([model], inputs, tuning_log, cost_model))
@@ -44,10 +45,19 @@ def run(
     screen = options.console()
     start = time.perf_counter()
     if saved := is_saved_model(model):
-        if layers != 3 or arch is not None or atomics or tf32 or tuning_log or cost_model or weights:
+        if (
+            layers != 3
+            or arch is not None
+            or atomics
+            or tf32
+            or tuning_log
+            or cost_model
+            or weights
+            or skip_padding
+        ):
             raise InputError(
                 f"{model} is already compiled: "
-                "--layers, --arch, --atomics, --tf32, --cost-model, --weights and --tuning-log "
+                "--layers, --arch, --atomics, --tf32, --cost-model, --weights, --skip-padding and --tuning-log "
                 "cannot change it"
             )
         compiled = load(model, threads=threads)
@@ -78,6 +88,7 @@ def run(
                 measure=not no_measure,
                 cost_model=cost_model,
                 weights=weights and weights.value,
+                skip_padding=skip_padding,
             )
     seconds = time.perf_counter() - start
     screen.print(f"{summary(compiled.plan)}; {'loaded' if saved else 'compiled'} in {seconds:.1f} s")

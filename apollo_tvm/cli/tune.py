@@ -35,6 +35,7 @@ def tune(
     time_limit: Annotated[float, typer.Option(min=0.001, metavar="SECONDS", help="For one candidate.")] = 20,
     cost_model: options.CostModelOption = None,
     weights: options.WeightsOption = None,
+    skip_padding: options.SkipPaddingOption = None,
     state: options.StateOption = None,
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
@@ -58,6 +59,7 @@ def tune(
                 tf32=tf32,
                 cost_model=cost_model,
                 weights=weights and weights.value,
+                skip_padding=skip_padding,
                 state=options.parse_state(state),
                 time_limit=time_limit,
                 rpc=tracker,

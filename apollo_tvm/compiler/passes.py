@@ -11,7 +11,7 @@ from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.narrowing import NarrowWeights
 from apollo_tvm.compiler.planner import Hooks
-from apollo_tvm.errors import ModelError
+from apollo_tvm.errors import InputError
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.frontend.sizes.noted import NoteSizes
@@ -36,7 +36,7 @@ def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | 
     try:
         return target.run(fusion_passes(target, options, hooks), module)
     except MasksNothing as error:
-        raise ModelError(str(error)) from None
+        raise InputError(str(error)) from None
     finally:
         forget_expressions()
 
@@ -65,7 +65,7 @@ def DeclarePadding(mask: str) -> tvm.transform.Pass:
         }
         if not (takers := [name for name, own in inputs.items() if mask in own]):
             known = ", ".join(inputs.get("main") or dict.fromkeys(x for own in inputs.values() for x in own))
-            raise ModelError(f"skip_padding names {mask!r}, but the inputs are {known}")
+            raise InputError(f"skip_padding names {mask!r}, but the inputs are {known}")
         for name in takers:
             module = with_padding_declared(module, name, inputs[name].index(mask))
         return module

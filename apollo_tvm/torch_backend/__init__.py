@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-_OPTIONS = ("layers", "library", "atomics", "cache", "tuning_log", "on_plan", "measure", "cost_model")
+_OPTIONS = (
+    "layers",
+    "library",
+    "atomics",
+    "cache",
+    "tuning_log",
+    "on_plan",
+    "measure",
+    "cost_model",
+    "skip_padding",
+    "skip_work",
+)
 
 
 def backend(

@@ -18,21 +18,23 @@ from apollo_tvm.torch_backend.before_autograd import rewrite_before_autograd
 from apollo_tvm.torch_backend.decompositions import decompositions
 from apollo_tvm.torch_backend.lazy_graph import USERS_RESULTS, LazyGraph
 from apollo_tvm.torch_backend.overlap import guarded_against_overlap
+from apollo_tvm.torch_backend.padding import mask_position, options_for
 
 
 def compile_with_autograd(module: Any, examples: Sequence[Any], options: Options) -> Callable[..., Any]:
     updated: list[bool] = []
+    mask = mask_position(module, examples, options.skip_padding)
 
     def forward(graph: Any, _: Any) -> LazyGraph:
         traced = TracingContext.get().fw_metadata
         updated.extend(each.mutates_data for each in traced.input_info)
         traced.bw_donated_idxs = []  # nothing that is saved is overwritten, so `retain_graph` always works
-        return LazyGraph(graph, options)
+        return LazyGraph(graph, options_for(graph, mask, options))
 
     rewrite_before_autograd(module)
     derive = aot_autograd(
         fw_compiler=forward,
-        bw_compiler=lambda graph, _: LazyGraph(graph, options),
+        bw_compiler=lambda graph, _: LazyGraph(graph, options_for(graph, None, options)),
         partition_fn=_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,6 +30,7 @@ from apollo_tvm.torch_backend.sizes import GraphSizes, shape_of_node
 from apollo_tvm.torch_backend.steps import Program, Step
 from apollo_tvm.torch_backend.torch_steps import TorchSteps
 from relay_passes.bindings import entry_functions
+from relay_passes.needed.declared import with_padding_declared
 from relay_passes.refusal import Refusal
 
 LibraryChooser = Callable[[Any, GraphSizes, Layouts, Device], Refusal | None]
@@ -60,7 +62,8 @@ def compile_graph(
         c for _, each in entry_functions(imported) for c in uncertain_conditions(imported, each.body)
     ]
     target = device.target(options)
-    fused = fuse(imported, target, options)
+    imported = _with_padding_declared(imported, segments, graph, options.skip_padding)
+    fused = fuse(imported, target, replace(options, skip_padding=None))
 
     slots = _Slots(module, placeholders, device)
     in_torch = TorchSteps(slots.of, roles, layouts, sizes)
@@ -76,6 +79,20 @@ def compile_graph(
     steps = [item.as_step() if isinstance(item, SlottedLaunch) else item for item in items]
     result, slacks = slots.of[graph.output_node()], sizes.slacks(conditions)
     return Program(steps, slots.initial, result, sizes.sources, device, kernels, slacks)
+
+
+def _with_padding_declared(
+    module: tvm.IRModule, segments: dict[str, Segment], graph: Any, mask: str | None
+) -> tvm.IRModule:
+    """Only the graph's own results may lose their padded rows, and not what PyTorch goes on with."""
+    for name, segment in segments.items():
+        inputs, own = [each.name for each in segment.inputs], set(segment.nodes)
+        results = [
+            n for n, each in enumerate(segment.outputs) if set(each.users) - own == {graph.output_node()}
+        ]
+        if mask in inputs and results:
+            module = with_padding_declared(module, name, 1 + inputs.index(mask), results)
+    return module
 
 
 class _Slots:

@@ -63,7 +63,14 @@ class GraphCache:
     def _key(self) -> str:
         """Whatever else comes to steer the compiler belongs in this list. None of it may need TVM."""
         options = self._options
-        chosen = options.layers, options.library, options.measure, options.tuning
+        chosen = (
+            options.layers,
+            options.library,
+            options.measure,
+            options.tuning,
+            options.skip_padding,
+            options.skip_work,
+        )
         trees = Path(options.cost_model).read_bytes() if options.cost_model else b""
         torchs = torch.__version__, torch.version.git_version, torch.get_num_threads(), precisions()
         return digest([COMPILER, self._graph, repr((chosen, torchs, _passes_context())), trees, _this_cpu()])

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import torch
 
 from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.compiler.passes import fuse
@@ -18,8 +21,10 @@ from apollo_tvm.torch_backend.graph_cache import UNFIT, GraphCache, Kept
 from apollo_tvm.torch_backend.importer import import_alone, try_import
 from apollo_tvm.torch_backend.library import library_chooser
 from apollo_tvm.torch_backend.openmp import Linked
+from apollo_tvm.torch_backend.report import LIBRARY
 from apollo_tvm.torch_backend.sizes import GraphSizes
 from apollo_tvm.torch_backend.steps import Program
+from relay_passes.needed.runs import SKIPPED
 from relay_passes.refusal import Refusal
 
 FAILED = "apollo-tvm failed on it"  # how the reason starts when a fallback is a fault of ours
@@ -33,12 +38,22 @@ def compile_and_keep(
     """A failure of ours is not kept: it may have been the machine's."""
     given, resident = (module, arguments, options, visible), resident_bytes()
     ours = compile_what_we_can(*given)
+    if visible is None and options.library == "measured" and _is_cut_by_the_library(ours, arguments):
+        whole = compile_what_we_can(module, arguments, replace(options, library="never"), visible)
+        ours = whole if SKIPPED in whole.plan.skipped else ours
     kept = Kept(ours, all_in_torch(*given, Refusal("opaque", UNFIT)) if ours.slacks else None)
     has_failed = any(str(each.fallback).startswith(FAILED) for each in ours.plan.fallbacks)
     if not has_failed and (isinstance(ours.kernels, Linked) or not ours.kernels):
         cache.add(kept)
     return_freed_memory(resident)
     return kept
+
+
+def _is_cut_by_the_library(program: Program, arguments: Sequence[Any]) -> bool:
+    """Whether a batch's padding might be skipped if we ran every product, which would gain far more."""
+    batches = (x for x in arguments if isinstance(x, torch.Tensor) and x.ndim == 2 and len(x) > 1)
+    has_mask = any(not each.is_floating_point() for each in batches)
+    return has_mask and any(LIBRARY in str(each.fallback) for each in program.plan.fallbacks)
 
 
 def compile_what_we_can(
@@ -67,7 +82,7 @@ def _try_compiling(options: Options, sizes: GraphSizes, device: Device, node: An
         if why := try_import(sizes, node):
             return why
         target = device.target(options)
-        fused = fuse(import_alone(sizes, node), target, options)
+        fused = fuse(import_alone(sizes, node), target, replace(options, skip_padding=None))
         if fallbacks := Plan.of(fused).fallbacks:
             return Refusal("opaque", f"no kernel can be made of it: {fallbacks[0].fallback}")
         device.load(fused, target, None)

@@ -477,6 +477,8 @@ def _common_factors(numerator: Index, divisor: Index) -> list[Index]:
     if divisor.value is None:
         found[as_index(content)] = None  # a positive divisor is at least that
         found |= {f: None for moving, f in numerator._by_moving_part().items() if moving}
+        if len(divisor.terms) == 1:  # `i // (n * n)` is 0 for an `i` below `n`
+            found |= {atom.index: None for atom in divisor.children}
     usable = (f for f in found if f is not ONE and f is not divisor and f.interval[0] >= 0)
     return sorted(usable, key=lambda factor: -factor.hint)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from relay_passes.expr.index import Axis, product
+from relay_passes.expr.index import Index
 from relay_passes.expr.ranges import type_range
 from relay_passes.expr.scalar import Apply, Checked, Constant, Fold, IndexValue, Load, Scalar, is_float
 from relay_passes.expr.term import Term, walk
@@ -67,7 +67,8 @@ def as_stored(values: Interval, dtype: str) -> Interval:
     return Interval(math.floor(values.low), math.ceil(values.high))
 
 
-def interval_of(value: Scalar, reduced: Sequence[Axis], of_load: Callable[[Load], Interval]) -> Interval:
+def interval_of(value: Scalar, count: Index, of_load: Callable[[Load], Interval]) -> Interval:
+    """`count` is the number of terms in each fold."""
     known: dict[Term, Interval] = {}
     for term in walk([value], lambda term: isinstance(term, Apply | Fold | Checked)):
         assert isinstance(term, Scalar)
@@ -81,7 +82,7 @@ def interval_of(value: Scalar, reduced: Sequence[Axis], of_load: Callable[[Load]
         elif isinstance(term, Checked):
             found = known[term.value]
         elif isinstance(term, Fold):
-            found = _of_fold(term, known[term.operand], reduced)
+            found = _of_fold(term, known[term.operand], count)
         elif isinstance(term, Apply):
             with np.errstate(all="ignore"):
                 found = _of_operation(term, [known[each] for each in term.operands])
@@ -89,8 +90,8 @@ def interval_of(value: Scalar, reduced: Sequence[Axis], of_load: Callable[[Load]
     return known[value]
 
 
-def _of_fold(fold: Fold, each: Interval, reduced: Sequence[Axis]) -> Interval | None:
-    fewest, most = product(axis.extent for axis in reduced).interval
+def _of_fold(fold: Fold, each: Interval, count: Index) -> Interval | None:
+    fewest, most = count.interval
     if fold.op == "add":
         scale = min(most, MAX_ELEMENTS) * (SLACK if is_float(fold.dtype) else 1)
         total = as_stored(Interval(min(each.low * scale, 0), max(each.high * scale, 0), each.nan), fold.dtype)

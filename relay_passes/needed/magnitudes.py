@@ -7,13 +7,13 @@ a row's own maximum, so their results are bounded whatever went in. Both are fou
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from relay_passes.bindings import array_of
-from relay_passes.expr.index import ONE, Index
+from relay_passes.expr.index import ONE, Index, as_index, product
 from relay_passes.expr.scalar import (
     TRUE,
     Apply,
@@ -30,9 +30,11 @@ from relay_passes.expr.scalar import (
 from relay_passes.expr.term import Term, rewrite
 from relay_passes.needed.intervals import SLACK, Interval, Nan, any_of, as_stored, interval_of
 from relay_passes.needed.nests import inlined
-from relay_passes.operations import Operation, Tensors
+from relay_passes.needed.tokens import Tokens
+from relay_passes.operations import Operation
 
 ASSUMED = 1024.0  # the magnitude of weights and rows that are inputs; each call checks it
+LONGEST = 1 << 20  # tokens in a sample, likewise
 _LARGEST = np.finfo(np.float32).max
 
 
@@ -58,14 +60,8 @@ class Peak:
 class Magnitudes:
     """`scores` are the tensors that each call checks to hold no NaN and no +inf."""
 
-    def __init__(
-        self,
-        operations: Sequence[Operation],
-        tensors: Tensors,
-        assumed: Collection[Buffer],
-        scores: Collection[Buffer],
-    ) -> None:
-        self._tensors, self._producers = tensors, {each.result: each for each in operations}
+    def __init__(self, tokens: Tokens, assumed: Collection[Buffer], scores: Collection[Buffer]) -> None:
+        self._tensors, self._producers, self._length = tokens.tensors, tokens.producers, tokens.length
         self._known = {each: Interval(-ASSUMED, ASSUMED) for each in assumed}
         self._originals: dict[Buffer, Buffer] = {}
         self._facts: dict[Buffer, _Norm | Peak] = {}
@@ -75,7 +71,7 @@ class Magnitudes:
         self.shifted: dict[Buffer, Peak] = {}
         """Scores less their peak."""
         self._decays: dict[Buffer, Peak] = {}
-        for operation in (each for each in operations if each.result not in self._known):
+        for operation in (x for result, x in self._producers.items() if result not in assumed):
             self._add(operation)
 
     def of(self, buffer: Buffer) -> Interval:
@@ -91,9 +87,9 @@ class Magnitudes:
         """The interval of an operation's result, if some of its inputs have narrower ones."""
         primitive, given = operation.primitive, given or {}
         value = rewrite([primitive.value], self._with_tests_inlined)[0]
-        found = interval_of(
-            value, primitive.reduced, lambda read: given.get(read.buffer) or self.of(read.buffer)
-        )
+        count = product(axis.extent for axis in primitive.reduced)
+        count = as_index(LONGEST) if count is self._length and count.value is None else count
+        found = interval_of(value, count, lambda read: given.get(read.buffer) or self.of(read.buffer))
         return as_stored(found, operation.result.dtype)
 
     def original(self, buffer: Buffer) -> Buffer:

@@ -22,9 +22,10 @@ from relay_passes.expr.scalar import (
     constant,
     index_value,
     load,
+    not_negative,
 )
 from relay_passes.expr.term import Term, expand, find, substitute, walk
-from relay_passes.needed.magnitudes import ASSUMED
+from relay_passes.needed.magnitudes import ASSUMED, LONGEST
 from relay_passes.needed.nests import Nest, axes_in, inlined, new_tensor, operation_of, place_in, plain_axis
 from relay_passes.needed.tokens import Place, Rows, Tokens
 from relay_passes.operations import Operation
@@ -118,7 +119,11 @@ class Masks:
 
         A sample is kept whole if that set is not closed, or if what the proof took for granted is untrue.
         """
-        pair, keep, doubts = [self.sample, self.key], any_of(wanted), list[Scalar]()
+        pair, keep, doubts = (
+            [self.sample, self.key],
+            any_of(wanted),
+            [not_negative(self.key.extent - LONGEST - 1)],
+        )
         by_query = []
         for floor, ceiling in dict.fromkeys(scores):
             rows = [axis for axis in axes_in(floor + ceiling) if axis is not self.key]
@@ -171,7 +176,7 @@ class Masks:
             if not isinstance(term, Load) or not (producer := tokens.producers.get(term.buffer)):
                 return None
             is_scaled = term.buffer in tokens.content and len(producer.inputs) == 1
-            is_light = is_scaled and not producer.primitive.folds and producer.primitive.work <= 1
+            is_light = is_scaled and not producer.primitive.folds and producer.primitive.work <= CHEAP
             return inlined(term, producer) if is_light or term.buffer in self._is_masked else None
 
         own = {rows.sample: self.sample.index, rows.folded_tokens[0]: self.key.index}

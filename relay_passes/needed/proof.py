@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from relay_passes.expr.bounds import VANISHES, Bounds
-from relay_passes.expr.index import Axis
+from relay_passes.expr.index import ZERO, Axis
 from relay_passes.expr.scalar import Buffer, Constant, Fold, IndexValue, Load, Scalar, constant, is_float
 from relay_passes.expr.term import find, substitute
 from relay_passes.needed.intervals import Interval, Nan, interval_of
@@ -31,7 +31,7 @@ class Proof:
         self.needs_rows = False
         """Whether every query, even a padded one, must see some key."""
         scores = [each.tensor for each in masks.scores.values()]
-        self._magnitudes = Magnitudes(list(tokens.producers.values()), tokens.tensors, self.assumed, scores)
+        self._magnitudes = Magnitudes(tokens, self.assumed, scores)
 
     def require_finite(self, buffer: Buffer) -> Interval:
         return self._rely_on(self._magnitudes.of(buffer), buffer)
@@ -111,6 +111,12 @@ class Proof:
                 found |= {} if bias.nan else {read: bias.magnitude}
         deep = [c for c in find([score.value], Constant) if is_float(c.dtype) and abs(c.value) > -MASKED]
         depth = max((abs(each.value) for each in deep), default=USUAL_DEPTH)
+        if not deep and not any(
+            is_float(x.dtype) and x.buffer in self._tokens.masks for x in leaves_of(score.value)
+        ):
+            raise CannotSkip(
+                f"the mask of {self._tokens.describe(score.tensor)} leaves padded tokens a weight"
+            )
         if 2 * _spread(score.value, deep, found) - VANISHES >= depth:
             for read in filter(self._is_content, found):
                 found[read] = min(found[read], score_bound(read.buffer, self._tokens, self._magnitudes))
@@ -129,5 +135,5 @@ def _spread(score: Scalar, deep: Sequence[Constant], magnitudes: dict[Load, floa
     zero = {x: constant(0, x.dtype) for x in find([score], IndexValue)}
     (score,) = substitute([score], zero)
     return interval_of(
-        score, (), lambda x: Interval(-moving.get(x.buffer, 0), moving.get(x.buffer, 0))
+        score, ZERO, lambda x: Interval(-moving.get(x.buffer, 0), moving.get(x.buffer, 0))
     ).magnitude

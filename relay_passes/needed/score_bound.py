@@ -122,7 +122,7 @@ class _Probe:
                 continue
             op, varying = getattr(term, "op", ""), [not is_control(each) for each in term.children]
             is_scaled = (op == "mul" and sum(varying) == 1 < len(varying)) or (op == "div" and not varying[1])
-            is_linear = op in ("add", "sub") or is_scaled
+            is_linear = op in ("add", "sub", "cast") or op.startswith("round_") or is_scaled
             if not (is_linear and isinstance(term, Apply | Fold) and is_float(term.dtype)):
                 return False
         return True

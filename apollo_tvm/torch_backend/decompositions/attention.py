@@ -60,10 +60,9 @@ def _by_head(matrices: Tensor, query: Tensor) -> Tensor:
 def _softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
     """The weights, and the logarithm of what they were divided by."""
     top = scores.amax(-1, keepdim=True)
-    top = torch.where(top == -math.inf, 0.0, top)
-    weights = (scores - top).exp()
+    weights = (scores - top.clamp(min=torch.finfo(top.dtype).min)).exp()
     total = weights.sum(-1, keepdim=True).clamp(min=1)  # less only in a row that is masked throughout
-    return weights * total.reciprocal(), top + total.log()
+    return weights * total.reciprocal(), torch.where(top == -math.inf, 0.0, top) + total.log()
 
 
 def _forward(

@@ -20,6 +20,7 @@ _PROGRAMS = {
     "open": "open_programs:OpenCase",
     "state": "state_programs:StateCase",
     "half": "half_programs:HalfCase",
+    "masks": "mask_programs:MaskCase",
 }
 KINDS = (*_PROGRAMS, "operators", "contrib", "malformed")
 SHRINK_SECONDS = 60
