@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 
 from apollo_tvm.compiler.planner import Hooks, Planned, Planner
-from apollo_tvm.errors import FIX_SHAPES, ModelError
+from apollo_tvm.errors import FIX_SHAPES, InputError, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
 from apollo_tvm.lower.kernels import Argument, KernelCall, KernelTable
 from apollo_tvm.lower.lines import LinesTable, walks_lines
@@ -49,6 +49,7 @@ from relay_passes.expr.scalar import Buffer
 from relay_passes.graph import Graph
 from relay_passes.loops import Loop
 from relay_passes.micrograph import calls_micro_graph
+from relay_passes.needed.declared import MasksNothing
 from relay_passes.needed.packed import Packed, RowPacking
 from relay_passes.refusal import Refusal
 
@@ -144,7 +145,10 @@ class _Driver:
 
     def plan(self, blocks: Sequence[relax.BindingBlock]) -> None:
         """Plan blocks together, since a gather may come long before the product whose panels it reads."""
-        parts = {block.bindings[0].var: parts_of(self._graph, block) for block in blocks if block.bindings}
+        try:
+            parts = {each.bindings[0].var: parts_of(self._graph, each) for each in blocks if each.bindings}
+        except MasksNothing as error:
+            raise InputError(str(error)) from None
         planned = self._planner.plan([p for each in parts.values() for p in each if isinstance(p, SubGraph)])
         for each in planned.values():
             self._tied = panels_by_source(each.lowered.values()) | self._tied

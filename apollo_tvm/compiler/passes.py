@@ -21,7 +21,7 @@ from apollo_tvm.lower.updates import UpdateInPlace
 from apollo_tvm.options import Options
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.bindings import entry_functions, with_variables_apart
-from relay_passes.needed.declared import MasksNothing, with_padding_declared
+from relay_passes.needed.declared import with_padding_declared
 from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
@@ -35,8 +35,6 @@ from relay_passes.prepare.wide_activations import WideActivations
 def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | None = None) -> tvm.IRModule:
     try:
         return target.run(fusion_passes(target, options, hooks), module)
-    except MasksNothing as error:
-        raise InputError(str(error)) from None
     finally:
         forget_expressions()
 

@@ -111,6 +111,7 @@ class Proof:
                 found |= {} if bias.nan else {read: bias.magnitude}
         deep = [c for c in find([score.value], Constant) if is_float(c.dtype) and abs(c.value) > -MASKED]
         depth = max((abs(each.value) for each in deep), default=USUAL_DEPTH)
+        deep = [each for each in deep if abs(each.value) == depth]
         if not deep and not any(
             is_float(x.dtype) and x.buffer in self._tokens.masks for x in leaves_of(score.value)
         ):
