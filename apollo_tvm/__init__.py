@@ -13,10 +13,13 @@ if TYPE_CHECKING:
     from apollo_tvm.runtime.model import Model, load
     from apollo_tvm.runtime.plan import Plan
     from apollo_tvm.runtime.state import State
+    from apollo_tvm.session.patch import patch_onnxruntime
+    from apollo_tvm.session.session import InferenceSession
     from apollo_tvm.tuning.run import tune
 
 __all__ = [
     "Combine",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
@@ -26,6 +29,7 @@ __all__ = [
     "explain",
     "load",
     "md_hom",
+    "patch_onnxruntime",
     "pipeline",
     "tune",
 ]
@@ -42,6 +46,8 @@ _HOMES = {
     "load": "runtime.model",
     "Plan": "runtime.plan",
     "State": "runtime.state",
+    "InferenceSession": "session.session",
+    "patch_onnxruntime": "session.patch",
 }
 
 

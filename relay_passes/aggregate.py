@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import tvm
 from tvm import relax
@@ -70,7 +71,7 @@ class SubGraph:
     """What is not computed since no result needs it, or why it is."""
 
 
-Part = SubGraph | RowPacking | relax.Var
+Part: TypeAlias = SubGraph | RowPacking | relax.Var
 
 
 def aggregated(graph: Graph, run: Run) -> SubGraph:

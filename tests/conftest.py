@@ -1,3 +1,4 @@
+import os
 import tempfile
 import traceback
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from tvm.te.tag import TagScope
 from relay_passes import scopes
 from tests.helpers import machine
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read when ONNX Runtime is imported
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )

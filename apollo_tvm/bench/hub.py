@@ -77,7 +77,7 @@ class HubModel:
         return [self.module()(*_tensors(inputs)).numpy()]
 
     def onnx_file(self, keep_open: bool = False) -> Path:
-        """The export for the default inputs' shapes, or for any batch and length. It is made once and kept."""
+        """The export for the default inputs' shapes, or for any batch and length. It is made only once."""
         path = cache_folder() / f"{self.repository.replace('/', '--')}{'--open' * keep_open}.onnx"
         if not path.is_file():
             module = self.module()

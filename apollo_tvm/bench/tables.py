@@ -51,8 +51,11 @@ def model_table(row: Row) -> Table:
 
 def suite_table(rows: Mapping[str, Row]) -> Table:
     engines = list(dict.fromkeys(name for row in rows.values() for name in row))
-    speedups = {"peer / ours": speedup, "sorted / ours": partial(speedup, engines=SORTED.values())}
-    ratios: dict[str, Callable[[Row], float | None]] = {**speedups, "limit / ours": _share_of_limit}
+    speedups: dict[str, Callable[[Row], float | None]] = {
+        "peer / ours": speedup,
+        "sorted / ours": partial(speedup, engines=SORTED.values()),
+    }
+    ratios = {**speedups, "limit / ours": _share_of_limit}
     ratios = {heading: ratio for heading, ratio in ratios.items() if any(map(ratio, rows.values()))}
     table = _table("ms", "kernels", *engines, *ratios)
     for workload, row in rows.items():

@@ -100,6 +100,11 @@ class Cache:
         with suppress(OSError), self._new(f"{key}.kernel") as file:
             file.write(hashlib.sha256(code).digest() + code)
 
+    def lock_file(self) -> int:
+        """A descriptor of one empty file, a byte of which a process may lock to say what it is compiling."""
+        self._make_folder()
+        return os.open(self.folder / "compiling.lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
     def evict(self) -> None:
         """The entries that were used longest ago go first. Other files in the folder are never touched."""
         entries = []
@@ -124,8 +129,11 @@ class Cache:
             os.utime(path)
         return path
 
-    def _new(self, name: str) -> AbstractContextManager[BinaryIO]:
+    def _make_folder(self) -> None:
         self.folder.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
+
+    def _new(self, name: str) -> AbstractContextManager[BinaryIO]:
+        self._make_folder()
         (self.folder / name).unlink(missing_ok=True)  # or the new entry would take over its permissions
         return replacing(self.folder / name, durable=False, mode=0o644)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
-import gc
-import platform
 import sys
 from collections.abc import Iterator
 
@@ -13,6 +10,7 @@ import psutil
 import tvm
 from tvm import relax, tirx
 
+from apollo_tvm.runtime.heap import trim_heap
 from relay_passes.bindings import Editor, entry_functions, op_name, rewrite_bindings, rewrite_blocks
 from relay_passes.expr.index import Index
 
@@ -88,11 +86,6 @@ def forget_expressions() -> None:
 
 
 def return_freed_memory(resident_before: int) -> None:
-    """Give memory back to the system, if the process has grown much.
-
-    Importers leave weights in reference cycles, and glibc keeps what is freed inside its heap.
-    """
+    """Give memory back to the system, if the process has grown much."""
     if resident_bytes() - resident_before > _WORTH_A_COLLECTION:
-        gc.collect()
-        if platform.libc_ver()[0] == "glibc":
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,3 +35,11 @@ COMPILER = digest(
     ]
 )
 RELEASE_NAME = f"{importlib.metadata.version('apollo-tvm')}+{COMPILER[:12]}"
+
+
+def this_cpu() -> str:
+    """The CPU's model and its extensions, as Linux lists them."""
+    text = Path("/proc/cpuinfo").read_text()
+    return "\n".join(
+        sorted(set(re.findall(r"^(?:flags|Features|model|cpu family|CPU part|cache size)\b.*", text, re.M)))
+    )

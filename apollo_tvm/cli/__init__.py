@@ -12,7 +12,7 @@ import typer
 
 from apollo_tvm.errors import InputError, MeasuringError, ModelError, NoGpuError
 
-COMMANDS = ("run", "compile", "explain", "bench", "tune")
+COMMANDS = ("run", "compile", "explain", "bench", "tune", "runtime")
 
 
 def application(commands: Sequence[str] = COMMANDS) -> typer.Typer:

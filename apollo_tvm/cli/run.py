@@ -57,8 +57,8 @@ def run(
         ):
             raise InputError(
                 f"{model} is already compiled: "
-                "--layers, --arch, --atomics, --tf32, --cost-model, --weights, --skip-padding and --tuning-log "
-                "cannot change it"
+                "--layers, --arch, --atomics, --tf32, --cost-model, --weights, --skip-padding and "
+                "--tuning-log cannot change it"
             )
         compiled = load(model, threads=threads)
         if target != options.Device.CPU and not compiled._program.machine.gpu:

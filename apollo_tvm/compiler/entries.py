@@ -17,8 +17,9 @@ from apollo_tvm.build.program import build_program, building_passes
 from apollo_tvm.compiler.passes import fuse, with_sizes_checked
 from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.compiler.variants import variants_of
+from apollo_tvm.frontend.relax.source import with_results
 from apollo_tvm.frontend.sizes.requirements import requirements_of
-from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
+from apollo_tvm.frontend.sources import Examples, OpenSource, Shapes, Source, open_source
 from apollo_tvm.lower.own_passes import OnKernels
 from apollo_tvm.lower.own_schedules import read_schedulers
 from apollo_tvm.lower.weights import PackedWeights
@@ -30,6 +31,7 @@ from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
 from apollo_tvm.runtime.threads import thread_count
 from apollo_tvm.targets import target_in_build, target_of
+from apollo_tvm.targets.target import Target
 
 STATE_NEEDS_A_MODEL = "a Model keeps it, so use apollo_tvm.compile"
 
@@ -59,6 +61,17 @@ def compile(
     return Model(best_here(programs), thread_count(chosen.threads))
 
 
+def cache_key(source: Source, layers: int = 3, shapes: Shapes = None, **named: Any) -> str | None:
+    """Under which `compile` keeps a model for this CPU."""
+    options = checked_options("compile", layers, named)
+    return _key_of(open_source(source, None, shapes), target_of("cpu", options), options)
+
+
+def _key_of(source: OpenSource, target: Target, options: Options) -> str | None:
+    fingerprint = not options.schedules and legalizations_are_stock() and source.fingerprint()
+    return model_key(fingerprint, target, options) if fingerprint else None
+
+
 def _program(
     source: Source,
     example_inputs: Examples,
@@ -71,8 +84,7 @@ def _program(
     folder, resident = open_cache(options.cache), resident_bytes()
     chosen.store = folder
     opened = open_source(source, example_inputs, shapes)
-    has_key = folder and not options.schedules and legalizations_are_stock()
-    key = has_key and (fingerprint := opened.fingerprint()) and model_key(fingerprint, chosen, options)
+    key = folder and _key_of(opened, chosen, options)
     program = folder.model(key) if folder and key else None
     # Each form of the model holds a copy of its weights, so each is dropped when the next is made.
     if program is None:
@@ -82,11 +94,11 @@ def _program(
         packed = PackedWeights() if options.state else None
         for each in pending:
             return_freed_memory(resident)
-            requirements = requirements_of(each.module)
+            requirements, signature = requirements_of(each.module), with_results(each.signature, each.module)
             with ObjectFiles(chosen, folder) as objects:
                 hooks = Hooks(objects=objects if chosen.has_object_files else None, packed=packed)
                 each.module = fuse(each.module, chosen, options, hooks)
-                built = build_program(each.module, each.signature, requirements, chosen, objects)
+                built = build_program(each.module, signature, requirements, chosen, objects)
             programs.append(replace(built, when=each.when, weights=tuple(map(known.same_as, built.weights))))
             del each.module, built
         del packed

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     import torch
 
 Source: TypeAlias = (
-    "str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule | torch.nn.Module | torch.export.ExportedProgram"
+    "str | os.PathLike[str] | bytes | onnx.ModelProto | tvm.IRModule"
+    " | torch.nn.Module | torch.export.ExportedProgram"
 )
 Examples = Sequence[Any] | Mapping[str, Any] | None
 Shapes = Mapping[str, Sequence[int]] | None
@@ -57,10 +58,10 @@ def open_source(source: Source, examples: Examples, shapes: Shapes) -> OpenSourc
         return _open_relax(source, examples, shapes)
     if is_torch_source(source):
         return _open_torch(source, examples, shapes)
-    model = load_onnx(source) if isinstance(source, str | os.PathLike) else source
+    model = load_onnx(source) if isinstance(source, str | os.PathLike | bytes) else source
     if not isinstance(model, onnx.ModelProto):
         raise ModelError(
-            f"cannot compile a {type(source).__name__}: give an ONNX path or model, a Relax IRModule, "
+            f"cannot compile a {type(source).__name__}: give an ONNX path, model or bytes, a Relax IRModule, "
             "or a torch module or ExportedProgram"
         )
     return _open_onnx(model, examples, shapes)

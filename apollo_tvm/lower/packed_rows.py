@@ -1,7 +1,7 @@
 """Kernels for a batch without its padding: the one that lists the real rows, and a frame for the others.
 
-A framed kernel reads its counts from a table. So it is launched like any other, from a launch list, the virtual
-machine or PyTorch, on tensors with room for every token.
+A framed kernel reads its counts from a table. So it is launched like any other, from a launch list, the
+virtual machine or PyTorch, on tensors with room for every token.
 """
 
 from __future__ import annotations
@@ -60,7 +60,7 @@ def listing_kernel(packing: RowPacking) -> tirx.PrimFunc:
 
 @dataclass(frozen=True)
 class Frame:
-    """Around one kernel. It takes the sizes that no mask decides, the table of starts, and the kernel's tensors."""
+    """Around a kernel. It takes the sizes that no mask decides, the table of starts, and the tensors."""
 
     packing: RowPacking
     sizes: tuple[Size, ...]

@@ -12,7 +12,7 @@ import numpy as np
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime import native
 from apollo_tvm.runtime.native import ffi
-from apollo_tvm.runtime.signature import Input
+from apollo_tvm.runtime.signature import Input, refuse_mappings
 
 _ITEM = native.function("ffi.ArrayGetItem")
 
@@ -29,6 +29,7 @@ def as_array(value: Any, expected: Input) -> Any:
     """Python's numbers and lists have no element type, so they take the input's."""
     if is_torch(value):
         return value
+    refuse_mappings([value])
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -29,7 +29,7 @@ from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
 from apollo_tvm.runtime.released import upgraded_programs
 from apollo_tvm.runtime.requirements import Condition, Requirements
-from apollo_tvm.runtime.signature import Input, Kept, Signature
+from apollo_tvm.runtime.signature import Input, Kept, Output, Signature
 
 FORMAT_VERSION = 3
 ALIGNMENT = 64
@@ -172,10 +172,14 @@ def _program(
     signature, needs, machine = (manifest[part] for part in ("signature", "requirements", "machine"))
     inputs = (Input(**each | {"shape": tuple(each["shape"])}) for each in signature["inputs"])
     state = (Kept(**each) for each in signature["state"])
+    results = (
+        Output(**x | {"shape": None if x["shape"] is None else tuple(x["shape"])})
+        for x in signature.get("results", ())
+    )
     variants = enumerate(manifest["variants"])
     conditions = [Condition(**each) for each in needs["conditions"]]
     return Program(
-        Signature(tuple(inputs), tuple(signature["outputs"]), tuple(state)),
+        Signature(tuple(inputs), tuple(signature["outputs"]), tuple(state), tuple(results)),
         Requirements(needs["input_shapes"], conditions, needs["indices"], needs["sizes"]),
         Plan.from_json(read("plan.json").decode()),
         Machine(**machine | {"features": tuple(machine["features"])}),

@@ -25,6 +25,7 @@ from apollo_tvm.runtime.host import Refused
 from apollo_tvm.runtime.native import CPU, function, numpy_type
 from apollo_tvm.runtime.opened import Opened
 from apollo_tvm.runtime.program import Program
+from apollo_tvm.runtime.signature import Input, Output
 from apollo_tvm.runtime.virtual_machine import Instrument, refuse_for_memory
 
 # Dense arrays of the right types need no conversion, and are told without a loop in Python.
@@ -43,6 +44,15 @@ class Runner:
         self._index_bounds = lru_cache(1024)(program.requirements.index_bounds)
         self._instrument: Instrument | None = None
         self._opened: Opened | None = None
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """Each has a `name`, a `dtype` and a `shape`, in which an open dimension is its name."""
+        return self._signature.inputs
+
+    @property
+    def outputs(self) -> tuple[Output, ...]:
+        return self._signature.results or tuple(Output(name, None, None) for name in self.output_names)
 
     @property
     def input_names(self) -> tuple[str, ...]:

@@ -63,6 +63,14 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Output:
+    name: str
+    dtype: str | None
+    shape: tuple[Dimension | None, ...] | None
+    """An open length is a formula of the inputs' own. None stands for what only a call tells."""
+
+
+@dataclass(frozen=True)
 class Kept:
     """A tensor of the state. `main` takes these after the inputs, and returns them after the outputs."""
 
@@ -83,6 +91,8 @@ class Signature:
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]
     state: tuple[Kept, ...] = ()
+    results: tuple[Output, ...] = ()
+    """More about the outputs, which files of the first two releases lack."""
 
     def ordered(self, positional: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         """One value for each input, in the model's order."""
@@ -93,6 +103,7 @@ class Signature:
                 return [named[each.name] for each in self.inputs]
             except KeyError:  # it is named below
                 pass
+        refuse_mappings(positional)
         values = self._by_name(positional, named)
         if missing := [each.name for each in self.inputs if each.name not in values]:
             raise InputError(f"missing input {', '.join(map(repr, missing))}; {self._takes()}")
@@ -149,3 +160,10 @@ class Signature:
 def format_shape(shape: Sequence[Dimension]) -> str:
     times = " x " if any(isinstance(length, str) for length in shape) else "x"
     return times.join(map(str, shape)) or "scalar"
+
+
+def refuse_mappings(inputs: Sequence[Any]) -> None:
+    if any(isinstance(each, Mapping) for each in inputs):
+        raise InputError(
+            "a model takes its inputs as keywords, not in a dictionary: call it as model(**inputs)"
+        )

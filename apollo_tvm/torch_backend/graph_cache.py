@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import operator
 import pickle
-import re
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any
 import torch
 
 from apollo_tvm.build.cache import open_cache
-from apollo_tvm.build.release import COMPILER
+from apollo_tvm.build.release import COMPILER, this_cpu
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.options import Options
 from apollo_tvm.torch_backend.devices import precisions
@@ -73,15 +72,7 @@ class GraphCache:
         )
         trees = Path(options.cost_model).read_bytes() if options.cost_model else b""
         torchs = torch.__version__, torch.version.git_version, torch.get_num_threads(), precisions()
-        return digest([COMPILER, self._graph, repr((chosen, torchs, _passes_context())), trees, _this_cpu()])
-
-
-def _this_cpu() -> str:
-    """The CPU's model and its extensions, as Linux lists them."""
-    text = Path("/proc/cpuinfo").read_text()
-    return "\n".join(
-        sorted(set(re.findall(r"^(?:flags|Features|model|cpu family|CPU part|cache size)\b.*", text, re.M)))
-    )
+        return digest([COMPILER, self._graph, repr((chosen, torchs, _passes_context())), trees, this_cpu()])
 
 
 def _passes_context() -> str | None:

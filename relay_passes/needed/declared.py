@@ -33,7 +33,7 @@ class MasksNothing(ValueError):
 def with_padding_declared(
     module: tvm.IRModule, name: str, mask: int, numbers: Collection[int] | None = None
 ) -> tvm.IRModule:
-    """Pass a function's results, or some of them, through copies that `with_rows_zeroed` knows by their mask."""
+    """Pass some or all of a function's results through copies that `with_rows_zeroed` knows by their mask."""
     module = relax.transform.ToNonDataflow()(module)
     builder, function, copies = relax.BlockBuilder(module), module[name], list[relax.Binding]()
     result, values = function.body.body, relax.analysis.get_var2val(function)

@@ -52,7 +52,8 @@ class Interval:
 
 
 def any_of(dtype: str) -> Interval:
-    return Interval(*map(float, type_range(dtype)), Nan.MAYBE if is_float(dtype) else Nan.NEVER)
+    low, high = type_range(dtype)
+    return Interval(float(low), float(high), Nan.MAYBE if is_float(dtype) else Nan.NEVER)
 
 
 def as_stored(values: Interval, dtype: str) -> Interval:
@@ -112,8 +113,8 @@ def _of_operation(term: Apply, operands: Sequence[Interval]) -> Interval | None:
     if op == "cast" or op.startswith("round_"):
         return as_stored(a, op.removeprefix("round_") if op != "cast" else term.dtype)
     if op in _RISING:
-        ends = [float(_RISING[op](end)) for end in (a.low, a.high)]
-        return None if any(map(math.isnan, ends)) else Interval(*ends, nan)  # type: ignore[arg-type]
+        low, high = (float(_RISING[op](end)) for end in (a.low, a.high))
+        return None if math.isnan(low) or math.isnan(high) else Interval(low, high, nan)
     if op in ("sin", "cos"):
         return Interval(-1, 1, nan if a.magnitude < math.inf else Nan.MAYBE)
     if op == "fabs" or (op == "mul" and len(set(term.operands)) == 1):

@@ -1,7 +1,7 @@
 """Bound every tensor of a graph from its weights.
 
-Intervals alone would grow with each layer. But a norm divides a row by its own length, and a softmax subtracts
-a row's own maximum, so their results are bounded whatever went in. Both are found from the arithmetic.
+Intervals alone would grow with each layer. But a norm divides a row by its own length, and a softmax
+subtracts a row's own maximum, so their results are bounded whatever went in. The arithmetic shows both.
 """
 
 from __future__ import annotations
@@ -163,7 +163,7 @@ class Magnitudes:
             return None
         (axis,), here = operation.primitive.reduced, operation.primitive.position.index
         source = self._elements(operand, here * axis.extent + axis.index)
-        return source and (source, axis.extent)
+        return (source, axis.extent) if source else None
 
     def _fact(self, operation: Operation, value: Scalar) -> _Norm | Peak | None:
         here = operation.primitive.position.index

@@ -49,7 +49,7 @@ class Score:
 
 
 class Masks:
-    """Conditions are over the axes `sample`, `key` and `query`. Those that take a fold become `operations`."""
+    """Conditions are over `sample`, `key` and `query`. Those that take a fold become `operations`."""
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens, self.operations = tokens, list[Operation]()
@@ -182,8 +182,8 @@ class Masks:
         own = {rows.sample: self.sample.index, rows.folded_tokens[0]: self.key.index}
         own |= dict.fromkeys(rows.kept_tokens, self.query.index)
         (value,) = substitute(expand([fold.operand], define), {a: at for a, at in own.items() if a})
-        value = self.with_control_inlined(value, [self.sample, self.key, self.query])
-        return Score(fold.operand.buffer, value)
+        axes = [self.sample, self.key, self.query]
+        return Score(fold.operand.buffer, self.with_control_inlined(value, axes))
 
 
 def any_of(conditions: Sequence[Scalar]) -> Scalar:

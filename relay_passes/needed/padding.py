@@ -1,9 +1,9 @@
 """Compute only the tokens that can change a result.
 
-Each tensor of rows gets a *twin* that holds the kept tokens alone. An operation that treats every row alike runs
-once on the rows of all samples, so that its products stay large. One that pairs tokens, or sums over them, runs
-for each sample on that sample's rows. Whatever reads a twin in any other way must take only a few rows, or
-multiply them by a mask, and so says which tokens are wanted.
+Each tensor of rows gets a *twin* that holds the kept tokens alone. An operation that treats every row alike
+runs once on the rows of all samples, so that its products stay large. One that pairs tokens, or sums over
+them, runs for each sample on that sample's rows. Whatever reads a twin in any other way must take only a few
+rows, or multiply them by a mask, and so says which tokens are wanted.
 """
 
 from __future__ import annotations
@@ -241,7 +241,8 @@ class Padding:
         if rows.sample and by_sample:
             places[rows.sample] = packing.sample.index
         elif rows.sample:
-            places[rows.sample] = looked_up(packing.owners, *new.values(), packing.samples)  # type: ignore[call-arg]
+            (row,) = new.values()
+            places[rows.sample] = looked_up(packing.owners, row, packing.samples)
         return places
 
     def _exit(self, operation: Operation) -> Operation:

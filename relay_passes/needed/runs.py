@@ -38,7 +38,7 @@ def only_needed(
     # Skipping padding saves more, so it comes first if a region hides which sample a row is of.
     for each, said in [(narrowed, notes), *[(operations, [])] * bool(notes)]:
         if isinstance(found := _without_padding(each, live, tensors, packs_rows), list):
-            return [replace(found[0], notes=[*said, SKIPPED]), *found[1:]]  # type: ignore[type-var]
+            return [replace(found[0], notes=[*said, SKIPPED]), *found[1:]]  # type: ignore[type-var, arg-type]
         if found is None:
             break
         refusals.append(f"{NOT_SKIPPED} {found}")

@@ -178,7 +178,8 @@ def _starts(operations: Sequence[Operation], given: Sequence[Buffer], tensors: T
         tables = (len(tensors.shape_of(each.buffer)) == 2 and each.buffer in fixed for each in gathers)
         return any(tables) and is_wide(operation.result) and not varying.isdisjoint(operation.inputs)
 
-    fixed, varying = {b for each in operations for b in each.inputs if isinstance(b, Weight)}, set[Buffer]()
+    fixed = set[Buffer](b for each in operations for b in each.inputs if isinstance(b, Weight))
+    varying = set[Buffer]()
     for buffer in given:
         (fixed if is_float(buffer.dtype) and len(tensors.shape_of(buffer)) < 3 else varying).add(buffer)
     gathered = list[Buffer]()

@@ -121,9 +121,10 @@ def test_relax_modules_that_differ_in_a_sign_or_a_name_are_told_apart():
 def test_a_kernel_is_shared_whatever_its_place_in_a_model():
     first = apollo_tvm.compile(relax_module(lambda _, x: R.sum(x, 1), X))
     with spy(Target, "lower_kernel") as lower:
-        second = apollo_tvm.compile(relax_module(lambda _, x: R.sum(R.sort(R.exp(x), 1), 1), X))
-    assert (second.plan.kernels[-1].name != first.plan.kernels[0].name, lower.call_count) == (True, 1)
-    assert_close(second(X), np.exp(X).sum(1))
+        second = apollo_tvm.compile(relax_module(lambda _, x: R.sum(R.cumsum(R.exp(x), 1), 1), X))
+    assert len(second.plan.kernels) == 3
+    assert (second.plan.kernels[-1].name != first.plan.kernels[0].name, lower.call_count) == (True, 2)
+    assert_close(second(X), np.exp(X).cumsum(1).sum(1))
 
 
 @pytest.mark.parametrize(

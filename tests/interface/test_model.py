@@ -10,6 +10,7 @@ from tvm import relax
 from tvm.relax import op as R
 
 import apollo_tvm
+from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.targets.cpu.target import CpuTarget
 from tests.helpers import assert_close, normal, onnx_text, relax_module, run_relax
 
@@ -118,7 +119,7 @@ def test_what_we_cannot_schedule_runs_on_tvm_and_the_plan_says_so():
     x = misaligned(normal(6, 64), 4)
     got, plan = run_relax(lambda _, x: R.exp(R.sort(R.cumsum(x, 1), 1)), x)
     assert_close(got, np.exp(np.sort(x.astype(float).cumsum(1), 1)))
-    assert [kernel.form for kernel in plan.kernels] == ["lines", "fallback", "element-wise"]
+    assert [kernel.form for kernel in plan.kernels] == ["lines", "fallback", "fallback", "element-wise"]
     assert all(kernel.fallback for kernel in plan.fallbacks)
 
 
@@ -149,3 +150,20 @@ def test_a_plan_survives_json_and_an_unknown_version_is_refused(add):
     assert apollo_tvm.Plan.from_json(add.plan.to_json()) == add.plan
     with pytest.raises(ValueError, match="format version 99"):
         apollo_tvm.Plan.from_json(json.dumps({"version": 99, "kernels": []}))
+
+
+def test_a_model_takes_bytes_and_describes_itself(tmp_path):
+    graph = onnx_text(
+        "(float[n, 4] x) => (float[] y, int64[] at)", "y = Concat<axis = 0>(x, x)  at = ArgMax<axis = 1>(x)"
+    )
+    apollo_tvm.compile(graph.SerializeToString()).save(tmp_path / "model")
+    model = apollo_tvm.load(tmp_path / "model")
+    assert [(each.name, each.dtype, each.shape) for each in (*model.inputs, *model.outputs)] == [
+        ("x", "float32", ("n", 4)),
+        ("y", "float32", ("2*n", 4)),
+        ("at", "int64", ("n", 1)),
+    ]
+    with pytest.raises(InputError, match=r"call it as model\(\*\*inputs\)"):
+        model({"x": normal(2, 4)})
+    with pytest.raises(ModelError, match="these bytes are not an ONNX model"):
+        apollo_tvm.compile(b"some text")

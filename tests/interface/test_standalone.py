@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -11,8 +12,10 @@ from hypothesis import strategies as st
 from tvm import relax, tirx
 from tvm.relax import op as R
 from tvm.relax.op.set import numpy_unique
+from typer.testing import CliRunner
 
 import apollo_tvm
+from apollo_tvm.cli import application
 from apollo_tvm.runtime import native, virtual_machine
 from tests.helpers import assert_close, normal, onnx_text, relax_module
 
@@ -132,3 +135,14 @@ def test_our_unique_is_tvms(seed, flags, axis):
 def test_a_call_does_not_mind_a_half_imported_torch(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", type(sys)("torch"))
     assert_close(apollo_tvm.load(folder / "model")(normal(3, 6))[0].sum(1), np.ones(3))
+
+
+def test_the_runtime_alone_loads_a_model_and_is_small(folder, tmp_path):
+    result = CliRunner().invoke(application(["runtime", "run"]), ["runtime", str(tmp_path / "site")])
+    assert result.exit_code == 0, result.output
+    assert sum(each.stat().st_size for each in (tmp_path / "site").rglob("*")) < 15e6
+    for each in Path(np.__file__).parents[1].glob("numpy*"):
+        (tmp_path / "site" / each.name).symlink_to(each)
+    code = "import apollo_tvm, numpy as np; print(apollo_tvm.load('model')(np.load('x.npy')) is not None)"
+    only = {"PYTHONPATH": str(tmp_path / "site")}
+    assert subprocess.check_output([sys.executable, "-S", "-c", code], cwd=folder, env=only) == b"True\n"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 from onnx import external_data_helper
@@ -11,6 +11,7 @@ from onnx import external_data_helper
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.limits import check_nodes, check_shape
 from apollo_tvm.frontend.onnx.functions import all_nodes
+from apollo_tvm.frontend.onnx.weights import weights_of
 
 _OPSETS_SINCE = 3  # the IR version
 
@@ -30,10 +31,6 @@ def check_model(model: onnx.ModelProto) -> None:
             raise ModelError(
                 f"the weight {tensor.name!r} lies in a file that was not loaded: give the model's path"
             )
-
-
-def weights_of(model: onnx.ModelProto) -> Iterable[onnx.TensorProto]:
-    return external_data_helper._get_all_tensors(model)
 
 
 def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:

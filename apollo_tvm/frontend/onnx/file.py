@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import onnx
@@ -13,8 +14,8 @@ from google.protobuf.message import DecodeError, Message
 from onnx import external_data_helper
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.frontend.onnx.checks import weights_of
 from apollo_tvm.frontend.onnx.node import named_type
+from apollo_tvm.frontend.onnx.weights import files_of, weights_of
 from apollo_tvm.runtime.model_file import is_saved_model
 from apollo_tvm.runtime.signature import Dimension, Input, Signature
 
@@ -36,7 +37,13 @@ _NOT_ONNX = (
 )
 
 
-def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
+def load_onnx(path: str | os.PathLike[str] | bytes) -> onnx.ModelProto:
+    """From a file, with the weights beside it, or from a file's content."""
+    if isinstance(path, bytes):
+        with suppress(DecodeError):
+            if (model := onnx.load_model_from_string(path)).graph.output:
+                return model
+        raise ModelError(f"these bytes are {_what_starts_with(path[:32])}")
     model = _without_external_weights(path)
     for tensor in filter(external_data_helper.uses_external_data, weights_of(model)):
         _load_weight(tensor, Path(path))
@@ -45,8 +52,7 @@ def load_onnx(path: str | os.PathLike[str]) -> onnx.ModelProto:
 
 def weight_files(path: Path) -> set[Path]:
     """The files beside an ONNX file that hold its weights."""
-    entries = (entry for each in weights_of(_without_external_weights(path)) for entry in each.external_data)
-    return {path.parent / str(entry.value) for entry in entries if entry.key == "location"}
+    return files_of(_without_external_weights(path), path.parent)
 
 
 def _without_external_weights(path: str | os.PathLike[str]) -> onnx.ModelProto:
@@ -102,6 +108,10 @@ def _what_it_is(path: Path) -> str:
         start = file.read(32)
     if is_saved_model(path):
         return "already compiled: open it with apollo_tvm.load or `apollo-tvm run`"
+    return _what_starts_with(start)
+
+
+def _what_starts_with(start: bytes) -> str:
     guesses = (what for magic, what in _LOOKALIKES.items() if re.match(magic, start, re.DOTALL))
     return next(guesses, "not an ONNX model, or is cut short" if start else "empty")
 

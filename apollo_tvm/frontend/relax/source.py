@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
 import tvm
 from tvm import relax, tirx
 
 from apollo_tvm.errors import ModelError
-from apollo_tvm.runtime.signature import Dimension, Input, Signature
+from apollo_tvm.runtime.signature import Dimension, Input, Output, Signature
 from relay_passes.bindings import known_shape
 from relay_passes.effects import exposed_variables
-from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.parse import Unreadable, dtype_of, parse_size
 
 
 def relax_signature(module: tvm.IRModule) -> Signature:
@@ -45,3 +49,25 @@ def specialize(module: tvm.IRModule, signature: Signature) -> tvm.IRModule:
         if isinstance(extent, tirx.Var) and isinstance(length, int)
     }
     return relax.transform.BindSymbolicVars(sizes, "main")(module) if sizes else module
+
+
+def with_results(signature: Signature, module: tvm.IRModule) -> Signature:
+    """With the type of each output, as far as the graph knows it."""
+
+    def described(name: str, ty: Any) -> Output:
+        if not isinstance(ty, relax.TensorType) or ty.dtype is None:
+            return Output(name, None, None)
+        lengths = known_shape(relax.Var(name, ty))
+        if lengths is None:
+            return Output(name, str(ty.dtype.dtype), (None,) * ty.ndim if ty.ndim >= 0 else None)
+        return Output(name, str(ty.dtype.dtype), tuple(map(_known_size, lengths)))
+
+    whole = module["main"].body.body.ty
+    types = list(whole.fields) if isinstance(whole, relax.TupleType) else [whole]
+    return replace(signature, results=tuple(map(described, signature.outputs, types)))
+
+
+def _known_size(length: Any) -> int | str | None:
+    with suppress(Unreadable):
+        return size.value if (size := parse_size(length)).value is not None else str(size)
+    return None

@@ -20,6 +20,7 @@ import apollo_tvm
 from apollo_tvm.bench.workloads import bert
 from apollo_tvm.build.entry import AddRelease
 from apollo_tvm.errors import InputError
+from apollo_tvm.export.runtime import copy_runtime, require_empty
 from apollo_tvm.runtime.library import compiling_with
 from apollo_tvm.targets.cpu.target import CpuTarget
 from apollo_tvm.targets.cuda.codegen import nvrtc
@@ -32,8 +33,7 @@ from devtools.bundle.rows import ROWS, TF32
 from devtools.bundle.stock import fatbin_path
 from devtools.case_graphs import CASES, in_float64, read_case
 
-_SHARED_SOURCES = ("__init__.py", "errors.py", "bench/arrays.py", "bench/workloads.py")
-_LIBRARIES = ("libtvm_runtime.so", "libtvm_runtime_extra.so", "libtvm_runtime_cuda.so")
+_SHARED_SOURCES = "bench/arrays.py", "bench/workloads.py"
 _PLANNED_CORES, _CPUS = 16, ("haswell", "skylake-avx512")
 _DECODER = """<ir_version: 10, opset_import: ["" : 21]>
 decoder (float[1, n, 32] x, float[32, 96] w, float[1, p, 32] past_k, float[1, p, 32] past_v)
@@ -54,8 +54,7 @@ def pack(folder: Path, target: Target, rows: Sequence[str], announce: Callable[[
     """The runner and the rows. `add_checks`, `add_cpu_rows` and `add_tvm_ffi` complete it."""
     if unknown := [row for row in rows if row not in ROWS]:
         raise InputError(f"unknown workload {unknown[0]!r}; choose from {', '.join(ROWS)}")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} is in the way: name a new or empty folder")
+    require_empty(folder)
     (folder / "modules").mkdir(parents=True)
     _copy_runner(folder)
     modules: dict[str, dict[str, Module]] = {}
@@ -142,21 +141,14 @@ def _save_stock(model: onnx.ModelProto, target: Target, library: Path) -> int:
 
 
 def _copy_runner(folder: Path) -> None:
-    """With our runtime, and of TVM only its runtime libraries and its version."""
-    here, package, tvms = Path(__file__), Path(apollo_tvm.__file__).parent, Path(tvm.__file__).parent
-    ours = [
-        *(package / name for name in _SHARED_SOURCES),
-        *package.glob("runtime/*.py"),
-        *package.glob("runtime/c/*"),
-    ]
-    files = dict.fromkeys(ours, package.parent) | {tvms / "lib" / name: tvms.parent for name in _LIBRARIES}
-    files |= dict.fromkeys(tvms.parent.glob("apache_tvm-*.dist-info/METADATA"), tvms.parent)
+    here, package = Path(__file__), Path(apollo_tvm.__file__).parent
+    copy_runtime(folder, with_ffi=False)
+    files = dict.fromkeys((package / name for name in _SHARED_SOURCES), package.parent)
     for path, root in (
         files | {path: here.parents[2] for path in here.parent.glob("*.py") if path != here}
     ).items():
         copy = folder / path.relative_to(root)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
-    for name in ("tvm", "devtools"):
-        (folder / name / "__init__.py").touch()
+    (folder / "devtools" / "__init__.py").touch()
     (folder / "run.py").write_text(_ENTRY, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""ONNX Runtime's `InferenceSession`, answered by our kernels once they are compiled and checked."""
