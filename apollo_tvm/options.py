@@ -17,7 +17,7 @@ _CHOICES = {
     "library": ("measured", "never", "always"),
     "weights": (None, "float16", "int8", "int4"),
 }
-_NOT_FOR_ALL = ("library", "on_plan", "several_targets")
+_NOT_FOR_ALL = ("library", "on_plan", "several_plans")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Options:
     """The input that marks a batch's padding. The padded rows of the results are then 0, and need no work."""
     skip_work: bool = True
     """Without it, even what cannot change any result is computed."""
-    several_targets: bool = False
+    several_plans: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -79,7 +79,7 @@ class Options:
     @property
     def shares_weights(self) -> bool:
         """Whether several plans read one copy of the weights, which must then be laid out alike."""
-        return self.several_targets or bool(self.state)
+        return self.several_plans or bool(self.state)
 
     @cached_property
     def tuning(self) -> Tuning | None:

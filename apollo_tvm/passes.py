@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from apollo_tvm.build.program import building_passes
-from apollo_tvm.compiler.entries import STATE_NEEDS_A_MODEL, checked_options
+from apollo_tvm.compiler.entries import STATE_NEEDS_A_MODEL, checked_options, prepare_tvm
 from apollo_tvm.compiler.fuse import FuseKernels, backend_of, is_partitioned
 from apollo_tvm.compiler.passes import preparing_passes, with_sizes_checked
 from apollo_tvm.lower.own_passes import OnKernels
@@ -81,6 +81,7 @@ def StitchParallel() -> tvm.transform.Pass:
 
 def Build() -> tvm.transform.Pass:
     """Compile the kernels, and lower the Relax functions for TVM's virtual machine."""
+    prepare_tvm()
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         chosen = _target(module, "Build")

@@ -11,6 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from relay_passes.deferred import Deferred, deferred_of
 from relay_passes.scopes import one_at_a_time
 
 _CACHE_LINE, _WORTH_SHARING = 64, 1 << 18  # bytes
@@ -41,6 +42,8 @@ def aligned_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
 
 def as_constant(array: np.ndarray, is_own: bool = False) -> relax.Expr:
     """A constant with a copy of the array, unless that `is_own`: from `aligned_zeros`, and given up."""
+    if isinstance(array, Deferred):
+        return array.constant()
     array = np.asarray(array)
     if array.nbytes < _WORTH_SHARING or array.dtype.isbuiltin != 1:  # DLPack lacks ml_dtypes
         return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")))
@@ -51,7 +54,12 @@ def as_constant(array: np.ndarray, is_own: bool = False) -> relax.Expr:
 
 
 def array_of(constant: relax.Expr) -> np.ndarray:
-    """The elements of a constant, for reading only. A large one is not copied."""
+    """The elements of a constant, for reading only. A large one is not copied.
+
+    Those of one that `is_deferred` can be computed with, but not looked at.
+    """
+    if (deferred := deferred_of(constant)) is not None:
+        return deferred  # type: ignore[return-value]
     tensor = constant.value
     if (
         math.prod(tensor.shape) < _WORTH_SHARING // 4
@@ -76,6 +84,15 @@ def called_function(module: tvm.IRModule, expr: relax.Expr) -> tvm.tirx.PrimFunc
 
 def is_constant(expr: Any) -> bool:
     return isinstance(expr, tvm.ir.GenericConst) and isinstance(expr.ty, relax.TensorType)
+
+
+def is_deferred(expr: Any) -> bool:
+    return is_constant(expr) and deferred_of(expr) is not None
+
+
+def is_known(expr: Any) -> bool:
+    """Whether it is a constant whose values a rewrite may decide by."""
+    return is_constant(expr) and deferred_of(expr) is None
 
 
 def known_shape(tensor: relax.Expr) -> list[Any] | None:

@@ -12,10 +12,10 @@ from typing import Any
 import tvm
 from tvm import relax, tirx
 
-from relay_passes.bindings import called_function, is_constant, known_shape, op_name
+from relay_passes.bindings import called_function, is_constant, is_known, known_shape, op_name
 from relay_passes.expr.index import Index, product
 from relay_passes.expr.parse import VALUE_TYPES, Parser, Unreadable, dtype_of
-from relay_passes.expr.scalar import Buffer, Load, Weight, constant
+from relay_passes.expr.scalar import Buffer, Load, Parameter, Weight, constant
 from relay_passes.expr.term import substitute
 from relay_passes.primitive import Primitive, loop_nests, read_nest
 from relay_passes.refusal import Refusal
@@ -42,7 +42,7 @@ class Tensors:
 
     def buffer(self, tensor: relax.Expr) -> Buffer:
         if tensor not in self._buffers:
-            kind = Weight if is_constant(tensor) else Buffer
+            kind = Weight if is_known(tensor) else Parameter if is_constant(tensor) else Buffer
             buffer = kind(f"t{len(self._tensors)}", dtype_of(tensor), product(self.shape(tensor)))
             self._buffers[tensor], self._tensors[buffer] = buffer, tensor
         return self._buffers[tensor]
@@ -133,7 +133,7 @@ def read_operation(module: tvm.IRModule, binding: relax.Binding, tensors: Tensor
 
 def is_inline(argument: relax.Expr) -> bool:
     """Whether an argument is a size or a single number, which needs no buffer."""
-    return tvm.ir.is_prim_expr(argument) or (is_constant(argument) and set(argument.value.shape) <= {1})
+    return tvm.ir.is_prim_expr(argument) or (is_known(argument) and set(argument.value.shape) <= {1})
 
 
 Signature = tuple[tuple[Index, ...] | Index, ...]

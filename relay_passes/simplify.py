@@ -15,12 +15,15 @@ from relay_passes.bindings import (
     Editor,
     array_of,
     as_constant,
+    called_function,
     entry_functions,
     is_constant,
+    is_deferred,
     known_shape,
     op_name,
     rewrite_bindings,
 )
+from relay_passes.deferred import Deferred, can_defer
 from relay_passes.effects import KeepEffects, exposed_variables, may_merge_calls
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.evaluate import evaluate
@@ -76,7 +79,8 @@ def _merge_equal_calls(module: tvm.IRModule, _: tvm.transform.PassContext) -> tv
 
     def numbered(constant: relax.Expr) -> relax.Expr:
         """TVM would hash all the bytes of each weight, so a number stands in for it."""
-        if not is_constant(constant) or math.prod(constant.value.shape) < _WORTH_NUMBERING:
+        is_small = not is_constant(constant) or math.prod(constant.value.shape) < _WORTH_NUMBERING
+        if is_small and not is_deferred(constant):
             return constant
         return tvm.ir.GenericConst(tvm_ffi.Shape([weights.setdefault(constant, len(weights))]), constant.ty)
 
@@ -109,7 +113,8 @@ class _Folder:
         self._seen: set[relax.Expr] = set()
         self._folded: dict[tuple[relax.Expr, ...], list[tuple[list[object], relax.Expr]]] = {}
 
-    def fold(self, module: tvm.IRModule, call: relax.Call, elements: int) -> relax.Expr | None:
+    def fold(self, module: tvm.IRModule, call: relax.Call, ty: relax.TensorType) -> relax.Expr | None:
+        elements = math.prod(map(int, ty.shape.values))
         sizes = {each: math.prod(each.value.shape) for each in filter(is_constant, _leaves(call))}
         # Layers that share a weight share what is made of it, and pay once.
         earlier = self._folded.setdefault(tuple(sizes), []) if sizes else []
@@ -124,7 +129,8 @@ class _Folder:
         )  # a scatter has one for each axis
         if elements > min(sum(sizes.values()) * (4 if is_index else 1) + FOLDED_GROWTH, self._left):
             return None
-        if (folded := _fold(module, call)) is not None:
+        folded = _deferred(module, call, ty) if any(map(is_deferred, sizes)) else _fold(module, call)
+        if folded is not None:
             self._left -= elements
             self._seen.add(folded)
             earlier.append((parts, folded))
@@ -148,7 +154,7 @@ def _simplify(
     arguments = [_resolved(editor, argument) for argument in value.args]
     call = relax.Call(value.op, arguments, value.attrs, value.ty_args)
     if _is_foldable(variable, call) and not _widens_a_weight(variable, call):
-        folded = folder.fold(editor.module, call, math.prod(map(int, variable.ty.shape.values)))
+        folded = folder.fold(editor.module, call, variable.ty)
         if folded is not None:
             return folded
     return None if all(map(relax.Expr.same_as, arguments, value.args)) else call
@@ -190,6 +196,25 @@ def _widens_a_weight(variable: relax.Var, call: relax.Call) -> bool:
 
 def _leaves(call: relax.Call) -> list[relax.Expr]:
     return [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
+
+
+def _deferred(module: tvm.IRModule, call: relax.Call, ty: relax.TensorType) -> relax.Expr | None:
+    """The call is kept, for the function that will have the values."""
+    constants, callee = list(filter(is_constant, _leaves(call))), called_function(module, call)
+
+    def write(builder: relax.BlockBuilder, *operands: relax.Expr) -> relax.Expr:
+        new = dict(zip(constants, operands, strict=True))
+        if callee is not None:
+            new[call.args[0]] = builder.add_func(callee.without_attr("global_symbol"), call.args[0].name_hint)
+        arguments = [
+            relax.Tuple([new.get(x, x) for x in each.fields])
+            if isinstance(each, relax.Tuple)
+            else new.get(each, each)
+            for each in call.args
+        ]
+        return relax.Call(call.op, arguments, call.attrs, call.ty_args)
+
+    return Deferred(ty, write, list(map(array_of, constants))).constant() if can_defer(ty) else None
 
 
 def _fold(module: tvm.IRModule, call: relax.Call) -> relax.Expr | None:

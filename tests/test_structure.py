@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "apollo_tvm"
 # Each may import those before it.
 LAYERS = (
-    "errors progress runtime relay_passes mdh codegen schedule tir_passes cost plan options targets "
+    "errors registration progress runtime relay_passes mdh codegen schedule tir_passes cost plan options targets "
     "frontend build export lower measure compiler passes session onnx_backend torch_backend explaining "
     "tuning bench cli __init__ __main__"
 ).split()

@@ -19,6 +19,7 @@ from apollo_tvm.build.link import Unlinked, link, link_kernels
 from apollo_tvm.build.memory import KeepStorageInScope, RoundUpAllocations
 from apollo_tvm.build.release import RELEASE_NAME
 from apollo_tvm.build.scratch import bytes_written_by
+from apollo_tvm.build.symbols import AttachSymbols
 from apollo_tvm.build.updates import LowerUpdates
 from apollo_tvm.frontend.ops.random import LowerFreshKeys
 from apollo_tvm.frontend.sizes.checks import GuardSizeDivisions, LowerSizeChecks
@@ -53,7 +54,7 @@ def building_passes(target: Target) -> Passes:
         relax.transform.ComputePrimValue(),
         relax.transform.VMShapeLower(),
         GuardSizeDivisions(),
-        relax.transform.AttachGlobalSymbol(),
+        AttachSymbols(),
     ]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 
 from apollo_tvm.build.cache import open_cache
+from apollo_tvm.build.compiled_mode import support_compiled_mode
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.keys import model_key
 from apollo_tvm.build.legalizations import legalizations_are_stock
@@ -29,7 +30,7 @@ from apollo_tvm.runtime.cuda import on_gpu_of
 from apollo_tvm.runtime.description import description_of
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
-from apollo_tvm.runtime.threads import thread_count
+from apollo_tvm.runtime.threads import give_tvm_all_cores, thread_count
 from apollo_tvm.targets import target_in_build, target_of
 from apollo_tvm.targets.target import Target
 
@@ -55,7 +56,7 @@ def compile(
     targets = [target] if isinstance(target, str | tvm.target.Target) else list(target)
     if not targets or (targets[1:] and any(target_of(each).machine.gpu for each in targets)):
         raise ValueError("a list of targets needs at least one, and several must all be CPUs")
-    chosen = replace(chosen, several_targets=len(targets) > 1)
+    chosen = replace(chosen, several_plans=len(targets) > 1)
     with progress_bar():
         programs = [_program(source, example_inputs, shapes, each, chosen) for each in targets]
     return Model(best_here(programs), thread_count(chosen.threads))
@@ -129,6 +130,7 @@ def pipeline(
     given = checked_options("pipeline", layers, options, state=STATE_NEEDS_A_MODEL)
     target_of(target or "cpu", given)
     on_kernels = OnKernels(tir_passes)
+    prepare_tvm()
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         chosen = target_in_build(target, given)
@@ -137,6 +139,12 @@ def pipeline(
             return chosen.run([on_kernels, *building_passes(chosen)], fused)
 
     return tvm.transform.module_pass(run, 0, "Apollo")
+
+
+def prepare_tvm() -> None:
+    """For a module that TVM itself will build and run."""
+    support_compiled_mode()
+    give_tvm_all_cores()
 
 
 def checked_options(entry: str, layers: int, named: Mapping[str, Any], **unfit: str) -> Options:

@@ -16,6 +16,7 @@ from tvm.relax import op as R
 from apollo_tvm.compiler.formulas import follows_a_formula
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from relay_passes.bindings import Editor, array_of, as_constant, is_constant, op_name, rewrite_bindings
+from relay_passes.deferred import Deferred
 from relay_passes.expr.parse import dtype_of
 from relay_passes.prepare.tied_weights import LARGE, table_of
 
@@ -65,11 +66,10 @@ def _weight_of(call: Expr) -> tuple[Any, tuple[int, ...]]:
 
 
 def _narrowed(array: np.ndarray, depth: tuple[int, ...], kind: str) -> Widen | None:
-    """None for one that was not learned, or that the type cannot hold."""
-    if follows_a_formula(array):
-        return None
-    largest = max(array.max(), -array.min())
-    if not largest <= (np.finfo("float16").max if kind == "float16" else np.finfo("float32").max / 2):
+    """None for one that was not learned, or that the type cannot hold. A parameter is taken on trust."""
+    most = np.finfo("float16").max if kind == "float16" else np.finfo("float32").max / 2
+    is_known = not isinstance(array, Deferred)
+    if is_known and (follows_a_formula(array) or not max(array.max(), -array.min()) <= most):
         return None
     if kind == "float16":
         halves = as_constant(array.astype("float16"))
@@ -85,10 +85,11 @@ def _in_blocks(array: np.ndarray, axis: int) -> Widen:
     """Each block's 16 levels span its values and 0."""
     shape = array.shape
     blocks = array.reshape(*shape[:axis], -1, BLOCK, *shape[axis + 1 :])
-    low, high = (each(axis + 1, keepdims=True, initial=0) for each in (blocks.min, blocks.max))
+    low = np.minimum(blocks.min(axis + 1, keepdims=True), 0)
+    high = np.maximum(blocks.max(axis + 1, keepdims=True), 0)
     scale = (high - low) / 15
     zero = _steps(-low, scale, 15)
-    levels = in_nibbles(np.clip(_steps(blocks, scale, 15) + zero, 0, 15), axis + 1)
+    levels = in_nibbles((_steps(blocks, scale, 15) + zero).clip(0, 15), axis + 1)
     scales, zeros = as_constant(scale), as_constant(zero.astype("uint8"))
 
     def widen(editor: Editor) -> Expr:
@@ -101,4 +102,4 @@ def _in_blocks(array: np.ndarray, axis: int) -> Widen:
 
 
 def _steps(values: np.ndarray, scale: np.ndarray, most: int) -> np.ndarray:
-    return np.clip(np.rint(values / np.where(scale, scale, 1)), -most, most)
+    return np.rint(values / (scale + (scale == 0))).clip(-most, most)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
+from dataclasses import replace
+from functools import partial
+
 import tvm
 from tvm import relax
 
@@ -10,6 +14,7 @@ from apollo_tvm.build.memory import forget_expressions
 from apollo_tvm.compiler.fuse import FuseKernels
 from apollo_tvm.compiler.legalize import LegalizeOrRefuse
 from apollo_tvm.compiler.narrowing import NarrowWeights
+from apollo_tvm.compiler.parameters import fuse_lifted, lifted_in, unprepared
 from apollo_tvm.compiler.planner import Hooks
 from apollo_tvm.errors import InputError
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
@@ -19,6 +24,8 @@ from apollo_tvm.lower.lines import ClaimLines
 from apollo_tvm.lower.scatter import ClaimScatters, InlineScatterFills
 from apollo_tvm.lower.updates import UpdateInPlace
 from apollo_tvm.options import Options
+from apollo_tvm.runtime.plan import PLAN, Plan
+from apollo_tvm.targets import target_of
 from apollo_tvm.targets.target import Passes, Target
 from relay_passes.bindings import entry_functions, with_variables_apart
 from relay_passes.needed.declared import with_padding_declared
@@ -33,6 +40,21 @@ from relay_passes.prepare.wide_activations import WideActivations
 
 
 def fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks | None = None) -> tvm.IRModule:
+    """Plan a module's functions, and put the calls of their kernels in their place."""
+    lifted, given = lifted_in(module), hooks or Hooks()
+    notes = tuple(unprepared(module, lifted))
+    for note in notes if options.weights else ():
+        warnings.warn(f"weights={options.weights!r} cannot narrow these. {note}", stacklevel=2)
+    if any(each.users[1:] for each in lifted):
+        target = target_of(target.spec, replace(options, several_plans=True))
+    once = Options(1, threads=options.threads, measure=False, skip_work=False)
+    fuse_users = partial(_fuse, target=target, options=options, hooks=given)
+    fuse_transforms = partial(_fuse, target=target, options=once, hooks=replace(given, site=None))
+    fused = fuse_lifted(module, lifted, fuse_users, fuse_transforms) if lifted else fuse_users(module)
+    return fused.with_attr(PLAN, replace(Plan.of(fused), notes=notes).to_json()) if notes else fused
+
+
+def _fuse(module: tvm.IRModule, target: Target, options: Options, hooks: Hooks) -> tvm.IRModule:
     try:
         return target.run(fusion_passes(target, options, hooks), module)
     finally:

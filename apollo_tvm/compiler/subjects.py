@@ -16,6 +16,7 @@ from tvm import relax
 from apollo_tvm.build.cache import open_cache
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.program import build_program, building_passes, executable_of, model_to_watch
+from apollo_tvm.compiler.parameters import is_bundled, lifted_in
 from apollo_tvm.compiler.passes import with_sizes_checked
 from apollo_tvm.compiler.variants import Variant, variants_of
 from apollo_tvm.errors import InputError, ModelError
@@ -76,6 +77,8 @@ def open_subject(
 def _is_one_model(module: tvm.IRModule, examples: Examples, shapes: Shapes) -> bool:
     functions = public_functions(module)
     if "main" not in functions or any(known_shape(each) is None for each in functions["main"].params):
+        return False
+    if lifted_in(module):
         return False
     if isinstance(examples, Mapping) and examples and examples.keys() <= functions.keys():
         return False
@@ -173,7 +176,19 @@ class Functions(Subject):
             device.sync()
             return result
 
-        return {name: partial(call, machine[name], each) for name, each in self._arguments.items()}
+        arguments = dict(self._arguments)
+        for lifted in lifted_in(self.module):
+            # Each build wants the weights in its own way, so they go through its own transform.
+            given = arguments.pop(lifted.transform, None)
+            weights = given and machine[lifted.transform](*given)
+            for name in arguments.keys() & lifted.users:
+                function, own = self._functions[name], arguments.pop(name)
+                inputs = own[: int(function.attrs["num_input"])]
+                if weights:
+                    arguments[name] = [*inputs, *([weights] if is_bundled(function) else weights)]
+                else:
+                    self.not_run[name] = f"{name} needs the results of {lifted.transform}"
+        return {name: partial(call, machine[name], each) for name, each in sorted(arguments.items())}
 
     def _calls(self, fused: tvm.IRModule, target: Target, instrument: Instrument | None) -> Calls:
         device = tvm.device(target.name)

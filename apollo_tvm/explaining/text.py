@@ -97,7 +97,7 @@ def render_text(plan: Plan, profile: Profile | None, sources: Mapping[str, str])
         lines.append(f"{number + 1}. {kernel.name}: {headline(kernel, timing)}")
         lines += [f"   {label:<10} {text}" for label, text in facts(kernel, timing)]
         lines += [unprinted.pop(kernel.name, ""), ""] if kernel.name in unprinted else [""]
-    lines += [*plan.skipped, ""] * bool(plan.skipped)
+    lines += [*plan.skipped, *plan.notes, ""] * bool(plan.skipped or plan.notes)
     if profile is None:
         return "\n".join([*lines, summary(plan)])
     total = f"{summary(plan)}; {profile.seconds * 1e3:.3f} ms in kernels"

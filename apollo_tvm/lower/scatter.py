@@ -12,7 +12,7 @@ from apollo_tvm.plan.describe import describe_scatter
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import ALWAYS_RUNS, KERNEL, Target
-from relay_passes.bindings import Editor, dps_packed_name, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, dps_packed_name, is_known, op_name, rewrite_bindings
 from relay_passes.expr.index import Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer, Constant, Load, constant, value_type
@@ -132,7 +132,7 @@ def _fill_of(editor: Editor, tensor: relax.Expr) -> np.ndarray | None:
         if isinstance(element, Constant):
             return np.array(element.value, element.dtype)
         tensor = tensors.tensor(element.buffer) if isinstance(element, Load) else value
-    if not is_constant(tensor) or 0 in tensor.value.shape:
+    if not is_known(tensor) or 0 in tensor.value.shape:
         return None
     array = tensor.value.numpy().reshape(-1)
     bits = array.view(f"uint{8 * array.itemsize}")

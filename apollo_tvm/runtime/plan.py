@@ -92,6 +92,8 @@ class Kernel:
 @dataclass(frozen=True)
 class Plan:
     kernels: tuple[Kernel, ...]
+    notes: tuple[str, ...] = ()
+    """What the user could change for a faster plan."""
 
     @property
     def fallbacks(self) -> tuple[Kernel, ...]:
@@ -121,7 +123,7 @@ class Plan:
         data = json.loads(text)
         if data.get("version") != FORMAT_VERSION:
             raise ValueError(f"this plan has format version {data.get('version')}; we read {FORMAT_VERSION}")
-        return Plan(tuple(map(_kernel, data["kernels"])))
+        return Plan(tuple(map(_kernel, data["kernels"])), tuple(data.get("notes", ())))
 
 
 def _kernel(data: dict[str, Any]) -> Kernel:

@@ -58,6 +58,12 @@ def use_all_cores() -> None:
     use_threads(thread_count(None))
 
 
+def give_tvm_all_cores() -> None:
+    """For the pools that are yet to start, on any thread. TVM takes every second CPU for a sibling of another."""
+    if "OMP_NUM_THREADS" not in os.environ and core_count() > (os.cpu_count() or 0) // 2:
+        os.environ.setdefault("TVM_NUM_THREADS", str(core_count()))
+
+
 def on_own_pool(work: Callable[[], T], threads: int) -> T:
     """For measuring. The pool ends with the work, since one that stayed would hang a forked child.
 

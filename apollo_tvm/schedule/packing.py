@@ -8,12 +8,26 @@ from dataclasses import dataclass
 import numpy as np
 
 from apollo_tvm.mdh.contraction import Contraction, is_weight
-from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.schedule.tiles import Cut
 from relay_passes.bindings import aligned_zeros
 from relay_passes.expr.evaluate import evaluate
-from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, least, product
-from relay_passes.expr.scalar import TRUE, Buffer, Fold, Load, Scalar, Weight, bytes_of, cast, load
+from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, least, product, unflatten
+from relay_passes.expr.scalar import (
+    TRUE,
+    Buffer,
+    Fold,
+    Load,
+    Scalar,
+    Weight,
+    apply,
+    bytes_of,
+    cast,
+    constant,
+    load,
+    not_negative,
+    select,
+)
 from relay_passes.expr.term import find, substitute
 
 
@@ -53,6 +67,24 @@ class Packing:
             [_position(self.batch), *parts],
             _shape(self.batch, self.depth, self.columns, self.width, self.group),
         )
+
+    def as_stage(self) -> Mdh:
+        """What `array` computes, for weights that a function prepares."""
+        extents = _shape(self.batch, self.depth, self.columns, self.width, self.group)
+        position = Axis("position", self.buffer.size)
+        batch, panel, group, column, step = unflatten(position.index, extents)
+        places: dict[Axis, Index] = {}
+        inside = TRUE
+        for own, at in (
+            (self.batch, batch),
+            (self.depth, group * self.group + step),
+            (self.columns, panel * self.width + column),
+        ):
+            places |= zip(own, unflatten(least(at, _extent(own) - 1), [a.extent for a in own]), strict=True)
+            inside = apply("and", inside, not_negative(_extent(own) - 1 - at))
+        (value,) = substitute([self.value], places)
+        value = select(inside, value, constant(0, value.dtype))
+        return Mdh((position,), (), (Store(self.buffer, position.index, value, TRUE),))
 
     def array(self, arrays: Mapping[Buffer, np.ndarray]) -> np.ndarray:
         groups = (self.batch, self.depth, self.columns)

@@ -33,6 +33,7 @@ from relay_passes.refusal import Refusal
 from relay_passes.scopes import one_at_a_time
 
 ALWAYS_RUNS = "apollo.always_runs"  # on a kernel that checks its indices even if it writes nothing
+SYSTEM_PREFIX = "system_lib_prefix"  # TVM's, on a module whose code registers itself when it is linked
 KERNEL = "apollo.kernel"  # marks the PrimFuncs that we scheduled
 STRUCTURE = "apollo.structure"  # on a kernel: a hash of what it was written from
 OUTPUTS = "apollo.outputs"  # on a kernel: how many of its last parameters it writes
@@ -216,7 +217,8 @@ class Target(Hardware, ABC):
         They check no argument: the Relax function checks shapes and strides.
         """
         T, (lowering, for_host) = tirx.transform, self.kernel_passes()
-        module = tvm.IRModule({str(function.attrs["global_symbol"]): function})
+        attributes = {name: function.attrs[name] for name in [SYSTEM_PREFIX] if name in function.attrs}
+        module = tvm.IRModule({str(function.attrs["global_symbol"]): function}, attributes)
         with tvm.transform.PassContext():
             module = tvm.transform.Sequential(
                 [*lowering, T.MakePackedAPI(), T.SkipAssert(), AddByteOffsets()]

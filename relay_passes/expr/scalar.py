@@ -56,7 +56,12 @@ class Buffer(Term):
 
 @dataclass(frozen=True, eq=False)
 class Weight(Buffer):
-    """A buffer whose contents are known at compile time."""
+    """A buffer whose contents are the same in every call."""
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Weight):
+    """One whose contents are not known while compiling."""
 
 
 class Scalar(Term):

@@ -77,7 +77,7 @@ class Magnitudes:
     def of(self, buffer: Buffer) -> Interval:
         if buffer not in self._known:
             self._known[buffer] = any_of(buffer.dtype)
-            if isinstance(buffer, Weight) and (array := array_of(self._tensors.tensor(buffer))).size:
+            if type(buffer) is Weight and (array := array_of(self._tensors.tensor(buffer))).size:
                 array = array.astype("float32") if array.dtype.itemsize == 2 else array
                 if not math.isnan(low := float(array.min())):
                     self._known[buffer] = Interval(low, float(array.max()))

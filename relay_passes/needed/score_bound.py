@@ -79,7 +79,7 @@ class _Probe:
 
     def _array(self, buffer: Buffer) -> np.ndarray:
         tokens, producer = self._tokens, self._tokens.producers.get(buffer)
-        if isinstance(buffer, Weight):
+        if type(buffer) is Weight:
             return array_of(tokens.tensors.tensor(buffer))
         if producer is None or (buffer in tokens.content and tokens.token_count(buffer) != 1):
             raise _NotAffine

@@ -78,7 +78,7 @@ class Tokens:
     def __init__(self, operations: Sequence[Operation], tensors: Tensors, is_batch_first: bool) -> None:
         self.tensors, self.producers = tensors, {each.result: each for each in operations}
         read = dict.fromkeys(buffer for each in operations for buffer in each.inputs)
-        self.given = [each for each in read if each not in self.producers and not isinstance(each, Weight)]
+        self.given = [each for each in read if each not in self.producers and type(each) is not Weight]
         self.starts = _starts(operations, self.given, tensors)
         first = tensors.shape_of(self.starts[0]) if self.starts else (ONE, ONE)
         self.samples, self.length = first[:2] if is_batch_first else first[1::-1]

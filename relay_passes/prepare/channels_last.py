@@ -180,8 +180,8 @@ def _constants_along(channel: Any, reads: _Reads, arguments: Sequence[Any]) -> d
     for n, indices in reads.loads.items():
         axis = next((dim for dim, used in enumerate(indices) if used == {channel}), None)
         if is_constant(arguments[n]) and axis is not None and not _is_last(arguments[n], axis):
-            array = np.moveaxis(array_of(arguments[n]), axis, -1)
-            found[n] = as_constant(array), axis
+            others = [dim for dim in range(len(indices)) if dim != axis]
+            found[n] = as_constant(array_of(arguments[n]).transpose(*others, axis)), axis
     return found
 
 

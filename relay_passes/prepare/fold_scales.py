@@ -18,6 +18,7 @@ from relay_passes.bindings import (
     op_name,
     rewrite_bindings,
 )
+from relay_passes.deferred import Deferred
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 
@@ -28,7 +29,8 @@ def FoldScales() -> tvm.transform.Pass:
     """Before: `y = (conv(x, w) - mean) * scale + beta`
     After:  `y = conv(x, w * scale) + (beta - mean * scale)`
 
-    Half-precision weights are left alone, since scaling would round them again.
+    Half-precision weights are left alone, since scaling would round them again. Scales that are not known yet
+    might make the weights overflow, so they become one multiply-add after the product.
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -69,9 +71,8 @@ class _Folder:
         if reader is not None and self._step(reader.value, {variable: affine}):
             self._affine[variable] = affine
             return None
-        return (
-            _folded(affine) if np.ptp(affine.scale) else None
-        )  # one scale for all is as cheap in an epilogue
+        # One scale for all is as cheap in an epilogue.
+        return _folded(affine) if isinstance(affine.scale, Deferred) or np.ptp(affine.scale) else None
 
     def _step(self, call: relax.Expr, known: dict[relax.Var, _Affine]) -> _Affine | None:
         name = op_name(call)
@@ -92,8 +93,9 @@ class _Folder:
                 factor = values if name == "multiply" else 1 / values
                 affine = replace(affine, scale=affine.scale * factor, shift=affine.shift * factor)
         # Further out, a folded weight might overflow or vanish where the product would not.
-        moderate = (affine.scale == 0) | ((abs(affine.scale) > 1e-15) & (abs(affine.scale) < 1e15))
-        return affine if moderate.all() and (abs(affine.shift) < 1e30).all() else None
+        scale, shift = (np.ones(1) if isinstance(x, Deferred) else x for x in (affine.scale, affine.shift))
+        moderate = (scale == 0) | ((abs(scale) > 1e-15) & (abs(scale) < 1e15))
+        return affine if moderate.all() and (abs(shift) < 1e30).all() else None
 
 
 def _product(call: relax.Expr) -> _Affine | None:
@@ -120,7 +122,12 @@ def _folded(affine: _Affine) -> relax.Expr:
     def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
         return values.astype(weight.dtype).reshape([-1] + [1] * (rank - 1 - axis))
 
-    scaled = as_constant(weight * along(affine.scale, affine.weight_axis, weight.ndim))
+    if isinstance(affine.scale, Deferred):
+        product = relax.op.multiply(call, as_constant(along(affine.scale, affine.result_axis, call.ty.ndim)))
+    else:
+        scaled = as_constant(weight * along(affine.scale, affine.weight_axis, weight.ndim))
+        product = relax.Call(call.op, [call.args[0], scaled], call.attrs, call.ty_args)
     shift = as_constant(along(affine.shift, affine.result_axis, call.ty.ndim))
-    product = relax.Call(call.op, [call.args[0], scaled], call.attrs, call.ty_args)
-    return relax.op.add(product, shift) if affine.shift.any() else product
+    return (
+        relax.op.add(product, shift) if isinstance(affine.shift, Deferred) or affine.shift.any() else product
+    )

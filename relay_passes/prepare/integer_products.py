@@ -14,7 +14,7 @@ from relay_passes.bindings import (
     Editor,
     array_of,
     as_constant,
-    is_constant,
+    is_known,
     module_bindings,
     op_name,
     rewrite_bindings,
@@ -49,7 +49,7 @@ def IntegerProducts(activation_type: ActivationType) -> tvm.transform.Pass:
                 return None
             wanted = dtype_of(call) in ("float32", "int32") and dtype_of(call.args[0]) == dtype_of(call)
             weight = levels_of(editor, call.args[1]) if wanted else None
-            x = levels_of(editor, call.args[0]) if weight and is_constant(weight.tensor) else None
+            x = levels_of(editor, call.args[0]) if weight and is_known(weight.tensor) else None
             return _integer_product(editor, call, x, weight, activation_type) if x and weight else None
 
         return relax.transform.DeadCodeElimination()(rewrite_bindings(module, rewrite))
@@ -67,7 +67,7 @@ def _integer_product(
     else:
         layouts = call.attrs.data_layout[:2], call.attrs.kernel_layout[:2], call.attrs.out_layout[:2]
         suits = layouts == ("NC", "OI", "NC") and x.is_per_tensor
-    fixed = weight.zero is None or is_constant(weight.zero)
+    fixed = weight.zero is None or is_known(weight.zero)
     if not (suits and fixed) or any(map(weight.varies_along, depth)) or dtype_of(x.tensor) == "int32":
         return None
     zero = 0 if weight.zero is None else array_of(weight.zero).astype("int16")
@@ -86,9 +86,9 @@ def _integer_product(
         sums = sums.reshape(along)
         if scale is not None and scale.ty.ndim:
             scale = (
-                as_constant(array_of(scale).reshape(along)) if is_constant(scale) else R.reshape(scale, along)
+                as_constant(array_of(scale).reshape(along)) if is_known(scale) else R.reshape(scale, along)
             )
-    if x.zero is not None and not (is_constant(x.zero) and not array_of(x.zero).any()):
+    if x.zero is not None and not (is_known(x.zero) and not array_of(x.zero).any()):
         total = R.subtract(total, times(editor, x.zero, as_constant(sums)))
     total = total if dtype_of(call) == "int32" else R.astype(total, dtype_of(call))
     scale = times(editor, x.scale, scale)
@@ -110,7 +110,7 @@ def _as_type(editor: Editor, x: Levels, dtype: str | None) -> Levels:
         return x
     shift = np.array(128 if dtype == "uint8" else -128, "int32")
     moved = editor.emit(R.astype(R.add(R.astype(x.tensor, "int32"), as_constant(shift)), dtype), "moved")
-    if x.zero is None or is_constant(x.zero):
+    if x.zero is None or is_known(x.zero):
         return Levels(moved, as_constant(shift + (0 if x.zero is None else array_of(x.zero))), x.scale)
     return Levels(moved, editor.emit(R.add(x.zero, as_constant(shift)), "zero"), x.scale)
 
@@ -120,7 +120,7 @@ def _convolution(call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Level
     attrs, image = call.attrs, x.tensor
     padding, limits = list(map(int, attrs.padding)), np.iinfo(dtype_of(image))
     if any(padding) and x.zero is not None:
-        fill = array_of(x.zero).item() if is_constant(x.zero) else None
+        fill = array_of(x.zero).item() if is_known(x.zero) else None
         if fill is None or not limits.min <= fill <= limits.max:
             image, x = R.subtract(R.astype(image, "int32"), x.zero), Levels(image, None, x.scale)
         elif fill:

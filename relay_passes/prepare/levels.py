@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
-from relay_passes.bindings import Editor, array_of, as_constant, is_constant, known_shape, op_name
+from relay_passes.bindings import Editor, array_of, as_constant, is_known, known_shape, op_name
 from relay_passes.expr.parse import dtype_of
 
 _BYTES = ("int8", "uint8")
@@ -47,7 +47,7 @@ def widens_bytes(call: Expr) -> bool:
 def times(editor: Editor, first: Expr | None, second: Expr | None) -> Expr | None:
     if first is None or second is None:
         return second if first is None else first
-    if is_constant(first) and is_constant(second):
+    if is_known(first) and is_known(second):
         return as_constant(array_of(first) * array_of(second))
     return editor.emit(R.multiply(first, second), "scale")
 
@@ -58,7 +58,7 @@ def levels_of(editor: Editor, tensor: Expr, steps: int = LONGEST_SPELLING) -> Le
         return None
     if dtype_of(tensor) in _BYTES:
         return Levels(tensor)
-    if is_constant(tensor):
+    if is_known(tensor):
         array = array_of(tensor) if dtype_of(tensor) == "int32" else np.array([])
         return Levels(tensor) if array.size and -255 <= array.min() <= array.max() <= 255 else None
     call = editor.values.get(tensor, tensor)
@@ -92,7 +92,7 @@ def _through(editor: Editor, call: relax.Call, inner: Levels, other: Expr) -> Le
 
 def _as_byte(editor: Editor, zero: Expr) -> Expr | None:
     """In int32, if its values are surely those of bytes."""
-    if is_constant(zero):
+    if is_known(zero):
         array = array_of(zero)
         whole = np.all((array >= -128) & (array <= 255) & (array == np.round(array)))
         return as_constant(array.astype("int32")) if whole else None
@@ -116,16 +116,16 @@ def _through_view(editor: Editor, call: relax.Call, inner: Levels) -> Levels | N
         if each is None or not each.ty.ndim:
             return each
         shape = [1] * (rank - each.ty.ndim) + list(each.ty.shape.values) if permutes else []
-        if is_constant(each):
+        if is_known(each):
             array = array_of(each).reshape(list(map(int, shape)))
             return as_constant(array.transpose(order) if permutes else array)
         whole = R.reshape(each, shape)
         return editor.emit(R.permute_dims(whole, order) if permutes else whole, "moved")
 
     order = list(map(int, call.attrs.axes or range(rank)[::-1])) if permutes else []
-    if is_constant(inner.tensor) and not permutes:
+    if is_known(inner.tensor) and not permutes:
         tensor = as_constant(array_of(inner.tensor).reshape(list(map(int, call.ty.shape.values))))
-    elif is_constant(inner.tensor):
+    elif is_known(inner.tensor):
         tensor = as_constant(array_of(inner.tensor).transpose(order))
     else:
         tensor = editor.emit(relax.Call(call.op, [inner.tensor, *call.args[1:]], call.attrs), "view")

@@ -12,6 +12,7 @@ from relay_passes.bindings import (
     Editor,
     array_of,
     is_constant,
+    is_known,
     module_bindings,
     op_name,
     rewrite_bindings,
@@ -48,7 +49,9 @@ def TieWeights() -> tvm.transform.Pass:
             operands = list(call.args) if op_name(call) in _READERS else []
             for n, weight in enumerate(operands):
                 for table in (
-                    each for each in tables if is_constant(weight) and _is_transposed(each, weight)
+                    each
+                    for each in tables
+                    if is_known(each) and is_known(weight) and _is_transposed(each, weight)
                 ):
                     operands[n] = relax.op.permute_dims(table)
                     return relax.Call(call.op, operands, call.attrs, call.ty_args)

@@ -99,7 +99,7 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
     def convolved(kind: tuple[_Phases, ...]) -> relax.Expr:
         w = weights.reshape(groups, -1, *weights.shape[1:])
         for axis, phases in enumerate(kind):
-            w = np.take(w, phases.of_filter(), 3 + 2 * axis)
+            w = w.take(phases.of_filter(), 3 + 2 * axis)
         w = w.transpose(0, *range(3, w.ndim, 2), 2, 1, *range(4, w.ndim, 2))
         w = as_constant(w.reshape(-1, *w.shape[-rank - 1 :]))
         convolve = getattr(relax.op.nn, f"conv{rank}d")

@@ -107,14 +107,14 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
 
         return te.compute([batch, kernels, *sides], element, "sums")
 
-    weights = np.einsum("ir,js,kcrs->ijck", _FILTER, _FILTER, array_of(call.args[1]), optimize=True)
-    filters = as_constant(weights)
+    taps = as_constant(array_of(call.args[1]).transpose(2, 3, 1, 0))
+    weights = np.kron(_FILTER, _FILTER) @ array_of(taps).reshape(9, -1)
+    filters = as_constant(weights.reshape(4, 4, -1, int(kernels)))
     v = editor.emit(
         editor.builder.call_te(differences, call.args[0], primfunc_attrs={IMAGE_CHANNEL_AXIS: 1}),
         f"{variable.name}/differences",
     )
     m = editor.emit(editor.builder.call_te(products, v, filters), f"{variable.name}/products")
-    taps = as_constant(array_of(call.args[1]).transpose(2, 3, 1, 0))
     return editor.builder.call_te(sums, m, call.args[0], taps, primfunc_attrs={CHANNEL_AXIS: 1})
 
 

@@ -132,7 +132,6 @@ module, parameters = Llama().export_tvm(
 
 
 def main(folder: Path) -> None:
-    os.environ.setdefault("TVM_NUM_THREADS", str(os.cpu_count()))  # TVM's own default is half
     explanation = apollo_tvm.explain(module)
     print(str(explanation).splitlines()[-1])
 

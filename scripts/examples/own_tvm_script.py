@@ -1,14 +1,10 @@
 """Apollo as the Relax pipeline of an ordinary TVM script."""
 
-import os
-
 import numpy as np
 import tvm
 from tvm import relax
 
 import apollo_tvm
-
-os.environ.setdefault("TVM_NUM_THREADS", str(os.cpu_count()))  # TVM's own default is half
 
 x = relax.Var("x", relax.TensorType((64, 1000), "float32"))
 builder = relax.BlockBuilder()

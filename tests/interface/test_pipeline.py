@@ -1,5 +1,6 @@
 """The pass in a user's own script: its target, their own functions, and calls with effects."""
 
+import ctypes
 from unittest import mock
 
 import numpy as np
@@ -240,3 +241,34 @@ def test_a_shape_of_unknown_rank_becomes_a_tensor():
     with builder.function("main", [shape]):
         builder.emit_func_output(R.shape_to_tensor(shape))
     assert through_pipeline(builder.get())["main"](tvm_ffi.Shape([4, 7])).numpy().tolist() == [4, 7]
+
+
+def with_a_fallback():
+    return relax_module(lambda _, x: R.sort(R.negative(x), 1), (tvm.tirx.Var("n", "int64"), 5))
+
+
+def test_it_has_a_name_and_works_in_compiled_mode():
+    built, x = (
+        relax.build(with_a_fallback(), "llvm", relax_pipeline="apollo", exec_mode="compiled"),
+        normal(3, 5),
+    )
+    assert built.mod.imports[1:]
+    assert_close(
+        relax.VirtualMachine(built, tvm.cpu())["main"](tvm.runtime.tensor(x)).numpy(), np.sort(-x, 1)
+    )
+
+
+def test_system_libraries_with_equal_kernel_names_stay_apart(tmp_path):
+    x, functions = (
+        normal(3, 5),
+        {"first_network_": (R.negative, np.negative), "second_network_": (R.abs, np.abs)},
+    )
+    for prefix, (ours, _) in functions.items():
+        module = relax_module(lambda _, x, ours=ours: ours(x), x).with_attr("system_lib_prefix", prefix)
+        relax.build(module, "llvm", relax_pipeline="apollo", system_lib=True).export_library(
+            path := str(tmp_path / f"{prefix}.so")
+        )
+        ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    for prefix, (_, reference) in functions.items():
+        main = relax.VirtualMachine(tvm.runtime.system_lib(prefix), tvm.cpu())["main"]
+        assert_close(main(tvm.runtime.tensor(x)).numpy(), reference(x))

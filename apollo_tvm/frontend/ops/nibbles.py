@@ -32,5 +32,5 @@ def unpacked(builder: relax.BlockBuilder, packed: Expr, bits: int, axis: int) ->
 
 def in_nibbles(levels: np.ndarray, axis: int) -> Expr:
     """A constant that holds these numbers below 16 in pairs along the axis, whose length is even."""
-    low, high = (np.take(levels, range(n, levels.shape[axis], 2), axis).astype("uint8") for n in (0, 1))
+    low, high = (levels.take(np.arange(n, levels.shape[axis], 2), axis).astype("uint8") for n in (0, 1))
     return as_constant(low | high << 4)
