@@ -53,7 +53,7 @@ class Compile:
         """None if it has not ended after so long."""
         poll = select.poll()
         poll.register(self._ended)
-        if not poll.poll(seconds and 1000 * seconds):
+        if not poll.poll(seconds and min(1000 * seconds, 2**31 - 1)):
             return None
         _reap(self._processes)
         text = Path(f"/proc/self/fd/{self._outcome}").read_bytes()

@@ -63,7 +63,13 @@ class IOBinding:
         return [each.copy() for each in self._results]
 
     def get_outputs(self) -> list[Any]:
-        return list(map(peer.originals().OrtValue.ortvalue_from_numpy, self._results))
+        """Each shares the memory that it was bound to, if any."""
+        places = (
+            new if old is None else old
+            for old, new in zip(self._outputs.values(), self._results, strict=False)
+        )
+        wrap = peer.originals().OrtValue.ortvalue_from_numpy
+        return [wrap(each) if isinstance(each, np.ndarray) else each for each in places]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()

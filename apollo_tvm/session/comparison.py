@@ -18,6 +18,12 @@ TURN_SECONDS, MOST_CALLS = 0.03, 20
 CLEAR_LEAD, CALL_SECONDS = 1.15, 1e-5
 
 
+def is_warm_up(inputs: Sequence[Any]) -> bool:
+    """A request that is empty, or in which no array has two different values, would show little."""
+    arrays = [x for x in map(np.asarray, inputs) if x.size != 1]
+    return bool(arrays) and all(x.size == 0 or (x == x.flat[0]).all() for x in arrays)
+
+
 def difference(
     ours: Mapping[str, np.ndarray], theirs: Mapping[str, Any], mask: np.ndarray | None, is_narrowed: bool
 ) -> str | None:

@@ -23,6 +23,7 @@ from apollo_tvm.session import comparison, peer
 from apollo_tvm.session.background import Compile
 from apollo_tvm.session.description import Description
 from apollo_tvm.session.outcome import Outcome, session_key
+from apollo_tvm.session.probe import replaces_weights
 from apollo_tvm.session.source import Source
 
 OURS, THEIRS = "apollo-tvm", "onnxruntime"
@@ -60,14 +61,15 @@ class Engines:
         self.model = self._compile = None
         self._answer_by(THEIRS, reason, level)
 
-    def start(self, source: Source, options: Mapping[str, Any], may_differ: bool) -> None:
-        """With `may_differ`, the peer may have weights that we cannot see, so results are compared."""
+    def start(self, source: Source, options: Mapping[str, Any], sess_options: Any) -> None:
+        """`sess_options` may change the peer's weights and shapes, so with them results are compared again."""
+        self._sess_options = sess_options if peer.IS_INSTALLED else None
         self._cache = cache = open_cache(options.get("cache"))
         self._options, self._key = options, session_key(source, options)
         outcome = self._outcome = Outcome.kept(cache, self._key) or Outcome()
         program = cache and outcome.model and cache.model(outcome.model)
         model = Model(program, thread_count(options.get("threads"))) if program else None
-        if model and outcome.description and outcome.has_won and not may_differ:
+        if model and outcome.description and outcome.is_plain and self._sess_options is None:
             self.description, self.model, self._source = outcome.description, model, source
             self._answer_by(OURS, "it is in the cache, and has matched ONNX Runtime before")
             return
@@ -120,7 +122,8 @@ class Engines:
             return self.open_peer().run(names, feed, run_options)  # type: ignore[no-any-return]
         if self.engine == OURS:
             return self._run_ours(model, names, feed, run_options)
-        if _shapes(feed) in self._lost or not (lock := self._lock()).acquire(blocking=False):
+        is_idle = _shapes(feed) in self._lost or comparison.is_warm_up(list(map(_array, feed.values())))
+        if is_idle or not (lock := self._lock()).acquire(blocking=False):
             return self.open_peer().run(names, feed, run_options)  # type: ignore[no-any-return]
         try:
             results = self._race(model, feed, run_options)
@@ -144,7 +147,7 @@ class Engines:
         theirs, start = partial(self.open_peer().run, None, feed, run_options), time.perf_counter()
         wanted = dict(zip((each.name for each in self.description.outputs), theirs(), strict=True))
         first, is_timed = time.perf_counter() - start, not self._outcome.has_won
-        if self.model is not model or not any(np.size(each) for each in wanted.values()):
+        if self.model is not model:
             return wanted
         their_seconds = comparison.best_seconds(theirs, [first]) if is_timed else 0
         if is_timed:
@@ -153,6 +156,9 @@ class Engines:
             start, got = time.perf_counter(), _results(model, feed)
         except InputError as error:
             self._lose(feed, f"apollo-tvm refuses a request: {error}")
+            return wanted
+        except Exception as error:  # whatever it is, the request has its answer
+            self.stay(f"apollo-tvm fails on a request ({type(error).__name__}: {error})", logging.WARNING)
             return wanted
         first, mask = time.perf_counter() - start, feed.get(self._options.get("skip_padding", ""))
         mask = None if mask is None else np.asarray(_array(mask))
@@ -167,10 +173,11 @@ class Engines:
                 self._lose(feed, f"apollo-tvm is slower: {times}")
                 return wanted
             reason += f", in {times}"
-        if self._cache and is_timed:
-            self._cache.add_kernel(
-                self._key, replace(self._outcome, description=self.description, has_won=True).to_json()
-            )
+        outcome = replace(self._outcome, has_won=True)
+        if self._sess_options is None:
+            outcome = replace(outcome, description=self.description, is_plain=True)
+        if self._cache and outcome != self._outcome:
+            self._cache.add_kernel(self._key, outcome.to_json())
         self._answer_by(OURS, reason)
         del theirs
         self._close_peer()
@@ -186,7 +193,10 @@ class Engines:
 
     def _offer(self, model: Model) -> None:
         self.model = model
-        if peer.IS_INSTALLED:
+        probe = bytes.fromhex(self._outcome.probe)
+        if self._sess_options is not None and replaces_weights(probe, self._sess_options):
+            self.stay("its session options replace weights")
+        elif peer.IS_INSTALLED:
             self._answer_by(THEIRS, "apollo-tvm has compiled it, and is compared on the next request")
         elif self._outcome.description:
             self.description = self._outcome.description
@@ -199,7 +209,7 @@ class Engines:
 
     def _close_peer(self) -> None:
         """A fork lacks the threads of its parent's session, and freeing that would wait for them forever."""
-        peers, self._peers = self._peers, {}
+        peers, self._peers = vars(self).get("_peers", {}), {}
         for session in (each for process, each in peers.items() if process != os.getpid()):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
@@ -222,9 +232,10 @@ def _results(model: Model, feed: Feed) -> dict[str, np.ndarray]:
 
 
 def _has_right_types(model: Model, feed: Feed) -> bool:
-    """Whether a request has the names, types and ranks that any engine needs."""
+    """Whether a request has the names, types and ranks that any engine needs. A number may come as a vector."""
     arrays = {name: _array(each) for name, each in feed.items()}
     return arrays.keys() == set(model.input_names) and all(
-        getattr(arrays[x.name], "dtype", x.dtype) == x.dtype and np.ndim(arrays[x.name]) == len(x.shape or ())
+        getattr(arrays[x.name], "dtype", x.dtype) == x.dtype
+        and (not x.shape or np.ndim(arrays[x.name]) == len(x.shape))
         for x in model.inputs
     )

@@ -13,6 +13,7 @@ from apollo_tvm.build.cache import Cache
 from apollo_tvm.build.release import COMPILER, this_cpu
 from apollo_tvm.cost.records import read_tuning
 from apollo_tvm.frontend.digest import digest
+from apollo_tvm.session import peer
 from apollo_tvm.session.description import Description
 from apollo_tvm.session.source import Source
 
@@ -23,8 +24,12 @@ class Outcome:
     model: str | None = None
     """Its key in the cache."""
     description: Description | None = None
+    probe: str = ""
+    """`probe_of` the model, in hexadecimal."""
     has_won: bool = False
     """Whether it has matched ONNX Runtime on a real request, in results and in time."""
+    is_plain: bool = False
+    """Whether it did so without `sess_options`. The description is then ONNX Runtime's own."""
 
     def to_json(self) -> bytes:
         return json.dumps(asdict(self)).encode()
@@ -46,4 +51,6 @@ def session_key(source: Source, options: Mapping[str, Any]) -> str:
     trees = Path(options["cost_model"]).read_bytes() if options.get("cost_model") else b""
     cores = len(os.sched_getaffinity(0)), os.environ.get("TVM_NUM_THREADS")
     chosen = sorted({**options, "cache": None}.items()), read_tuning(options.get("tuning_log")), cores
-    return digest(["session", COMPILER, source.digest, repr(chosen), trees, this_cpu()])
+    # Random operators are refused only if ONNX Runtime can answer.
+    has_peer = peer.IS_INSTALLED
+    return digest(["session", COMPILER, source.digest, str(has_peer), repr(chosen), trees, this_cpu()])

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import fields
 from typing import Any
 
 from apollo_tvm.errors import InputError
@@ -22,6 +25,8 @@ _UNFIT = {
     "schedules": "they cannot be sent to its process",
 }
 _OF_THE_PEER = "enable_fallback", "disabled_optimizers", "read_config_from_model"
+_OURS = {"shapes", *(each.name for each in fields(Options))}
+_IN_NUMPY = re.compile(r"tensor\((float|float16|double|bool|u?int(8|16|32|64))\)")
 _ON_THE_CPU = peer.CPU, "AzureExecutionProvider"  # that one only adds operators which call a server
 
 
@@ -38,6 +43,7 @@ class InferenceSession:
     `options` are those of `apollo_tvm.compile`. `engine` and `reason` say who answers, and why.
     """
 
+    _is_patch = False
     _defaults: Mapping[str, Any] = {}
     """What `patch_onnxruntime` was given. They are for any model, so a mask among them may be absent."""
 
@@ -58,7 +64,9 @@ class InferenceSession:
         self._model_path = model if isinstance(model, str) else None
         self._model_bytes = model if isinstance(model, bytes) else None
         self._sess_options = sess_options
-        self._of_the_peer = {name: options.pop(name) for name in _OF_THE_PEER if name in options}
+        # ONNX Runtime ignores a keyword that it does not know, and a library may count on that.
+        theirs = options.keys() - _OURS if self._is_patch else options.keys() & _OF_THE_PEER
+        self._of_the_peer = {name: options.pop(name) for name in theirs}
         self._own_options = checked(options)
         self.set_providers(providers, provider_options)
 
@@ -125,7 +133,10 @@ class InferenceSession:
         threading.Thread(target=work).start()
 
     def io_binding(self) -> Any:
-        return IOBinding(self) if self._is_on_the_cpu else self._engines.open_peer().io_binding()
+        """ONNX Runtime's own, if NumPy cannot hold the values or a device does."""
+        values = [*self._engines.description.inputs, *self._engines.description.outputs]
+        is_ours = self._is_on_the_cpu and all(_IN_NUMPY.fullmatch(each.type) for each in values)
+        return IOBinding(self) if is_ours or not peer.IS_INSTALLED else self._engines.open_peer().io_binding()
 
     def run_with_iobinding(self, iobinding: Any, run_options: Any = None) -> None:
         if not isinstance(iobinding, IOBinding):
@@ -136,13 +147,13 @@ class InferenceSession:
             raise ValueError("this binding belongs to another session")
 
     def get_inputs(self) -> list[NodeArg]:
-        return list(self._engines.description.inputs)
+        return deepcopy(list(self._engines.description.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(self._engines.description.outputs)
+        return deepcopy(list(self._engines.description.outputs))
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return list(self._engines.description.initializers)
+        return deepcopy(list(self._engines.description.initializers))
 
     def get_modelmeta(self) -> ModelMetadata:
         return self._engines.description.metadata
@@ -208,7 +219,7 @@ class InferenceSession:
             raise peer.error("NoSuchFile", f"cannot read {error.filename}: {error.strerror}") from error
         threads = getattr(self._sess_options, "intra_op_num_threads", 0)
         options = {**self._defaults, **({"threads": threads} if threads > 0 else {}), **self._own_options}
-        engines.start(source, options, self._sess_options is not None and peer.IS_INSTALLED)
+        engines.start(source, options, self._sess_options)
         names = [each.name for each in engines.description.inputs]
         if (mask := self._own_options.get("skip_padding")) not in (None, *names):
             raise InputError(f"skip_padding names {mask!r}, but the inputs are {', '.join(names)}")

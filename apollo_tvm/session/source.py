@@ -1,4 +1,4 @@
-"""A session's model, held so that it can be read again whatever happens to its file."""
+"""A session's model, held so that it can be read again after its file has been deleted or replaced."""
 
 from __future__ import annotations
 
@@ -32,10 +32,11 @@ class Source:
 
     def again(self) -> str | bytes:
         """The model as it was: its bytes, or its path if it has weights beside it."""
-        content = Path(self.path).read_bytes() if self.path and self.weight_files else self._content()
-        if self._digest(content) != self.digest:
-            raise ModelError(f"{self.path} has changed since the session was opened")
-        return self.path if self.path and self.weight_files else content
+        with suppress(FileNotFoundError):
+            content = Path(self.path).read_bytes() if self.path and self.weight_files else self._content()
+            if self._digest(content) == self.digest:
+                return self.path if self.path and self.weight_files else content
+        raise ModelError(f"{self.path} is needed again, but has changed since the session was opened")
 
     def _content(self) -> bytes:
         return Path(f"/proc/self/fd/{self.descriptor}").read_bytes()

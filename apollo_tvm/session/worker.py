@@ -67,9 +67,27 @@ def _compiled(content: str | bytes, options: dict[str, Any]) -> tuple[Any, Any]:
     from apollo_tvm.frontend.onnx.file import load_onnx
     from apollo_tvm.session.description import Description
     from apollo_tvm.session.outcome import Outcome
+    from apollo_tvm.session.probe import probe_of
 
     model = load_onnx(content)
+    _refuse_what_cannot_be_compared(model)
     if options.get("skip_padding") not in (each.name for each in model.graph.input):
         options = options | {"skip_padding": None}  # a patch's options are for every model
     program = compile(model, **options)._program
-    return Outcome(None, cache_key(model, **options), Description.of_model(model)), program
+    return Outcome(
+        None, cache_key(model, **options), Description.of_model(model), probe_of(model).hex()
+    ), program
+
+
+def _refuse_what_cannot_be_compared(model: Any) -> None:
+    from apollo_tvm.errors import ModelError
+    from apollo_tvm.frontend.onnx.functions import all_nodes
+    from apollo_tvm.session import peer
+
+    for each in model.graph.output:
+        if each.type.WhichOneof("value") not in ("tensor_type", None):
+            raise ModelError(f"its output {each.name!r} is not a tensor")
+    nodes = all_nodes([*model.graph.node, *(node for each in model.functions for node in each.node)])
+    for node in nodes if peer.IS_INSTALLED else ():
+        if node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
+            raise ModelError(f"{node.op_type} would draw other numbers than ONNX Runtime's")

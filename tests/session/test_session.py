@@ -147,6 +147,7 @@ def test_bindings_values_and_callbacks(ours):
     ours.run_with_iobinding(binding)
     assert_close((y, binding.get_outputs()[1].numpy()), WANTED)
     assert_close(tuple(binding.copy_outputs_to_cpu()), WANTED)
+    assert binding.get_outputs()[0].data_ptr() == y.ctypes.data
     values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(each) for name, each in FEED.items()}
     assert_close(ours.run_with_ort_values(["y"], values)[0].numpy(), WANTED[0])
     ours.run_async(
@@ -154,15 +155,6 @@ def test_bindings_values_and_callbacks(ours):
     )
     results, failure = box.get(timeout=60)
     assert not failure and np.allclose(results[0], WANTED[0], atol=1e-5)
-
-
-def test_weights_that_the_options_replace_are_noticed(ours, opened, caplog):
-    options, other = onnxruntime.SessionOptions(), onnxruntime.OrtValue.ortvalue_from_numpy(-W)
-    options.add_initializer("w", other)
-    session = opened(options)
-    for _ in range(2):
-        assert_close(session.run(["y"], FEED)[0], np.maximum(X @ -W, 0) + Z)
-    assert session.engine == "onnxruntime" and "does not match it: its result 'y' differs" in caplog.text
 
 
 def test_a_slower_model_stays_with_onnx_runtime(opened, we_are_never_slower):
@@ -188,7 +180,7 @@ import os, sys, numpy as np, apollo_tvm
 from apollo_tvm.session import comparison
 comparison.is_slower = lambda *_: False
 session = apollo_tvm.InferenceSession(sys.argv[1], cache=False)
-feed = {"x": np.ones((2, 8), "float32"), "z": np.ones((2, 4), "float32")}
+feed = {"x": np.eye(2, 8, dtype="float32"), "z": np.ones((2, 4), "float32")}
 first = session.run(None, feed)[0]
 if os.fork() == 0:
     session.wait()
@@ -241,3 +233,57 @@ def test_a_patch_reaches_names_that_were_imported_before_and_is_undone(shared, m
         assert isinstance(session, InferenceSession) and isinstance(session, onnxruntime.InferenceSession)
         assert onnxruntime.IOBinding(session).copy_outputs_to_cpu() == []
     assert library.InferenceSession is onnxruntime.InferenceSession is original
+
+
+@pytest.mark.parametrize("how", ["add_initializer", "add_external_initializers", None])
+def test_replaced_weights_are_noticed_where_a_request_does_not_show_them(opened, tmp_path, how):
+    options, other = onnxruntime.SessionOptions(), W.copy()
+    other[0] += 1
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(other)
+    options.add_free_dimension_override_by_name("n", 5)
+    if how == "add_external_initializers":
+        onnx.save(network(), tmp_path / "model.onnx", save_as_external_data=True, size_threshold=64)
+        options.add_external_initializers(["w"], [value])
+    elif how:
+        options.add_initializer("w", value)
+    assert (session := opened(options)).wait(float("inf"))
+    session.run(None, FEED | {"x": X * (np.arange(8) > 0)})
+    assert session.engine == ("onnxruntime" if how else "apollo-tvm")
+    assert_close(session.run(["y"], FEED)[0], np.maximum(X @ (other if how else W), 0) + Z)
+    assert opened().get_inputs()[0].shape == ["n", 8]
+
+
+def test_a_warm_up_of_zeros_decides_nothing(opened):
+    (session := opened()).run(None, {"x": 0 * X, "z": 0 * Z})
+    assert session.engine == "onnxruntime"
+    session.run(None, FEED)
+    assert session.engine == "apollo-tvm"
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+def test_a_fault_of_ours_leaves_the_model_to_onnx_runtime(opened, caplog, fault):
+    effect = {"wrong": lambda *_: {"y": Z, "total": Z[:, 0]}, "raises": RuntimeError("broken")}[fault]
+    with mock.patch.object(engines, "_results", side_effect=effect):
+        assert_close(tuple((session := opened()).run(None, FEED)), WANTED)
+    assert session.engine == "onnxruntime" and caplog.records[-1].levelname == "WARNING"
+
+
+def test_sequences_and_random_numbers_stay_with_onnx_runtime():
+    models = [
+        onnx_text("(float[n] a) => (seq(float[n]) b)", "b = SequenceConstruct(a, a)"),
+        onnx_text("(float[n] a) => (float[n] b)", "r = RandomNormalLike(a)  b = Mul(a, r)"),
+    ]
+    sessions = [InferenceSession(each.SerializeToString()) for each in models]
+    assert all(each.wait(120) and each.reason.startswith("apollo-tvm refuses it") for each in sessions)
+    assert len(sessions[0].run(None, {"a": X[0]})[0]) == 2
+    assert isinstance(sessions[0].io_binding(), onnxruntime.IOBinding)
+
+
+def test_patches_may_be_undone_in_any_order():
+    original, real = onnxruntime.InferenceSession, onnxruntime.InferenceSession(network().SerializeToString())
+    first, second = apollo_tvm.patch_onnxruntime(), apollo_tvm.patch_onnxruntime(layers=2)
+    first.undo()
+    assert onnxruntime.InferenceSession._defaults == {"layers": 2}
+    assert isinstance(real, onnxruntime.InferenceSession)
+    second.undo()
+    assert onnxruntime.InferenceSession is original

@@ -22,6 +22,7 @@ from apollo_tvm.runtime.signature import Dimension, Input, Signature
 _LFS, _LFS_ADVICE = b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"
 _EXPORT = "export the model to ONNX first"
 _LOOKALIKES = {
+    rb"....ORTM": "in ONNX Runtime's own format; give the .onnx file that it was made from",
     _LFS: _LFS_ADVICE,
     b"PK\x03\x04": f"a zip archive, such as a PyTorch checkpoint; {_EXPORT}",
     b"\x80[\x02-\x05]": f"a pickle, such as a PyTorch checkpoint; {_EXPORT}",
