@@ -13,7 +13,7 @@ from apollo_tvm.runtime.plan import Plan
 from apollo_tvm.runtime.threads import thread_count
 
 _CHOICES = {
-    "layers": (1, 2, 3),
+    "layers": (0, 1, 2, 3),
     "library": ("measured", "never", "always"),
     "weights": (None, "float16", "int8", "int4"),
 }
@@ -25,7 +25,7 @@ class Options:
     """docs/api.md has the details. `library` and `on_plan` are for `torch.compile` alone."""
 
     layers: int = 3
-    """The highest of Apollo's layers that is on: loop fusion, memory stitching or parallelism stitching."""
+    """The highest of Apollo's layers that is on: none, loop fusion, memory or parallelism stitching."""
     atomics: bool = False
     """Lets CUDA blocks add into one result, in an order that differs from run to run."""
     threads: int | None = None

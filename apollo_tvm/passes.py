@@ -54,6 +54,8 @@ def FuseLoops(
         weights="give it to Partition",
         skip_padding="use pipeline",
     )
+    if layers == 0:
+        raise ValueError("FuseLoops fuses what Partition has grouped; for layers=0 use pipeline")
     target_of(target or "cpu", options)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import tvm
@@ -12,6 +12,7 @@ from tvm import relax
 
 from relay_passes.backend import Backend
 from relay_passes.bindings import rewrite_blocks
+from relay_passes.classify import is_copy
 from relay_passes.expr.scalar import Buffer
 from relay_passes.extract import sorted_into_runs
 from relay_passes.graph import Graph
@@ -103,12 +104,28 @@ def parts_of(graph: Graph, block: relax.BindingBlock) -> list[Part]:
                 parts += (each.var for each in run)
         return parts
     for each in _runs(graph, bindings):
+        found: Sequence[Run | RowPacking | relax.Var] = [each]
         if isinstance(each, Run) and graph.backend.skips_work:
             found = only_needed(each.operations, each.live, graph.tensors, graph.backend.packs_rows)
-            parts += (aggregated(graph, x) if isinstance(x, Run) else x for x in found)
-        else:
-            parts.append(aggregated(graph, each) if isinstance(each, Run) else each)
+        for part in found:
+            pieces = _by_operator(part) if isinstance(part, Run) and not graph.backend.fuses else [part]
+            parts += (aggregated(graph, x) if isinstance(x, Run) else x for x in pieces)
     return parts
+
+
+def _by_operator(run: Run) -> Iterator[Run]:
+    """An operator keeps the steps that it was opened into, and the views that it alone reads."""
+    readers, owners = dict[Buffer, set[Operation]](), dict[Operation, list[Operation]]()
+    for operation in reversed(run.operations):
+        owner, *others = readers.get(operation.result, ()) or [operation]
+        is_part = operation.name.startswith(f"{owner.name}/") or is_copy(operation.primitive)
+        if others or not is_part or operation.result in run.live:
+            owner = operation
+        owners.setdefault(owner, []).insert(0, operation)
+        for buffer in operation.inputs:
+            readers.setdefault(buffer, set()).add(owner)
+    for n, (owner, operations) in enumerate(reversed(owners.items())):
+        yield replace(run, operations=operations, live={owner.result}, notes=() if n else run.notes)
 
 
 def _runs(graph: Graph, bindings: Sequence[relax.Binding]) -> list[Run | relax.Var]:

@@ -23,3 +23,5 @@ class Backend:
     """Whether the rules of `relay_passes.needed` apply."""
     packs_rows: bool = False
     """Whether its kernels can read their sizes from a table, and so leave out a batch's padding."""
+    fuses: bool = True
+    """Without it, each of the source's operators is a sub-graph of its own."""

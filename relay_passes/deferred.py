@@ -58,7 +58,7 @@ def can_defer(ty: Any) -> bool:
 
 
 class Deferred(np.lib.mixins.NDArrayOperatorsMixin):
-    """It offers the part of NumPy that the rewrites use. Without `write` it is a weight as the user gives it."""
+    """It offers the part of NumPy that the rewrites use. Without `write` it is the user's own weight."""
 
     __hash__ = object.__hash__
 

@@ -66,13 +66,14 @@ NETWORKS: dict[str, tuple[Network, list[int]]] = {
 
 def module_of(network: Network, shape: list[int]) -> tuple[tvm.IRModule, dict[relax.Var, Any]]:
     """With the value of each parameter."""
-    random, values = np.random.default_rng(0), {}
+    random, values = np.random.default_rng(0), dict[relax.Var, Any]()
 
     def parameter(shape: list[int], dtype: str = "float32") -> relax.Var:
+        array: np.ndarray = random.uniform(0.5, 1, shape)
         if dtype == "uint8":
             array = random.integers(0, 256, shape)
-        else:
-            array = random.normal(0, np.prod(shape[1:]) ** -0.5, shape) if shape[1:] else random.uniform(0.5, 1, shape)
+        elif shape[1:]:
+            array = random.normal(0, np.prod(shape[1:]) ** -0.5, shape)
         variable = relax.Var(f"p{len(values)}", relax.TensorType(shape, dtype))
         values[variable] = tvm.runtime.tensor(array.astype(dtype))
         return variable
@@ -93,7 +94,8 @@ def main(seconds: float = 5) -> None:
     for name, (network, shape) in NETWORKS.items():
         module, values = module_of(network, shape)
         (_, x), *weights = values.items()
-        given, lifted = [value for _, value in weights], machine(relax.transform.LiftTransformParams()(module))
+        given = [value for _, value in weights]
+        lifted = machine(relax.transform.LiftTransformParams()(module))
         calls = [
             partial(machine(relax.transform.BindParams("main", dict(weights))(module))["main"], x),
             partial(lifted["main"], x, *lifted["main_transform_params"](given)),

@@ -12,9 +12,9 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "apollo_tvm"
 # Each may import those before it.
 LAYERS = (
-    "errors registration progress runtime relay_passes mdh codegen schedule tir_passes cost plan options targets "
-    "frontend build export lower measure compiler passes session onnx_backend torch_backend explaining "
-    "tuning bench cli __init__ __main__"
+    "errors registration progress runtime relay_passes mdh codegen schedule tir_passes cost plan options "
+    "targets frontend build export lower measure compiler passes session onnx_backend torch_backend "
+    "explaining tuning bench cli __init__ __main__"
 ).split()
 TESTS_OF_THE_TARGET = re.compile(
     r"isinstance\([^)]*\b(Cpu|Gpu|Cuda|CudaTarget|CpuTarget)\b|kind\.name|[=!]= \"(cuda|llvm|cpu)\""

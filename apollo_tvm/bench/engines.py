@@ -112,11 +112,13 @@ def _with_open_shapes(path: Path, cpu: str | None, layers: int, skip_padding: st
     return compile(path, None, CpuTarget.spec_of(cpu), layers, cache=False, skip_padding=skip_padding)
 
 
-def _stock_tvm(job: Job) -> Built:
+def _stock_tvm(job: Job, is_scheduled: bool = True) -> Built:
+    from apollo_tvm.bench.stock import stock_pipeline  # dlight is slow to import
+
     use_all_cores()
     target = CpuTarget.spec_of(job.cpu)
     module = from_onnx(onnx.load(job.path), {name: list(array.shape) for name, array in job.inputs.items()})
-    module = relax.get_default_pipeline(target)(module)
+    module = (stock_pipeline if is_scheduled else relax.get_default_pipeline)(target)(module)
     calls = (binding.value for block in module["main"].body.blocks for binding in block.bindings)
     kernels = sum(isinstance(getattr(call, "op", None), tvm.ir.GlobalVar) for call in calls)
     built = tvm.compile(module, target, relax_pipeline=None)
@@ -243,7 +245,7 @@ def _limit(job: Job) -> Built:
     )
 
 
-OURS, FIXED, STOCK, LIMIT = "apollo", "fixed", "stock", "limit"
+OURS, FIXED, STOCK, UNSCHEDULED, LIMIT = "apollo", "fixed", "stock", "unscheduled", "limit"
 PEERS = (
     Engine("onnxruntime", "onnxruntime", _onnx_runtime),
     Engine("openvino", "openvino", _openvino),
@@ -254,12 +256,13 @@ SORTED = {
     "onnxruntime": Engine("onnxruntime, sorted", "onnxruntime", _sorted_onnx_runtime),
     "openvino": Engine("openvino, sorted", "openvino", _sorted_openvino),
 }
-LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (1, 2)]
+LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (0, 1, 2)]
 _ALL = (
     Engine(OURS, "tvm", _apollo(3)),
     Engine(FIXED, "tvm", lambda job: _apollo(3)(replace(job, keep_open=False))),
     *LOWER_LAYERS,
     Engine(STOCK, "tvm", _stock_tvm),
+    Engine(UNSCHEDULED, "tvm", partial(_stock_tvm, is_scheduled=False)),
     *PEERS,
     *SORTED.values(),
     Engine(LIMIT, "tvm", _limit, (BuiltIn,)),

@@ -14,7 +14,7 @@ from apollo_tvm.bench.engines import LIMIT, OURS, PEERS, SORTED, Engine
 from apollo_tvm.bench.measure import Measurement
 
 Row = Mapping[str, Measurement]
-ABOUT_STOCK = "Untuned, stock TVM is unscheduled on a CPU and runs on one thread."
+ABOUT_STOCK = "Untuned, stock TVM has generic parallel and vectorised schedules."
 
 
 def speedup(row: Row, engines: Iterable[Engine] = PEERS) -> float | None:

@@ -39,5 +39,6 @@ def _through_the_table(module: tvm.IRModule) -> tvm.IRModule:
 
     module = module.clone()
     for name, function in entry_functions(module):
-        module[name] = relax.BlockBuilder().normalize(tvm_ffi.structural_map(function, (relax.Call, redirected)))
+        changed = tvm_ffi.structural_map(function, (relax.Call, redirected))
+        module[name] = relax.BlockBuilder().normalize(changed)
     return module

@@ -13,7 +13,7 @@ from apollo_tvm.targets.target import KERNEL, SYSTEM_PREFIX
 
 
 def with_prefix(module: tvm.IRModule, prefix: str, is_renamed: Callable[[Any], bool]) -> tvm.IRModule:
-    """TVM's own renaming fails on TIR that computes with handles, and does not know how kernels are called."""
+    """TVM's own renaming fails on TIR that computes with handles, and misses the calls of kernels."""
     old = [name for name, function in module.functions_items() if is_renamed(function)]
     new = {name: tvm.ir.GlobalVar(prefix + name.name_hint) for name in old}
     kernels = {name.name_hint for name in old if KERNEL in module[name].attrs}

@@ -22,6 +22,7 @@ from apollo_tvm.bench.engines import (
     OURS,
     SORTED,
     STOCK,
+    UNSCHEDULED,
     Job,
     peer_switches,
     reference_outputs,
@@ -61,7 +62,7 @@ def bench(
         str | None, typer.Option(help="Engines to compare with, separated by commas. Default: all installed.")
     ] = None,
     ablation: Annotated[
-        bool, typer.Option("--ablation", help="Compare with our own layers=1 and layers=2.")
+        bool, typer.Option("--ablation", help="Compare with our own layers=0, 1 and 2.")
     ] = False,
     keep_open: Annotated[
         bool,
@@ -197,7 +198,11 @@ def _engines(against: str | None, ablation: bool) -> list[str]:
         name for name in ENGINES if name not in (OURS, FIXED, *lower, *(x.name for x in SORTED.values()))
     ]
     if against is None:
-        return [*lower, OURS] if ablation else [OURS, *(name for name in others if ENGINES[name].installed)]
+        return (
+            [*lower, OURS]
+            if ablation
+            else [OURS, *(x for x in others if ENGINES[x].installed and x != UNSCHEDULED)]
+        )
     chosen = list(dict.fromkeys(against.lower().replace(",", " ").split()))
     for name in chosen:
         if name not in others:

@@ -21,14 +21,15 @@ from tvm.relax.frontend.onnx import from_onnx
 
 from apollo_tvm.bench.engines import OURS, PEERS, Job, reference_outputs
 from apollo_tvm.bench.measure import Measurement, Workers, check_outputs
+from apollo_tvm.bench.stock import stock_pipeline
 from apollo_tvm.bench.tables import beside_stock
 from apollo_tvm.cli import options
 from apollo_tvm.cli.bench import measure_model
 from apollo_tvm.cli.models import built_in, open_model
-from apollo_tvm.cli.modules import load_module, names_module
+from apollo_tvm.cli.modules import examples_for, load_module, names_module
 from apollo_tvm.cli.tune import tune
 from apollo_tvm.compiler.entries import compile, pipeline
-from apollo_tvm.compiler.subjects import Functions, public_functions
+from apollo_tvm.compiler.subjects import Functions
 from apollo_tvm.cost.timer import side_by_side
 from apollo_tvm.errors import InputError, ModelError
 from apollo_tvm.runtime.arrays import from_tvm
@@ -42,11 +43,8 @@ ROUNDS, TURN = 3, 0.3  # of the peers, each in a process of its own
 Times = Mapping[str, Mapping[str, float]]
 
 
-MODELS_HELP = f"{options.MODEL_HELP} Or a Relax module: FILE.py, FILE.py:NAME or FILE.json."
-
-
 def compare(
-    models: Annotated[list[str], typer.Argument(help=MODELS_HELP, show_default=False)],
+    models: Annotated[list[str], typer.Argument(help=options.MODULE_HELP, show_default=False)],
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
     trials: Annotated[int, typer.Option(min=0, help="Also tune stock TVM with MetaSchedule.")] = 0,
@@ -71,7 +69,7 @@ def compare(
                 continue
             if budget and log:
                 tune(model, log, budget, inputs, shape)
-            times[model] = _times(model, inputs, shape, trials, log)
+            times[model] = times_beside_stock(model, inputs, shape, trials, log)
             with Workers() as workers:
                 beside_peers += (
                     [measure_model(workers, model, inputs, shape, peers, ROUNDS, TURN)] if peers[1:] else []
@@ -88,7 +86,7 @@ def _module_times(
 ) -> dict[str, dict[str, float]]:
     """A row for each function. All run on TVM's virtual machine, and stock TVM is the reference."""
     module, target, shapes = load_module(word), CpuTarget.spec_of(), options.parse_shapes(shape)
-    examples = _examples(module, options.read_arrays(inputs) if inputs else {})
+    examples = examples_for(module, inputs)
     subject = Functions(module, examples, shapes)
     if budget and log:
         typer.echo(run.tune(module, examples, log=log, budget=budget, shapes=shapes))
@@ -114,14 +112,6 @@ def _module_times(
     return rows
 
 
-def _examples(module: tvm.IRModule, arrays: options.Arrays) -> dict[str, options.Arrays]:
-    """An array serves each function that has a parameter of its name."""
-    parameters = {name: {p.name for p in each.params} for name, each in public_functions(module).items()}
-    if unknown := arrays.keys() - set().union(*parameters.values()):
-        raise InputError(f"--inputs holds {min(unknown)!r}, which is no parameter of {', '.join(parameters)}")
-    return {name: {key: arrays[key] for key in names & arrays.keys()} for name, names in parameters.items()}
-
-
 def _tensors(result: Any) -> list[np.ndarray]:
     if isinstance(result, Sequence) and not isinstance(result, str | tvm.runtime.ShapeTuple):
         return [array for each in result for array in _tensors(each)]
@@ -145,7 +135,7 @@ def _checked_times(
     return dict(zip(calls, side_by_side(list(calls.values()), SECONDS), strict=True))
 
 
-def _times(
+def times_beside_stock(
     model: str, inputs: Path | None, shapes: Sequence[str] | None, trials: int, log: Path | None
 ) -> dict[str, float]:
     proto, signature, given = open_model(model, inputs, shapes)
@@ -177,7 +167,7 @@ def _built_by_stock(module: tvm.IRModule, trials: int) -> Any:
 
         return tuned_by_meta_schedule(module, trials)
     target = CpuTarget.spec_of()
-    return tvm.compile(module, target, relax_pipeline=relax.get_default_pipeline(target))
+    return tvm.compile(module, target, relax_pipeline=stock_pipeline(target))
 
 
 def _table(times: Times) -> Table:

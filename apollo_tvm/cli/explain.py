@@ -10,6 +10,7 @@ import typer
 
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
+from apollo_tvm.cli.modules import examples_for, load_module, names_module
 from apollo_tvm.explaining import explanation
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.atomic import check_destination, output_file
@@ -25,7 +26,7 @@ class Language(str, enum.Enum):
 
 
 def explain(
-    model: options.ModelOrSavedArgument,
+    model: options.AnyModelArgument,
     inputs: options.InputsOption = None,
     shape: options.ShapeOption = None,
     layers: options.LayersOption = 3,
@@ -59,7 +60,10 @@ def explain(
     if profile:
         target_of(spec).require_here()  # before a large file is read
     opened: Any = model
-    if is_saved_model(model):
+    arrays: Any
+    if names_module(model):
+        arrays = examples_for(opened := load_module(model), inputs)
+    elif is_saved_model(model):
         signature, arrays = options.fit_inputs(
             read_program(Path(model), shared=True).signature, inputs, shape
         )

@@ -10,7 +10,9 @@ from unittest import mock
 
 import tvm
 
-from apollo_tvm.errors import ModelError
+from apollo_tvm.cli.options import Arrays, read_arrays
+from apollo_tvm.compiler.subjects import public_functions
+from apollo_tvm.errors import InputError, ModelError
 
 
 def names_module(word: str) -> bool:
@@ -44,3 +46,12 @@ def load_module(word: str) -> tvm.IRModule:
 def _split(word: str) -> tuple[Path, str | None]:
     path, _, name = word.rpartition(":")
     return (Path(path), name) if path.lower().endswith(".py") else (Path(word), None)
+
+
+def examples_for(module: tvm.IRModule, inputs: Path | None) -> dict[str, Arrays]:
+    """An array serves each function that has a parameter of its name."""
+    arrays = read_arrays(inputs) if inputs else {}
+    parameters = {name: {p.name for p in each.params} for name, each in public_functions(module).items()}
+    if unknown := arrays.keys() - set().union(*parameters.values()):
+        raise InputError(f"--inputs holds {min(unknown)!r}, which is no parameter of {', '.join(parameters)}")
+    return {name: {key: arrays[key] for key in names & arrays.keys()} for name, names in parameters.items()}

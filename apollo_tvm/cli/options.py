@@ -32,6 +32,11 @@ class Narrow(str, enum.Enum):
 
 MODEL_HELP = f"An ONNX file, or a built-in workload: {', '.join(WORKLOADS)}."
 ModelArgument = Annotated[str, typer.Argument(help=MODEL_HELP, show_default=False)]
+MODULE_HELP = f"{MODEL_HELP} Or a Relax module: FILE.py, FILE.py:NAME or FILE.json."
+ModelOrModuleArgument = Annotated[str, typer.Argument(help=MODULE_HELP, show_default=False)]
+AnyModelArgument = Annotated[
+    str, typer.Argument(help=f"{MODULE_HELP} Or a file that `compile` wrote.", show_default=False)
+]
 ModelOrSavedArgument = Annotated[
     str, typer.Argument(help=f"{MODEL_HELP} Or a file that `compile` wrote.", show_default=False)
 ]
@@ -43,7 +48,11 @@ ShapeOption = Annotated[
 ]
 LayersOption = Annotated[
     int,
-    typer.Option(min=1, max=3, help="1: loop fusion; 2: and memory stitching; 3: and parallelism stitching."),
+    typer.Option(
+        min=0,
+        max=3,
+        help="0: no fusion; 1: loop fusion; 2: and memory stitching; 3: and parallelism stitching.",
+    ),
 ]
 TargetOption = Annotated[Device, typer.Option(help="What to compile for.")]
 ArchOption = Annotated[

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
 
 from apollo_tvm.cli import options
 from apollo_tvm.cli.models import source_to_compile
+from apollo_tvm.cli.modules import examples_for, load_module, names_module
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import check_destination
 from apollo_tvm.targets import spec_of_flags, target_of
@@ -17,7 +18,7 @@ from apollo_tvm.tuning import run
 
 
 def tune(
-    model: options.ModelArgument,
+    model: options.ModelOrModuleArgument,
     log: Annotated[Path, typer.Option(help="The tuning log to add to.", show_default=False)],
     budget: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the whole command.")] = 300,
     inputs: options.InputsOption = None,
@@ -43,7 +44,12 @@ def tune(
     tracker, spec = _tracker(rpc, key), spec_of_flags(target.value, arch, cpu)
     if tracker is None:
         target_of(spec).require_here()  # before a large file is read
-    source, _, arrays = source_to_compile(model, inputs, shape)
+    source: Any
+    arrays: Any
+    if names_module(model):
+        arrays = examples_for(source := load_module(model), inputs)
+    else:
+        source, _, arrays = source_to_compile(model, inputs, shape)
     screen = options.console(stderr=True)
     with screen.status("planning") as status:
         try:

@@ -110,7 +110,10 @@ def backend_of(target: Target, options: Options | None = None, staged: bool = Fa
     options = options or Options()
     packs_rows = target.packs_rows and not staged and not options.schedules
     return Backend(
-        recompute_pays=target.prior().recompute_pays, skips_work=options.skip_work, packs_rows=packs_rows
+        recompute_pays=target.prior().recompute_pays,
+        skips_work=options.skip_work,
+        packs_rows=packs_rows,
+        fuses=options.layers > 0,
     )
 
 

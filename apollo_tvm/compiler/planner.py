@@ -87,7 +87,7 @@ class Planner:
         )
 
     def _stitched(self, sub_graph: SubGraph) -> tuple[Stitcher, CostModel, Chooser]:
-        stitches = self._options.layers >= 2
+        stitches = self._options.layers != 1  # at 0 a sub-graph is one operator, such as a whole softmax
         stages = stages_of(sub_graph.micro_graphs, self._target, sub_graph.live if stitches else None)
         is_large = sum(stage.mdh.iterations for stage in stages) >= WORTH_MEASURING
         tiler, chooser = self._for_large if is_large else self._for_small

@@ -59,7 +59,7 @@ def use_all_cores() -> None:
 
 
 def give_tvm_all_cores() -> None:
-    """For the pools that are yet to start, on any thread. TVM takes every second CPU for a sibling of another."""
+    """For pools that are yet to start, on any thread. TVM assumes that each core shows as two CPUs."""
     if "OMP_NUM_THREADS" not in os.environ and core_count() > (os.cpu_count() or 0) // 2:
         os.environ.setdefault("TVM_NUM_THREADS", str(core_count()))
 

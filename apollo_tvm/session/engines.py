@@ -62,7 +62,7 @@ class Engines:
         self._answer_by(THEIRS, reason, level)
 
     def start(self, source: Source, options: Mapping[str, Any], sess_options: Any) -> None:
-        """`sess_options` may change the peer's weights and shapes, so with them results are compared again."""
+        """`sess_options` may change the peer's weights and shapes, so results are then compared again."""
         self._sess_options = sess_options if peer.IS_INSTALLED else None
         self._cache = cache = open_cache(options.get("cache"))
         self._options, self._key = options, session_key(source, options)
@@ -232,7 +232,7 @@ def _results(model: Model, feed: Feed) -> dict[str, np.ndarray]:
 
 
 def _has_right_types(model: Model, feed: Feed) -> bool:
-    """Whether a request has the names, types and ranks that any engine needs. A number may come as a vector."""
+    """Whether a request has the names, types and ranks that any engine needs. A scalar may have any."""
     arrays = {name: _array(each) for name, each in feed.items()}
     return arrays.keys() == set(model.input_names) and all(
         getattr(arrays[x.name], "dtype", x.dtype) == x.dtype

@@ -65,8 +65,8 @@ def test_bench_checks_and_times_each_engine(cli, model, tmp_path):
     code, printed = cli("bench", model, "--against", "stock,onnxruntime", "--ablation", *quick)
     (row,) = json.loads((tmp_path / "times.json").read_text())["models"].values()
     assert code == 0
-    assert "unscheduled on a CPU and runs on one thread. The fastest peer (onnxruntime) takes" in printed
-    assert list(row) == ["layers=1", "layers=2", "apollo", "stock", "onnxruntime"]
+    assert "parallel and vectorised schedules. The fastest peer (onnxruntime) takes" in printed
+    assert list(row) == ["layers=0", "layers=1", "layers=2", "apollo", "stock", "onnxruntime"]
     assert all(
         name in printed and result["seconds"] and result["error"] < 1e-6 for name, result in row.items()
     )

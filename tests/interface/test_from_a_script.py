@@ -13,10 +13,11 @@ import torch
 import tvm
 from tvm import relax, tirx
 from tvm.relax import op as R
+from typer.testing import CliRunner
 
 import apollo_tvm
 from apollo_tvm import InputError, Plan
-from apollo_tvm.cli import compare_stock
+from apollo_tvm.cli import application, compare_stock
 from apollo_tvm.cost.limits import Level, Limits
 from apollo_tvm.targets.cpu.target import CpuTarget
 from tests.helpers import assert_close, normal, onnx_text, relax_module
@@ -185,3 +186,15 @@ def test_compare_stock_takes_a_script_or_a_saved_module(module, tmp_path, monkey
     assert not list(tmp_path.glob("*.png"))
     with pytest.raises(apollo_tvm.ModelError, match="they are module, other"):
         compare_stock.compare(["mine.py"])
+
+
+def test_explain_and_tune_take_a_script_or_a_saved_module(module, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("mine.py").write_text(SOURCE)
+    Path("saved.json").write_text(tvm.ir.save_json(module))
+    for words in ("explain mine.py --profile --shape x=5x64", "explain saved.json --json"):
+        result = CliRunner().invoke(application(), words.split())
+        assert result.exit_code == 0 and "prefill" in result.output and "decode" in result.output
+    with mock.patch("apollo_tvm.tuning.run.tune") as tune:
+        assert CliRunner().invoke(application(), ["tune", "mine.py", "--log", "log.jsonl"]).exit_code == 0
+    assert isinstance(tune.call_args.args[0], tvm.IRModule)

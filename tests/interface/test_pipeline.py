@@ -15,6 +15,7 @@ from tvm.script import tirx as T
 from tvm.target import Target
 
 import apollo_tvm
+from apollo_tvm.targets.cpu.target import CpuTarget
 from tests.helpers import assert_close, normal, relax_module, run_stock, through_pipeline
 
 
@@ -272,3 +273,23 @@ def test_system_libraries_with_equal_kernel_names_stay_apart(tmp_path):
     for prefix, (_, reference) in functions.items():
         main = relax.VirtualMachine(tvm.runtime.system_lib(prefix), tvm.cpu())["main"]
         assert_close(main(tvm.runtime.tensor(x)).numpy(), reference(x))
+
+
+def test_at_layers_0_each_operator_is_one_kernel():
+    x, w = normal(6, 40), normal(24, 40)
+    module = relax_module(lambda _, x, w: R.nn.softmax(R.nn.relu(R.linear(x, w)) + relax.const(1.0)), x, w)
+    model, y = apollo_tvm.compile(module, layers=0), np.exp(np.maximum(x @ w.T, 0))
+    assert_close(model(x, w), y / y.sum(1, keepdims=True))
+    assert [kernel.operators[-1].op for kernel in model.plan.kernels] == ["matmul", "relu", "add", "multiply"]
+
+
+def test_the_fair_stock_tvm_is_scheduled_and_right():
+    from apollo_tvm.bench.stock import stock_pipeline
+
+    x, w, target = normal(12, 40), normal(40, 21), CpuTarget.spec_of()
+    module = relax_module(lambda _, x, w: R.sum(R.nn.softmax(R.matmul(x, w)) * R.sum(x, 1, True), 0), x, w)
+    lowered = stock_pipeline(target)(module)
+    kernels = [each.script() for each in lowered.functions.values() if isinstance(each, tirx.PrimFunc)]
+    assert kernels and all("T.vectorized" in each for each in kernels)
+    main = relax.VirtualMachine(tvm.compile(lowered, target, relax_pipeline=None), tvm.cpu())["main"]
+    assert_close(main(*map(tvm.runtime.tensor, (x, w))).numpy(), run_stock(module, x, w))

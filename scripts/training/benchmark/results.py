@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..workload import Size
 
 EAGER, INDUCTOR = "eager", "inductor"
-LAYERS = {"apollo-1": 1, "apollo-2": 2, "apollo-3": 3}
+LAYERS = {f"apollo-{layers}": layers for layers in range(4)}
 ENGINES = (EAGER, INDUCTOR, *LAYERS)
 
 
