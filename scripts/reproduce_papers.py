@@ -25,7 +25,7 @@ from apollo_tvm.errors import MeasuringError
 from apollo_tvm.runtime.atomic import check_destination, output_file
 from training import WORKLOADS
 from training.benchmark.measure import measure
-from training.benchmark.results import LAYERS, Job
+from training.benchmark.results import EAGER, LAYERS, Job
 from training.workload import Size
 
 # Apollo's throughput over the same framework without fusion, at its two batch sizes.
@@ -59,15 +59,14 @@ def training_claim(name: str, size: Size, rounds: int) -> Claim:
     row = measure(job, list(LAYERS), rounds, 1.0, partial(print, f"{name}:", file=sys.stderr))
     if failures := [f"{engine}: {each.failure}" for engine, each in row.engines.items() if each.failure]:
         raise MeasuringError(f"{name}, {failures[0]}")
-    unfused, *fused = (row.samples_per_second(engine) or 0 for engine in LAYERS)
-    gains = {heading: rate / unfused for heading, rate in zip(("I", "I+II", "I+II+III"), fused, strict=True)}
-    profile = row.engines["apollo-0"].profile
-    assert profile
-    share = (profile.our_contractions + profile.torch_contractions) / profile.step
-    bound = f"products take {share:.0%} of an unfused step, so at most {1 / share:.2f}×"
-    return Claim(
-        WORKLOADS[name].title, statistics.geometric_mean(APOLLO[name]), gains, gains["I+II+III"], bound
-    )
+    eager, profile = row.engines[EAGER].seconds, row.engines["apollo-3"].profile
+    assert eager and profile
+    gains = {f"layers={n}": eager / (row.engines[engine].seconds or np.inf) for engine, n in LAYERS.items()}
+    products = (profile.our_contractions + profile.torch_contractions) / eager
+    others = (profile.our_others + profile.torch_others) / eager
+    bound = f"products alone allow {1 / products:.1f}×; other kernels take {others:.0%} of eager's step"
+    paper = statistics.geometric_mean(APOLLO[name])
+    return Claim(WORKLOADS[name].title, paper, gains, gains["layers=3"], bound)
 
 
 def kernel_claim(name: str, trials: int, rounds: int) -> Claim:
@@ -100,7 +99,7 @@ def plot_of(parts: Mapping[str, Sequence[Claim]]) -> Figure:
         bars["the paper, on a V100"] = [each.paper for each in claims]
         places, width = np.arange(len(claims)), 0.8 / len(bars)
         for n, (label, heights) in enumerate(bars.items()):
-            colour = "#8a8f98" if n == len(bars) - 1 else ("#9cc3e4", "#5899cb", "#1f6fb2")[n]
+            colour = "#8a8f98" if n == len(bars) - 1 else ("#cfe2f3", "#9cc3e4", "#5899cb", "#1f6fb2")[n]
             axes.bar_label(
                 axes.bar(places + n * width, heights, width, label=label, color=colour), fmt="%.1f"
             )
@@ -128,7 +127,7 @@ def main(
         raise typer.BadParameter(f"cannot plot to {plot}: name a .png, .svg or .pdf file")
     check_destination(plot, [])
     parts = {
-        "Apollo: training speed over layers=0": [
+        "Apollo: training speed over eager PyTorch": [
             training_claim(x, size, rounds) for x in chosen if x in APOLLO
         ],
         "MDH: speed over TVM": [kernel_claim(x, trials, rounds) for x in chosen if x in MDH],
