@@ -101,7 +101,9 @@ def plot_of(parts: Mapping[str, Sequence[Claim]]) -> Figure:
         for n, (label, heights) in enumerate(bars.items()):
             colour = "#8a8f98" if n == len(bars) - 1 else ("#cfe2f3", "#9cc3e4", "#5899cb", "#1f6fb2")[n]
             axes.bar_label(
-                axes.bar(places + n * width, heights, width, label=label, color=colour), fmt="%.1f"
+                axes.bar(places + n * width, heights, width, label=label, color=colour),
+                fmt="%.1f",
+                fontsize=7,
             )
         axes.set_xticks(places + 0.4 - width / 2, [each.name for each in claims])
         axes.set_title(title, loc="left")

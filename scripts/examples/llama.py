@@ -18,6 +18,7 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn import op
 
 import apollo_tvm
+from apollo_tvm.bench.stock import stock_pipeline
 
 WORDS, WIDTH, HEADS, HIDDEN, LAYERS = 200, 64, 4, 160, 2
 HEAD = WIDTH // HEADS
@@ -146,7 +147,7 @@ def main(folder: Path) -> None:
     tvm.compile(lowered, target, relax_pipeline=None).export_library(str(folder / "llama.so"))
 
     ours = relax.VirtualMachine(tvm.runtime.load_module(str(folder / "llama.so")), tvm.cpu())
-    stock = tvm.compile(module, target, relax_pipeline=relax.get_default_pipeline(target))
+    stock = tvm.compile(module, target, relax_pipeline=stock_pipeline(target))
     random = np.random.default_rng(0)
     weights = {name: random.normal(0, 0.15, p.shape).astype("float32") for name, p in parameters}
     packed = [tvm.runtime.tensor(each) for each in weights.values()]
@@ -162,7 +163,7 @@ def main(folder: Path) -> None:
         for function, arguments in (("prefill", [prompt, packed]), ("decode", [last, cache, packed])):
             seconds = min(timeit.repeat(partial(machine[function], *arguments), number=10, repeat=20)) / 10
             print(f"{name:<11} {function:<8} {seconds * 1e6:6.0f} µs")
-    print("Stock TVM schedules nothing on a CPU, and runs on one thread.")
+    print("Stock TVM has generic parallel and vectorised schedules.")
 
 
 if __name__ == "__main__":
