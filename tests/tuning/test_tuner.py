@@ -198,7 +198,7 @@ def test_compare_stock_checks_times_and_plots(model, tmp_path):
         tmp_path / "plot.svg",
     ]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    assert "stock TVM, 2 trials" in printed and "one thread. The fastest peer (onnxruntime" in printed
+    assert "stock TVM, 2 trials" in printed and "schedules. The fastest peer (onnxruntime" in printed
     assert "<svg" in (tmp_path / "plot.svg").read_text()
 
 
