@@ -28,7 +28,9 @@ def load_module(word: str) -> tvm.IRModule:
         try:
             found = tvm.ir.load_json(json.dumps(json.loads(path.read_bytes())))
         except (ValueError, RuntimeError, TypeError, KeyError) as error:
-            raise ModelError(f"{path} was not written by this TVM's tvm.ir.save_json") from error
+            raise ModelError(
+                f"{path} is not an ONNX model, and was not written by this TVM's tvm.ir.save_json"
+            ) from error
         names = {path.stem: found}
     else:
         with mock.patch.multiple(sys, argv=[str(path)], path=[str(path.parent), *sys.path]):
