@@ -62,8 +62,12 @@ class Deferred(np.lib.mixins.NDArrayOperatorsMixin):
 
     __hash__ = object.__hash__
 
-    def __init__(self, ty: Any, write: Write | None = None, operands: Sequence[Any] = ()) -> None:
+    def __init__(
+        self, ty: Any, write: Write | None = None, operands: Sequence[Any] = (), is_learned: bool = False
+    ) -> None:
         self.write, self.operands = write, operands
+        self.is_learned: bool = is_learned or any(getattr(each, "is_learned", False) for each in operands)
+        """Otherwise the module works it out from constants alone, as it might a rotary table."""
         self.shape, self.dtype = tuple(map(int, ty.shape.values)), np.dtype(str(ty.dtype.dtype))
         self.ndim = len(self.shape)
 

@@ -21,7 +21,7 @@ from relay_passes.bindings import (
     packed_name,
     rewrite_blocks,
 )
-from relay_passes.loops import Loop
+from relay_passes.nodes import Loop
 
 IDENTITY = "vm.builtin.copy"  # it returns its argument
 FRESH_KEYS = "apollo_tvm.fresh_keys"  # of random numbers; it stands in a graph only until that is built

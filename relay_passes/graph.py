@@ -13,6 +13,7 @@ from tvm import relax
 from relay_passes.backend import Backend
 from relay_passes.bindings import all_bindings, entry_functions
 from relay_passes.expr.index import Index
+from relay_passes.nodes import Loop, ScatterNode, WalkNode, node_of
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.refusal import Refusal
 
@@ -39,6 +40,10 @@ class Graph:
                 Refusal("dtype", f"the back end has no {lacking}") if lacking else found
             )
         return self._operations[binding.var]
+
+    def node(self, binding: relax.Binding) -> Operation | Loop | ScatterNode | WalkNode | Refusal:
+        """What a binding is to the planner. With a refusal it is left to TVM."""
+        return node_of(binding.value) or self.operation(binding)
 
     def is_fusible(self, binding: relax.Binding) -> bool:
         return isinstance(self.operation(binding), Operation)

@@ -58,14 +58,15 @@ def compile(
         raise ValueError("a list of targets needs at least one, and several must all be CPUs")
     chosen = replace(chosen, several_plans=len(targets) > 1)
     with progress_bar():
-        programs = [_program(source, example_inputs, shapes, each, chosen) for each in targets]
+        programs = [_program(source, example_inputs, shapes, each, chosen)[0] for each in targets]
     return Model(best_here(programs), thread_count(chosen.threads))
 
 
-def cache_key(source: Source, layers: int = 3, shapes: Shapes = None, **named: Any) -> str | None:
-    """Under which `compile` keeps a model for this CPU."""
-    options = checked_options("compile", layers, named)
-    return _key_of(open_source(source, None, shapes), target_of("cpu", options), options)
+def program_and_key(
+    source: Source, layers: int = 3, shapes: Shapes = None, **named: Any
+) -> tuple[Program, str | None]:
+    """What `compile` makes for this CPU, and under which key the cache keeps that."""
+    return _program(source, None, shapes, "cpu", checked_options("compile", layers, named))
 
 
 def _key_of(source: OpenSource, target: Target, options: Options) -> str | None:
@@ -79,13 +80,13 @@ def _program(
     shapes: Shapes,
     target: str | tvm.target.Target,
     options: Options,
-) -> Program:
+) -> tuple[Program, str | None]:
     with on_gpu_of(example_inputs):
         chosen = target_of(target, options)
     folder, resident = open_cache(options.cache), resident_bytes()
     chosen.store = folder
     opened = open_source(source, example_inputs, shapes)
-    key = folder and _key_of(opened, chosen, options)
+    key = _key_of(opened, chosen, options) if folder else None
     program = folder.model(key) if folder and key else None
     # Each form of the model holds a copy of its weights, so each is dropped when the next is made.
     if program is None:
@@ -112,7 +113,7 @@ def _program(
     else:
         del opened
     return_freed_memory(resident)
-    return program
+    return program, key
 
 
 def pipeline(

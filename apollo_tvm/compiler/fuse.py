@@ -13,12 +13,12 @@ from apollo_tvm.compiler.planner import Hooks, Planned, Planner
 from apollo_tvm.errors import FIX_SHAPES, InputError, ModelError
 from apollo_tvm.frontend.sizes.conditions import CHECK_SIZES
 from apollo_tvm.lower.kernels import Argument, KernelCall, KernelTable
-from apollo_tvm.lower.lines import LinesTable, walks_lines
+from apollo_tvm.lower.lines import LinesTable
 from apollo_tvm.lower.loops.close import Entry, close_loops
 from apollo_tvm.lower.numbers import Numbers
 from apollo_tvm.lower.own_schedules import OwnKernel, OwnSchedules
 from apollo_tvm.lower.packed_rows import listing_kernel, sizes_of
-from apollo_tvm.lower.scatter import ScatterTable, is_scatter
+from apollo_tvm.lower.scatter import ScatterTable
 from apollo_tvm.lower.tied import Panels, gathering_from, panels_by_source
 from apollo_tvm.lower.weights import PackedWeights
 from apollo_tvm.mdh.computation import Computation
@@ -47,10 +47,10 @@ from relay_passes.expr.index import Size
 from relay_passes.expr.parse import size_expression
 from relay_passes.expr.scalar import Buffer
 from relay_passes.graph import Graph
-from relay_passes.loops import Loop
 from relay_passes.micrograph import calls_micro_graph
 from relay_passes.needed.declared import MasksNothing
 from relay_passes.needed.packed import Packed, RowPacking
+from relay_passes.nodes import Loop, ScatterNode, WalkNode
 from relay_passes.refusal import Refusal
 
 _RUN_BY_THE_VM = ("reshape", "shape_to_tensor", "tensor_to_shape")
@@ -175,26 +175,28 @@ class _Driver:
                     )
             else:
                 bindings += (
-                    self._listing(part) if isinstance(part, RowPacking) else [self._left_to_tvm(old[part])]
+                    self._listing(part) if isinstance(part, RowPacking) else [self._unfused(old[part])]
                 )
         return [relax.BindingBlock(bindings)]
 
-    def _left_to_tvm(self, binding: relax.Binding) -> relax.Binding:
-        if is_scatter(binding.value) or walks_lines(binding.value):
-            table = self._scatters if is_scatter(binding.value) else self._lines
-            binding, kernel = table.call(binding, self._tensors)
+    def _unfused(self, binding: relax.Binding) -> relax.Binding:
+        node = self._graph.node(binding)
+        if isinstance(node, ScatterNode):
+            binding, kernel = self._scatters.call(node, binding, self._tensors)
             self._record(kernel)
-        elif loop := Loop.of(binding.value):
+        elif isinstance(node, WalkNode):
+            binding, kernel = self._lines.call(node, binding, self._tensors)
+            self._record(kernel)
+        elif isinstance(node, Loop):
             place = Kernel("loop", (), function=self._function)
-            self.entries.append(Entry(place, loop=str(loop.body.name_hint)))
+            self.entries.append(Entry(place, loop=str(node.body.name_hint)))
         elif (
             isinstance(binding.value, relax.Call)
             and (packed_name(binding.value) or op_name(binding.value)) not in _BOOKKEEPING
         ):
             if _is_left_to_legalize(binding):
                 self.shapeless.append(f"{op_name(binding.value)} {binding.var.name!r}")
-            why = self._graph.operation(binding)
-            why = why if isinstance(why, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
+            why = node if isinstance(node, Refusal) else Refusal("opaque", "it lies outside every sub-graph")
             self._record(describe_fallback(self._graph.module, binding, why))
         return binding
 

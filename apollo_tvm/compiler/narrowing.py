@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -17,7 +17,7 @@ from apollo_tvm.compiler.formulas import follows_a_formula
 from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
 from relay_passes.bindings import Editor, array_of, as_constant, is_constant, op_name, rewrite_bindings
 from relay_passes.deferred import Deferred
-from relay_passes.expr.parse import dtype_of
+from relay_passes.expr.parse import CHECKED, dtype_of
 from relay_passes.prepare.tied_weights import LARGE, table_of
 
 BLOCK = 32
@@ -66,10 +66,15 @@ def _weight_of(call: Expr) -> tuple[Any, tuple[int, ...]]:
 
 
 def _narrowed(array: np.ndarray, depth: tuple[int, ...], kind: str) -> Widen | None:
-    """None for one that was not learned, or that the type cannot hold. A parameter is taken on trust."""
-    most = np.finfo("float16").max if kind == "float16" else np.finfo("float32").max / 2
-    is_known = not isinstance(array, Deferred)
-    if is_known and (follows_a_formula(array) or not max(array.max(), -array.min()) <= most):
+    """None for one that was not learned, or that the type cannot hold. A parameter is checked later."""
+    most = float(np.finfo("float16").max if kind == "float16" else np.finfo("float32").max / 2)
+    if isinstance(array, Deferred):
+        if not array.is_learned:
+            return None
+        array = _checked(
+            array, most, f"weights={kind!r} cannot hold a weight that is NaN or beyond {most:.5g}"
+        )
+    elif follows_a_formula(array) or not max(array.max(), -array.min()) <= most:
         return None
     if kind == "float16":
         halves = as_constant(array.astype("float16"))
@@ -79,6 +84,21 @@ def _narrowed(array: np.ndarray, depth: tuple[int, ...], kind: str) -> Widen | N
     scale = np.abs(array).max(depth, keepdims=True) / 127
     levels, scales = as_constant(_steps(array, scale, 127).astype("int8")), as_constant(scale)
     return lambda _: R.multiply(R.astype(levels, "float32"), scales)
+
+
+def _checked(array: Any, limit: float, complaint: str) -> Any:
+    """The same values, but the function that prepares them fails on NaN or on one beyond the limit."""
+
+    def check(values: te.Tensor) -> te.Tensor:
+        def element(*i: Any) -> Any:
+            fits = tirx.abs(values(*i)) <= tirx.const(limit, "float32")
+            return tirx.call_pure_extern("float32", CHECKED, values(*i), fits, complaint)
+
+        return te.compute(values.shape, element, CHECKED)
+
+    return Deferred(
+        relax.TensorType(array.shape, "float32"), lambda builder, x: builder.call_te(check, x), [array]
+    )
 
 
 def _in_blocks(array: np.ndarray, axis: int) -> Widen:

@@ -15,11 +15,11 @@ from apollo_tvm.build.symbols import with_prefix
 from apollo_tvm.runtime.plan import PLAN, Plan
 from relay_passes.bindings import (
     Editor,
+    all_bindings,
     as_constant,
     entry_functions,
     is_constant,
     is_deferred,
-    known_shape,
 )
 from relay_passes.deferred import Deferred, can_defer, deferred_of
 from relay_passes.effects import CALLED_BY_MODEL, exposed_variables
@@ -81,7 +81,7 @@ def unprepared(module: tvm.IRModule, lifted: Sequence[Lifted]) -> Iterator[str]:
     """A sentence for each function that would gain from a `transform_params`."""
     for name, function in entry_functions(module):
         if "num_input" in function.attrs and not name.name_hint.endswith(TRANSFORM):
-            shapes = [known_shape(relax.Var("", ty)) or [] for ty in _weight_types(function) if can_defer(ty)]
+            shapes = [ty.shape.values for ty in _weight_types(function) if can_defer(ty)]
             counts = [math.prod(map(int, shape)) for shape in shapes if len(shape) > 1]
             if max(counts, default=0) >= LARGE and not any(name.name_hint in each.users for each in lifted):
                 yield _ADVICE.format(name.name_hint, sum(counts) / 1e6)
@@ -98,7 +98,7 @@ def fuse_lifted(
     with one_at_a_time():
         exposed = exposed_variables(module)
         users = _without(module, transforms)
-        given = [_defer(users, each, exposed) for each in lifted]
+        given = [_defer(users, each, _learned(module[each.transform]), exposed) for each in lifted]
     fused = fuse_users(users)
     with one_at_a_time():
         rest = _without(module, {name for each in lifted for name in each.users})
@@ -131,12 +131,29 @@ class _Given:
     """The parameter's name, for each user that takes its weights as one tuple."""
 
 
-def _defer(module: tvm.IRModule, lifted: Lifted, exposed: set[relax.Var]) -> _Given:
+def _learned(transform: relax.Function) -> list[bool]:
+    """For each result, whether it depends on the user's weights."""
+    values = {each.var: each.value for each in all_bindings(transform.body)}
+    learned = set(transform.params)
+    for variable, value in values.items():
+        learned.update([variable] * (not learned.isdisjoint(relax.analysis.free_vars(value))))
+    result = transform.body.body
+    while result in values:
+        result = values[result]
+    if not isinstance(result, relax.Tuple):
+        return [True] * len(transform.body.ty.fields)
+    return [not learned.isdisjoint(relax.analysis.free_vars(each)) for each in result.fields]
+
+
+def _defer(module: tvm.IRModule, lifted: Lifted, learned: Sequence[bool], exposed: set[relax.Var]) -> _Given:
     """Put constants in the place of the users' weights."""
     functions = {name: module[name] for name in lifted.users}
     is_free = all(exposed.isdisjoint(weights_of(each)) for each in functions.values())
     types = _weight_types(functions[lifted.users[0]])
-    weights = [Deferred(ty) if is_free and can_defer(ty) else None for ty in types]
+    weights = [
+        Deferred(ty, is_learned=own) if is_free and can_defer(ty) else None
+        for ty, own in zip(types, learned, strict=True)
+    ]
     constants = [None if each is None else each.constant() for each in weights]
     for name, function in functions.items():
         own = weights_of(function)

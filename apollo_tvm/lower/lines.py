@@ -7,30 +7,29 @@ from typing import Any
 import tvm
 from tvm import relax, te, tirx
 
-from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SMALLEST, SUM, Lines
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.plan.describe import describe_lines
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import KERNEL, Target
-from relay_passes.bindings import Editor, dps_packed_name, known_shape, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, known_shape, op_name, rewrite_bindings
 from relay_passes.expr.index import Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer
 from relay_passes.expr.term import find
+from relay_passes.nodes import LARGEST, PRODUCT, SMALLEST, SUM, WalkNode
 from relay_passes.operations import Tensors, read_signature
 from relay_passes.refusal import Refusal
 
-_PREFIX = "apollo.lines."  # with the operation and the axis, it stands for the kernel until that is written
 _SCANS = {"cumsum": SUM, "cumprod": PRODUCT}
 _KEY_TYPES = {  # the float whose bits a key has, and its own type
     **dict.fromkeys(("float16", "float32"), ("float32", "int32")),
     "float64": ("float64", "int64"),
 }
-_ALL = -1  # the axis of a scan of the flattened tensor
 
 
 def ClaimLines(target: Target) -> tvm.transform.Pass:
-    """Before: `y = topk(x, k, axis)`. After: `y = call_dps_packed("apollo.lines.largest.1", x)`.
+    """Before: `y = topk(x, k, axis)`. After: the call of a `WalkNode`.
 
     TVM keeps 64-bit keys, which leave no room for a position.
     """
@@ -50,16 +49,16 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
             or tensors.buffer(x).size.value == 0
         ):
             return None
-        axis = _ALL if call.attrs.axis is None else int(call.attrs.axis) % x.ty.ndim
+        axis = None if call.attrs.axis is None else int(call.attrs.axis) % x.ty.ndim
         op = _SCANS.get(name) or (LARGEST if call.attrs.largest else SMALLEST)
         if not target.walks(op):
             return None
         if name in _SCANS:
             if call.attrs.exclusive or dtype_of(variable) == "bool":
                 return None
-            return relax.call_dps_packed(f"{_PREFIX}{op}.{axis}", [x], variable.ty)
+            return WalkNode(op, x, axis).call(variable.ty)
         if (
-            axis == _ALL
+            axis is None
             or dtype_of(x) not in ("float32", "int32")
             or tensors.shape(x)[axis].interval[1] < call.attrs.k
         ):
@@ -68,7 +67,7 @@ def ClaimLines(target: Target) -> tvm.transform.Pass:
         if call.attrs.k > 0:
             shape[axis] = call.attrs.k
         types = [relax.TensorType(shape, dtype) for dtype in (dtype_of(x), "int64")]
-        both = editor.emit(relax.call_dps_packed(f"{_PREFIX}{op}.{axis}", [x], types), variable.name)
+        both = editor.emit(WalkNode(op, x, axis).call(types), variable.name)
         values, positions = (editor.emit(both[n], f"{variable.name}/{n}") for n in range(2))
         positions = (
             positions if str(call.attrs.dtype) == "int64" else relax.op.astype(positions, call.attrs.dtype)
@@ -112,10 +111,6 @@ def _by_integer_keys(editor: Editor, variable: relax.Var, call: relax.Expr) -> r
     return _asked_for(call, relax.op.gather_elements(x, positions, attrs.axis % x.ty.ndim), positions)
 
 
-def walks_lines(value: relax.Expr) -> bool:
-    return dps_packed_name(value).startswith(_PREFIX)
-
-
 class LinesTable:
     """Adds a kernel to `functions` for each distinct walk."""
 
@@ -123,16 +118,11 @@ class LinesTable:
         self._target, self._functions = target, functions
         self._names: dict[Lines, str] = {}
 
-    def call(self, binding: relax.Binding, tensors: Tensors) -> tuple[relax.Binding, Kernel]:
+    def call(self, node: WalkNode, binding: relax.Binding, tensors: Tensors) -> tuple[relax.Binding, Kernel]:
         """The call of the kernel that replaces `binding`, and its entry in the plan."""
-        (x,), ty = binding.value.args[1].fields, binding.var.ty
+        x, ty = node.source, binding.var.ty
         types = list(ty.fields) if isinstance(ty, relax.TupleType) else [ty]
-        lines = _read(
-            dps_packed_name(binding.value),
-            x,
-            [relax.Var("result", each) for each in types],
-            tensors,
-        )
+        lines = _read(node, [relax.Var("result", each) for each in types], tensors)
         sizes = find([lines.outer, lines.length, lines.inner, lines.count], Size)
         if lines not in self._names:
             name = self._names[lines] = f"lines_{len(self._functions)}"
@@ -149,9 +139,9 @@ class LinesTable:
         return relax.VarBinding(binding.var, call), describe_lines(self._names[lines], launch, lines, *labels)
 
 
-def _read(callee: str, x: relax.Expr, results: list[relax.Var], tensors: Tensors) -> Lines:
-    op, number = callee.removeprefix(_PREFIX).split(".")
-    axis, shape = (0, tensors.shape(results[0])) if int(number) == _ALL else (int(number), tensors.shape(x))
+def _read(node: WalkNode, results: list[relax.Var], tensors: Tensors) -> Lines:
+    op, x, axis = node.op, node.source, node.axis or 0
+    shape = tensors.shape(results[0] if node.axis is None else x)
     source, *written = (
         Buffer(f"tensor{n}", dtype_of(each), product(tensors.shape(each)))
         for n, each in enumerate([x, *results])

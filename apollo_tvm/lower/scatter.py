@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import tvm
 from tvm import relax, tirx
@@ -12,21 +14,19 @@ from apollo_tvm.plan.describe import describe_scatter
 from apollo_tvm.runtime.plan import Kernel, Launch
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.target import ALWAYS_RUNS, KERNEL, Target
-from relay_passes.bindings import Editor, dps_packed_name, is_known, op_name, rewrite_bindings
+from relay_passes.bindings import Editor, is_known, op_name, rewrite_bindings
 from relay_passes.expr.index import Size, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import Buffer, Constant, Load, constant, value_type
 from relay_passes.expr.term import find
+from relay_passes.nodes import ScatterNode
 from relay_passes.operations import Operation, Tensors, read_operation, read_signature
 from relay_passes.refusal import Refusal
-
-_PREFIX = "apollo.scatter_"  # with the reduction, it stands for the kernel until FuseKernels writes that
-_IN_PLACE = "_in_place"
 
 
 def ClaimScatters(target: Target) -> tvm.transform.Pass:
     """Before: `y = scatter_nd(data, indices, updates, "add")`
-    After:  `y = call_dps_packed("apollo.scatter_add", (data, indices, updates))`
+    After:  the call of a `ScatterNode`
 
     Half types are summed into float32, and rounded by a cast that fuses with what reads it.
     """
@@ -38,7 +38,9 @@ def ClaimScatters(target: Target) -> tvm.transform.Pass:
             return made_safe(editor, variable, value, lambda own: claim(editor, own, editor.values[own]))
         dtype = dtype_of(variable)
         wide = relax.TensorType(variable.ty.shape, value_type(dtype))
-        call = relax.call_dps_packed(_PREFIX + value.attrs.reduction, list(value.args), wide)
+        call = ScatterNode(value.args[0], value.args[1], value.args[2], value.attrs.reduction == "add").call(
+            wide
+        )
         if value_type(dtype) == dtype:
             return call
         return relax.op.astype(editor.emit(call, f"{variable.name}/sum"), dtype)
@@ -51,7 +53,9 @@ def scatter_in_place(scatter: relax.Call, base: relax.Expr, target: Target) -> r
     dtype, reduction = dtype_of(base), str(scatter.attrs.reduction)
     if not _is_ours(scatter, target) or (reduction == "add" and value_type(dtype) != dtype):
         return None
-    return relax.call_dps_packed(_PREFIX + reduction + _IN_PLACE, [base, *scatter.args[1:]], base.ty)
+    return ScatterNode(base, scatter.args[1], scatter.args[2], reduction == "add", is_in_place=True).call(
+        base.ty
+    )
 
 
 def _is_ours(scatter: relax.Call, target: Target) -> bool:
@@ -69,24 +73,14 @@ def InlineScatterFills() -> tvm.transform.Pass:
     """
 
     def inline(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-        if not is_scatter(value):
+        if (node := ScatterNode.of(value)) is None or (fill := _fill_of(editor, node.data)) is None:
             return None
-        data, *rest = value.args[1].fields
-        fill = _fill_of(editor, data)
-        if fill is None:
-            return None
-        return relax.call_dps_packed(
-            value.args[0], [relax.const(fill, dtype_of(variable)), *rest], variable.ty
-        )
+        return replace(node, data=relax.const(fill, dtype_of(variable))).call(variable.ty)
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         return relax.transform.DeadCodeElimination()(rewrite_bindings(module, inline))
 
     return tvm.transform.module_pass(run, 0, "InlineScatterFills")
-
-
-def is_scatter(value: relax.Expr) -> bool:
-    return dps_packed_name(value).startswith(_PREFIX)
 
 
 class ScatterTable:
@@ -96,9 +90,11 @@ class ScatterTable:
         self._target, self._functions = target, functions
         self._names: dict[Scatter, str] = {}
 
-    def call(self, binding: relax.Binding, tensors: Tensors) -> tuple[relax.Binding, Kernel]:
+    def call(
+        self, node: ScatterNode, binding: relax.Binding, tensors: Tensors
+    ) -> tuple[relax.Binding, Kernel]:
         """The call of the kernel that replaces `binding`, and its entry in the plan."""
-        scatter = _read(binding, tensors)
+        scatter = _read(node, binding, tensors)
         schedule = self._target.schedule_scatter(scatter)
         sizes = find([scatter.count, *scatter.limits, scatter.columns], Size)
         if scatter not in self._names:
@@ -109,7 +105,7 @@ class ScatterTable:
             self._functions[name] = function.with_attr(
                 {"global_symbol": name, KERNEL: True, ALWAYS_RUNS: True}
             )
-        name, operands = self._names[scatter], list(binding.value.args[1].fields)[-len(scatter.inputs) :]
+        name, operands = self._names[scatter], [node.data, node.indices, node.updates][-len(scatter.inputs) :]
         call = relax.call_dps_packed(name, [*(size.variable for size in sizes), *operands], binding.var.ty)
         labels = [tensors.name(tensors.buffer(tensor)) for tensor in (*operands, binding.var)]
         launch = Launch(len(sizes), tuple(b.dtype for b in scatter.inputs), (scatter.result.dtype,))
@@ -139,23 +135,22 @@ def _fill_of(editor: Editor, tensor: relax.Expr) -> np.ndarray | None:
     return np.array(array[0], value_type(dtype_of(tensor))) if (bits == bits[0]).all() else None
 
 
-def _read(binding: relax.Binding, tensors: Tensors) -> Scatter:
-    data, indices, updates = binding.value.args[1].fields
+def _read(node: ScatterNode, binding: relax.Binding, tensors: Tensors) -> Scatter:
+    data, indices, updates = node.data, node.indices, node.updates
     *positions, depth = tensors.shape(indices)
     shape, result = tensors.shape(binding.var), tensors.buffer(binding.var)
 
     def anonymous(name: str, tensor: relax.Expr) -> Buffer:
         return Buffer(name, dtype_of(tensor), tensors.buffer(tensor).size)
 
-    name = dps_packed_name(binding.value)
     start = anonymous("data", data) if data.ty.ndim else constant(data.value.numpy(), result.dtype)
     return Scatter(
-        None if name.endswith(_IN_PLACE) else start,
+        None if node.is_in_place else start,
         anonymous("indices", indices),
         anonymous("updates", updates),
         anonymous("result", binding.var),
         count=product(positions),
         limits=shape[: depth.hint],
         columns=product(shape[depth.hint :]),
-        adds=name.startswith(f"{_PREFIX}add"),
+        adds=node.adds,
     )

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from relay_passes.expr.index import Index
 from relay_passes.expr.scalar import Buffer
 
-LARGEST, SMALLEST, SUM, PRODUCT = "largest", "smallest", "sum", "product"
-
 
 @dataclass(frozen=True)
 class Lines:

@@ -13,7 +13,7 @@ from tvm import relax
 from apollo_tvm.cost.model import CostModel
 from apollo_tvm.cost.traffic import bytes_moved
 from apollo_tvm.mdh.canonical import Form, form_of
-from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SMALLEST, SUM, Lines
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.notation import notation
 from apollo_tvm.plan.stages import Stage
 from apollo_tvm.plan.stitching import Group
@@ -22,6 +22,7 @@ from apollo_tvm.schedule.function import ScatterSchedule
 from apollo_tvm.schedule.layout import TiledStage
 from relay_passes.expr.scalar import Buffer, Constant, Weight
 from relay_passes.needed.packed import RowPacking
+from relay_passes.nodes import LARGEST, PRODUCT, SMALLEST, SUM
 from relay_passes.operations import Tensors, operator_of, plain_name
 from relay_passes.refusal import Refusal
 

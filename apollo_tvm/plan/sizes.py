@@ -12,7 +12,7 @@ from relay_passes.bindings import entry_functions, known_shape
 from relay_passes.derived_sizes import derived_sizes
 from relay_passes.expr.index import Index, Size
 from relay_passes.expr.term import substitute
-from relay_passes.loops import loops_of
+from relay_passes.nodes import loops_of
 
 TYPICAL_SIZES = "apollo.typical_sizes"  # on a module whose sizes have been seen: JSON, by name
 BATCH_HINT = 2  # not 1, so that a stride with the batch in it still looks larger than one without

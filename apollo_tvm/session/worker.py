@@ -63,7 +63,7 @@ def _outcome(
 
 
 def _compiled(content: str | bytes, options: dict[str, Any]) -> tuple[Any, Any]:
-    from apollo_tvm.compiler.entries import cache_key, compile
+    from apollo_tvm.compiler.entries import program_and_key
     from apollo_tvm.frontend.onnx.file import load_onnx
     from apollo_tvm.session.description import Description
     from apollo_tvm.session.outcome import Outcome
@@ -73,10 +73,8 @@ def _compiled(content: str | bytes, options: dict[str, Any]) -> tuple[Any, Any]:
     _refuse_what_cannot_be_compared(model)
     if options.get("skip_padding") not in (each.name for each in model.graph.input):
         options = options | {"skip_padding": None}  # a patch's options are for every model
-    program = compile(model, **options)._program
-    return Outcome(
-        None, cache_key(model, **options), Description.of_model(model), probe_of(model).hex()
-    ), program
+    program, key = program_and_key(model, **options)
+    return Outcome(None, key, Description.of_model(model), probe_of(model).hex()), program
 
 
 def _refuse_what_cannot_be_compared(model: Any) -> None:

@@ -20,6 +20,7 @@ from relay_passes.bindings import (
     rewrite_bindings,
 )
 from relay_passes.expr.parse import dtype_of
+from relay_passes.phases import taps_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
 
 _LAYOUTS = {f"nn.conv{len(s)}d_transpose": (f"NC{s}", f"IO{s}", f"NC{s}") for s in ("W", "HW", "DHW")}
@@ -38,26 +39,26 @@ def ConvolvePhases() -> tvm.transform.Pass:
 
 @dataclass(frozen=True)
 class _Phases:
-    """Along one axis, `count` remainders from `first` on, which have `taps` taps each."""
+    """Along one axis, some remainders from `first` on, which have equally many taps."""
 
     first: int
-    count: int
-    taps: int
+    taps: tuple[list[int], ...]
+    """For each remainder, the tap at each place in its window."""
     stride: int
     cropped: int
     """Results in front of the first that is wanted."""
     padding: tuple[int, int]
     """Of the image, enough for every remainder."""
 
-    def of_filter(self) -> np.ndarray:
-        """The tap, for each remainder and each place in the window."""
-        return np.add.outer(np.arange(self.count) + self.first, np.arange(self.taps)[::-1] * self.stride)
+    @property
+    def count(self) -> int:
+        return len(self.taps)
 
     def remainder(self, at: Any) -> Any:
         return (at + self.cropped) % self.stride - self.first
 
     def position(self, at: Any) -> Any:
-        return (at + self.cropped) // self.stride - (self.taps - 1 - self.padding[0])
+        return (at + self.cropped) // self.stride - (len(self.taps[0]) - 1 - self.padding[0])
 
 
 def _applies(call: relax.Expr) -> bool:
@@ -79,12 +80,12 @@ def _applies(call: relax.Expr) -> bool:
 def _phases(call: relax.Call, axis: int) -> list[_Phases]:
     attrs, rank = call.attrs, call.ty.ndim - 2
     taps, stride = int(call.args[1].value.shape[2 + axis]), int(attrs.strides[axis])
-    cropped, (few, longer) = int(attrs.padding[axis]), divmod(taps, stride)
+    cropped, used = int(attrs.padding[axis]), [taps_of(each, taps, stride) for each in range(stride)]
     before = (taps - 1) // stride - cropped // stride
     after = (taps - int(attrs.padding[rank + axis]) + int(attrs.output_padding[axis]) - 1) // stride
-    kinds = [(0, longer, few + 1), (longer, stride - longer, few)]
+    kinds = (tuple(own) for count, own in itertools.groupby(used, len) if count)
     return [
-        _Phases(*kind, stride, cropped, (max(before, 0), max(after, 0))) for kind in kinds if all(kind[1:])
+        _Phases(used.index(own[0]), own, stride, cropped, (max(before, 0), max(after, 0))) for own in kinds
     ]
 
 
@@ -99,7 +100,7 @@ def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Exp
     def convolved(kind: tuple[_Phases, ...]) -> relax.Expr:
         w = weights.reshape(groups, -1, *weights.shape[1:])
         for axis, phases in enumerate(kind):
-            w = w.take(phases.of_filter(), 3 + 2 * axis)
+            w = w.take(np.array(phases.taps), 3 + 2 * axis)
         w = w.transpose(0, *range(3, w.ndim, 2), 2, 1, *range(4, w.ndim, 2))
         w = as_constant(w.reshape(-1, *w.shape[-rank - 1 :]))
         convolve = getattr(relax.op.nn, f"conv{rank}d")

@@ -108,3 +108,23 @@ def test_weights_that_were_not_prepared_are_refused():
     assert_close(built["main"](*tensors(x), *built["main_transform_params"](tensors(w))).numpy(), 2 * x * w)
     with pytest.raises(tvm.error.InternalError, match="main expects 3 arguments"):
         built["main"](*tensors(x, w))
+
+
+@pytest.mark.parametrize(("kind", "value"), [("float16", 7e4), ("int8", np.inf), ("int4", np.nan)])
+def test_a_weight_that_the_narrow_type_cannot_hold_is_refused(kind, value):
+    x, w = normal(3, 96), normal(50, 96)
+    built, _ = machine(LIFT()(with_weights(R.linear, x, w)), weights=kind)
+    w[7, 11] = value
+    with pytest.raises(apollo_tvm.InputError, match=f"{kind}.* cannot hold a weight"):
+        built["main_transform_params"](tensors(w))
+
+
+def test_a_table_that_the_transform_works_out_is_not_narrowed():
+    def rotated(x, w):
+        angles = R.reshape(R.arange(0, 96 * 50, 1, "float32"), [96, 50])
+        return R.matmul(x * w, R.cos(angles))
+
+    x, w = normal(3, 96), normal(96)
+    built, _ = machine(LIFT()(with_weights(rotated, x, w)), weights="int4")
+    got = built["main"](*tensors(x), *built["main_transform_params"](tensors(w))).numpy()
+    assert_close(got, x * w @ np.cos(np.arange(96 * 50.0).reshape(96, 50)))

@@ -19,7 +19,7 @@ from relay_passes.expr.index import Index, Size, as_index, greatest, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.term import find
 from relay_passes.limits import MAX_ELEMENTS
-from relay_passes.loops import Loop
+from relay_passes.nodes import Loop
 
 Step = Callable[[Index, Sequence[Expr]], Sequence[Expr]]
 """From the step's number and the states, to the next states and a row for each stack."""

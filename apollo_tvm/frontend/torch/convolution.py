@@ -19,6 +19,7 @@ from relay_passes.bindings import is_constant
 from relay_passes.expr.index import Index
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import value_type
+from relay_passes.phases import taps_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
 
 
@@ -105,7 +106,7 @@ def _spread(c: Call, y: Expr, weight: Expr, g: _Geometry, shape: Sequence[Index]
 
     def phase(remainders: Sequence[int]) -> Expr:
         axes = list(zip(remainders, taps, g.strides, g.padding, g.dilation, strict=True))
-        used = [[t for t in range(count) if (r + p - t * d) % s == 0] for r, count, s, p, d in axes]
+        used = [taps_of(r + p, count, s, d) for r, count, s, p, d in axes]
         if not all(used):
             return c.emit(R.zeros(extents, wide))
 
@@ -116,8 +117,8 @@ def _spread(c: Call, y: Expr, weight: Expr, g: _Geometry, shape: Sequence[Index]
                 at, tap = [], []
                 for (r, _, s, p, d), own, q, j, b in zip(axes, used, i[1:-1], window, before, strict=True):
                     step = s // math.gcd(s, d)
-                    tap.append(own[-1] - j * step)
-                    at.append(q + j * (step * d // s) + (r + p - own[-1] * d) // s + b)
+                    tap.append(own[0] - j * step)
+                    at.append(q + j * (step * d // s) + (r + p - own[0] * d) // s + b)
                 k, channel = within, i[-1]
                 if g.groups > 1:
                     k, channel = channel // depth * (filters // g.groups) + within, channel % depth

@@ -17,7 +17,7 @@ from relay_passes.bindings import rewrite_blocks
 from relay_passes.effects import allow_impure_calls
 from relay_passes.expr.index import Size
 from relay_passes.expr.parse import dtype_of
-from relay_passes.loops import Loop, loops_of
+from relay_passes.nodes import Loop, loops_of
 from relay_passes.refusal import Refusal
 
 _APART = Refusal("loop", "each of its kernels is launched on its own")

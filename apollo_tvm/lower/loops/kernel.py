@@ -19,7 +19,7 @@ from apollo_tvm.lower.loops.signals import check_signals
 from apollo_tvm.tir_passes.tile_loops import moved
 from relay_passes.bindings import is_constant
 from relay_passes.expr.parse import dtype_of
-from relay_passes.loops import Loop
+from relay_passes.nodes import Loop
 from relay_passes.refusal import Refusal
 
 STEPS_BETWEEN_SIGNALS = 256  # a look for one takes Python's lock

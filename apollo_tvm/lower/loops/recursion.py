@@ -16,7 +16,7 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.lower.loops.signals import check_signals
-from relay_passes.loops import Loop
+from relay_passes.nodes import Loop
 
 _INVOKE = "vm.builtin.invoke_closure"
 _STACK = "vm.builtin.attention_kv_cache_"  # a tensor that doubles its room when rows are appended

@@ -20,7 +20,7 @@ from apollo_tvm.cost.model import CostModel
 from apollo_tvm.errors import InputError
 from apollo_tvm.mdh.canonical import Form
 from apollo_tvm.mdh.form import Mdh
-from apollo_tvm.mdh.lines import PRODUCT, SUM, Lines
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import Scatter
 from apollo_tvm.mdh.split import WIDE_OUTPUT, Reduction, SplitRule
 from apollo_tvm.mdh.streaming.form import Streamed
@@ -53,6 +53,7 @@ from apollo_tvm.targets.cuda.schedule.scatter import CudaScatter
 from apollo_tvm.targets.cuda.schedule.streamed import CudaStream, stream_shape
 from apollo_tvm.targets.target import DeviceLaunch, Passes, Target
 from relay_passes.expr.index import Size
+from relay_passes.nodes import PRODUCT, SUM
 from relay_passes.refusal import Refusal
 
 

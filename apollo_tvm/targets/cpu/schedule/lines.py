@@ -10,7 +10,7 @@ from tvm import tirx
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.form import Mdh, store
-from apollo_tvm.mdh.lines import LARGEST, PRODUCT, SUM, Lines
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.mdh.scatter import stored_index
 from apollo_tvm.targets.cpu.codegen.functions.steps import seen_as, shifted
 from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, lane_axis
@@ -35,6 +35,7 @@ from relay_passes.expr.scalar import (
     select,
     value_type,
 )
+from relay_passes.nodes import LARGEST, PRODUCT, SUM
 
 CHUNK = 16  # elements that are compared with the threshold at once
 WIDEST_STRIP = 2048  # columns; cores that shared a page would each prefetch what the other writes

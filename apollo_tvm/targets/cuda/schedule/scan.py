@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from apollo_tvm.codegen.threads import SHARED
 from apollo_tvm.mdh.form import Store, store
-from apollo_tvm.mdh.lines import PRODUCT, Lines
+from apollo_tvm.mdh.lines import Lines
 from apollo_tvm.targets.cuda.codegen.writer import WARP, CudaWriter, Exchange
 from apollo_tvm.targets.cuda.schedule.parameters import MOST_THREADS, USUAL_THREADS
 from apollo_tvm.targets.cuda.schedule.spread import power_above
@@ -20,6 +20,7 @@ from relay_passes.expr.scalar import (
     select,
     value_type,
 )
+from relay_passes.nodes import PRODUCT
 
 EACH = 4  # neighbouring elements of one thread
 SHORT_LINE, MANY_COLUMNS = 32, 4096
