@@ -236,6 +236,9 @@ class Partition:
         if isinstance(placement, Refusal):
             return placement
         kind = merged_kind(producer.kind, consumer.kind)
+        is_long = _typical(product(axis.extent for axis in placement.reduced)) > DEEP
+        if kind is Kind.REDUCTION and is_long and any(each.primitive.consulted for each in operations):
+            return Refusal("recompute", "inside a long sum, Winograd's results could not share their loads")
         repeated = [each for each in operations if kind not in PACKINGS or each.result not in self._decoded]
         extra, saved = _recomputation(repeated, placement, kind)
         if extra and not self._backend.recompute_pays(extra, saved):

@@ -33,6 +33,7 @@ from relay_passes.prepare.channels_last import ChannelsLast
 from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
 from relay_passes.prepare.integer_products import IntegerProducts
+from relay_passes.prepare.loop_constants import BindLoopConstants
 from relay_passes.prepare.raising import RaiseProducts
 from relay_passes.prepare.tied_weights import TieWeights
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
@@ -101,6 +102,7 @@ def preparing_passes(target: Target, weights: str | None = None) -> Passes:
         *[WideActivations()] * (not target.multiplies_halves),
         partition.Decompose(),
         partition.Simplify(),
+        BindLoopConstants(),
         RaiseProducts(),
         IntegerProducts(target.activation_type),
         FoldScales(),

@@ -25,8 +25,8 @@ class CostModel(Protocol):
     def ranks_parameters(self) -> bool:
         """Whether it tells a schedule's parameters apart, and not only tiles."""
 
-    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
-        """A second opinion, where `seconds` would keep two loops apart."""
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
+        """The times by which to decide: that of one tile loop, and those of its parts."""
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         """The fastest of several ways to compute the same; the first, among equals."""

@@ -8,12 +8,23 @@ from dataclasses import dataclass, replace
 from apollo_tvm.mdh.canonical import Form, canonical, form_of, memory_order
 from apollo_tvm.mdh.contraction import Contraction, find_contraction
 from apollo_tvm.mdh.form import AtomicAdd, Mdh, store
-from relay_passes.expr.index import Axis, Index, as_index, flatten, product
-from relay_passes.expr.scalar import Buffer, Fold, constant, guarded, is_float, load, not_negative, select
-from relay_passes.expr.term import substitute
+from relay_passes.expr.index import ONE, Axis, Index, as_index, flatten, product
+from relay_passes.expr.scalar import (
+    Buffer,
+    Fold,
+    Load,
+    constant,
+    guarded,
+    is_float,
+    load,
+    not_negative,
+    select,
+)
+from relay_passes.expr.term import find, substitute
 
 # These decide rounding, so they must not depend on the machine or the thread count.
 LONGEST_CHAIN = 1024  # of additions into one accumulator
+SHORT_RUN, MANY_RUNS = 32, 32  # points
 WIDE_OUTPUT = 1 << 13  # columns that are enough to share among cores or blocks
 
 
@@ -44,6 +55,10 @@ def split_reduction(mdh: Mdh, name: str, rule: SplitRule) -> list[Mdh]:
     """The steps of `mdh`: itself, unless it has few outputs or its sums are very long."""
     if rule.depth and (roles := find_contraction(mdh)):
         return _split_depth(roles, name, rule, rule.depth)
+    if run := _short_run(mdh):
+        first = replace(mdh, kept=(*mdh.kept, run), reduced=tuple(a for a in mdh.reduced if a is not run))
+        first, second = _two_steps(first, mdh.kept, run.index, run.extent, name, parts_last=True)
+        return [*split_reduction(canonical(first), name + "s", rule), second]
     block = _block(mdh, rule)
     if block is None:
         return [mdh]
@@ -55,11 +70,29 @@ def split_reduction(mdh: Mdh, name: str, rule: SplitRule) -> list[Mdh]:
     return [first, *split_reduction(second, name + "s", rule)]
 
 
-def _two_steps(mdh: Mdh, kept: tuple[Axis, ...], part: Index, parts: Index, name: str) -> tuple[Mdh, Mdh]:
-    blocks = Axis("blocks", parts)
-    shape, inside = [parts, *(axis.extent for axis in kept)], [axis.index for axis in kept]
-    partials = {fold: Buffer(f"{name}.{n}", fold.dtype, product(shape)) for n, fold in enumerate(mdh.folds)}
-    written, read = (flatten([first, *inside], shape) for first in (part, blocks.index))
+def _short_run(mdh: Mdh) -> Axis | None:
+    """A few contiguous points between kept ones, as a group's channels are. They are folded last."""
+    if form_of(mdh) not in (Form.X_REDUCE, Form.Y_REDUCE) or len(mdh.reduced) < 2:
+        return None
+    run = mdh.reduced[-1]
+    if (run.extent.value or SHORT_RUN) >= SHORT_RUN or product(
+        a.extent for a in mdh.reduced[:-1]
+    ).hint < MANY_RUNS:
+        return None
+    reads = (read.offset for read in find(mdh.folds, Load))
+    abuts = any(at.stride(run) is ONE and at.stride(axis) is run.extent for at in reads for axis in mdh.kept)
+    return run if abuts else None
+
+
+def _two_steps(
+    mdh: Mdh, kept: tuple[Axis, ...], part: Index, parts: Index, name: str, parts_last: bool = False
+) -> tuple[Mdh, Mdh]:
+    blocks, extents = Axis("blocks", parts), [axis.extent for axis in kept]
+    count, inside = product(extents), flatten([axis.index for axis in kept], extents)
+    partials = {fold: Buffer(f"{name}.{n}", fold.dtype, parts * count) for n, fold in enumerate(mdh.folds)}
+    written, read = (
+        inside * parts + at if parts_last else at * count + inside for at in (part, blocks.index)
+    )
     stores = (*mdh.swept_stores, *(store(buffer, written, fold) for fold, buffer in partials.items()))
     second = Mdh(kept, (blocks,), tuple(mdh.final_stores))
     second = second.substituted({fold: Fold(fold.op, load(b, read)) for fold, b in partials.items()})

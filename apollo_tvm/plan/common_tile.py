@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from apollo_tvm.mdh.canonical import step
@@ -19,6 +19,8 @@ from relay_passes.expr.term import find, substitute
 
 SharedAxis = tuple[Axis, ...]
 """One axis of each stage."""
+Edges = Callable[[Mdh, Index], Sequence[Index]]
+"""The strides at which a stage's access to a buffer has its boundaries."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class _Link:
 
 def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
     """Every tiling worth costing in which no tile needs another tile's results."""
-    stages = _aligned(list(stages))
-    shared = _shared_axes(stages)
+    stages = aligned(list(stages))
+    shared = shared_axes(stages)
     blocks = {(n, mdh.block[0]): mdh.block[1] for n, mdh in enumerate(stages) if mdh.block}
 
     def tiled(lengths: Sequence[int]) -> tuple[TiledStage, ...]:
@@ -52,12 +54,12 @@ def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
     for at, axes in enumerate(shared):
         fixed = {length for (n, axis), length in blocks.items() if axes[n] is axis}
         if not blocks:
-            yield from (tiled([1] * at + [length]) for length in _lengths(axes[0]))
+            yield from (tiled([1] * at + [length]) for length in tile_lengths(axes[0]))
         elif len(fixed) == 1 and all(axes[n] is axis for n, axis in blocks):
             yield tiled([1] * at + [*fixed])
 
 
-def _lengths(axis: Axis) -> list[int]:
+def tile_lengths(axis: Axis) -> list[int]:
     extent = max(axis.extent.hint, 1)
     powers = [1 << n for n in range(extent.bit_length())]
     if axis.extent.value is None:
@@ -68,7 +70,7 @@ def _lengths(axis: Axis) -> list[int]:
     return sorted({length for length in powers + even + balanced if 0 < length < extent})
 
 
-def _links(stages: Sequence[Mdh]) -> list[_Link]:
+def links_of(stages: Sequence[Mdh]) -> list[_Link]:
     """Each read with the write that it depends on, or else with an earlier read of that buffer."""
     written: dict[Buffer, tuple[int, Index]] = {}
     read: dict[Buffer, tuple[int, Index]] = {}
@@ -85,7 +87,7 @@ def _links(stages: Sequence[Mdh]) -> list[_Link]:
     return links
 
 
-def _spans(mdh: Mdh, offset: Index) -> dict[Axis, tuple[Index, Index]]:
+def spans_of(mdh: Mdh, offset: Index) -> dict[Axis, tuple[Index, Index]]:
     """For each axis that walks forward through a buffer, its stride and where it ends."""
     strides = {axis: offset.stride(axis) for axis in mdh.axes}
     return {
@@ -95,34 +97,33 @@ def _spans(mdh: Mdh, offset: Index) -> dict[Axis, tuple[Index, Index]]:
     }
 
 
-def _aligned(stages: list[Mdh]) -> list[Mdh]:
+def _ends_of_axes(mdh: Mdh, offset: Index) -> list[Index]:
+    return [edge for axis, span in spans_of(mdh, offset).items() if axis in mdh.kept for edge in span]
+
+
+def aligned(stages: list[Mdh], edges_of: Edges = _ends_of_axes) -> list[Mdh]:
     """Split an axis wherever a linked stage has a boundary inside it: 96 rows as 12 heads of 8."""
-    while found := next(_splits(stages), None):
+    while found := next(_splits(stages, edges_of), None):
         n, axis, (outer, inner) = found
         mdh = stages[n].substituted({axis: outer.index * inner.extent + inner.index})
         stages[n] = mdh.with_axes({axis: [outer, inner]})
     return stages
 
 
-def _splits(stages: Sequence[Mdh]) -> Iterator[tuple[int, Axis, tuple[Axis, Axis]]]:
-    for link in _links(stages):
+def _splits(stages: Sequence[Mdh], edges_of: Edges) -> Iterator[tuple[int, Axis, tuple[Axis, Axis]]]:
+    for link in links_of(stages):
         sides = [(link.first, link.first_offset), (link.second, link.second_offset)]
         for (n, own), (other, theirs) in itertools.permutations(sides):
-            edges = [
-                edge
-                for axis, span in _spans(stages[other], theirs).items()
-                if axis in stages[other].kept
-                for edge in span
-            ]
-            for axis, (stride, _) in _spans(stages[n], own).items():
+            edges = edges_of(stages[other], theirs)
+            for axis, (stride, _) in spans_of(stages[n], own).items():
                 for edge in edges if axis in stages[n].kept else ():
                     inner = edge.exact_quotient(stride)
                     if inner is not None and (halves := split_axis(axis, inner)):
                         yield n, axis, halves
 
 
-def _shared_axes(stages: Sequence[Mdh]) -> list[SharedAxis]:
-    links = _links(stages)
+def shared_axes(stages: Sequence[Mdh]) -> list[SharedAxis]:
+    links = links_of(stages)
     shared = []
     for axis in _cuttable(stages[0]):
         chosen = {0: axis}
@@ -159,8 +160,8 @@ def _matches(
         sides = [(link.first, link.first_offset), (link.second, link.second_offset)]
         for (known, offset), (n, own) in itertools.permutations(sides):
             if known in chosen and n not in chosen:
-                span = _spans(stages[known], offset).get(chosen[known])
-                matching = (axis for axis, other in _spans(stages[n], own).items() if other == span)
+                span = spans_of(stages[known], offset).get(chosen[known])
+                matching = (axis for axis, other in spans_of(stages[n], own).items() if other == span)
                 yield from ((n, axis) for axis in matching if axis in _cuttable(stages[n]))
 
 

@@ -26,6 +26,10 @@ class Hardware(Protocol):
         """The most that a stitched tile may keep live."""
 
     @property
+    def repeats_halos(self) -> bool:
+        """Whether its schedules can write tiles that overlap."""
+
+    @property
     def split_rule(self) -> SplitRule:
         """When a reduction is taken in two steps."""
 

@@ -40,7 +40,7 @@ class Stitcher:
                 self._readers[buffer].append(stage)
         alone = {stage: self._alone(stage) for stage in stages}
         self._group = {stage: Group(stage.number, [stage], loop.tiling) for stage, loop in alone.items()}
-        self._seconds = {self._group[stage]: loop.seconds for stage, loop in alone.items()}
+        self._loops = {self._group[stage]: loop for stage, loop in alone.items()}
         self.refusals: dict[tuple[Buffer, Stage], Refusal] = {}
 
     @property
@@ -53,7 +53,7 @@ class Stitcher:
 
     @property
     def seconds(self) -> float:
-        return sum(self._seconds.values())
+        return sum(loop.seconds for loop in self._loops.values())
 
     def stitch(self) -> None:
         """Rules 7 and 8 and the tile rule: join stages to their producers, then to their siblings.
@@ -113,15 +113,14 @@ class Stitcher:
         elif isinstance(loop, Loop):
             merged = Group(first.rank, stages, loop.tiling)
             self._group |= dict.fromkeys(stages, merged)
-            self._seconds[merged] = loop.seconds
-            del self._seconds[first], self._seconds[second]
+            self._loops[merged] = loop
+            del self._loops[first], self._loops[second]
 
     def _objection(self, first: Group, second: Group, loop: Loop) -> Refusal | None:
-        times = self._seconds[first], self._seconds[second]
-        apart, together = sum(times), loop.seconds
-        close = is_worth_stitching(together, times)
-        if not (close or self._tiler.cost.stitching_pays(loop.shared, first.tiling, second.tiling)):
-            cost = f"one tile loop would take {together * 1e6:.0f} µs, and two {apart * 1e6:.0f} µs"
+        parts = self._loops[first], self._loops[second]
+        together, times = self._tiler.cost.for_stitching(loop.shared, [each.shared for each in parts])
+        if not is_worth_stitching(together, times):
+            cost = f"one tile loop would take {together * 1e6:.0f} µs, and two {sum(times) * 1e6:.0f} µs"
             return Refusal("cost", cost) if loop.shared.stages[0].cuts else NEIGHBOUR
         if between := reorder_for_merge(first, second, self._producers, self._consumers):
             return Refusal(

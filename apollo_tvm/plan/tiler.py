@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any
 
 from apollo_tvm.cost.model import CostModel
@@ -13,6 +14,7 @@ from apollo_tvm.mdh.anonymous import Anonymous, anonymous
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.mdh.streaming.form import Streamed
 from apollo_tvm.plan.common_tile import common_tilings
+from apollo_tvm.plan.halos import halo_tilings
 from apollo_tvm.plan.hardware import Hardware
 from apollo_tvm.schedule.layout import TileGroup
 from apollo_tvm.schedule.stream import tiled_stream
@@ -73,7 +75,12 @@ class Tiler:
 
     def _tilings(self, stages: Sequence[Mdh], outputs: Sequence[Buffer], every: bool) -> list[TileGroup]:
         if len(stages) > 1:
-            allowed = (tiled for tiled in common_tilings(stages) if all(map(self._hardware.allows, tiled)))
+            halos = halo_tilings(stages, outputs) if self._hardware.repeats_halos else ()
+            allowed = (
+                tiled
+                for tiled in chain(common_tilings(stages), halos)
+                if all(map(self._hardware.allows, tiled))
+            )
             return [TileGroup(tiled, tuple(outputs)) for tiled in allowed]
         return [
             TileGroup((tiled,), tuple(outputs)) for tiled in self._hardware.tilings_alone(stages[0], every)

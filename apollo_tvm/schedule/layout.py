@@ -8,7 +8,7 @@ from functools import cached_property
 
 from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.mdh.streaming.form import Streamed
-from apollo_tvm.schedule.tiles import Cut, tile_count
+from apollo_tvm.schedule.tiles import Cut, HaloCut, tile_count
 from relay_passes.expr.guards import narrowed
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, flatten, product
 from relay_passes.expr.scalar import Buffer, Load, guarded, load
@@ -33,7 +33,7 @@ class Parameters:
 class TiledStage:
     mdh: Mdh
     cuts: tuple[Cut, ...]
-    """The n-th cuts of all the stages of a group have the same extent and length."""
+    """The n-th cuts of all the stages of a group have the same count."""
 
 
 @dataclass(frozen=True)
@@ -92,21 +92,24 @@ def tile_layout(group: TileGroup) -> list[TiledStage]:
     The row is worked out from each access, not assumed: StitchMemory checks that it is the
     tile's own.
     """
-    strides = {}
+    writers = {}
     for stage in group.stages:
         for store in stage.mdh.stores:
             if store.buffer in group.intermediates:
-                strides[store.buffer] = [store.offset.coefficient(cut.axis) for cut in stage.cuts]
-    return [replace(stage, mdh=_relaid(stage, strides, group.outputs)) for stage in group.stages]
+                writers[store.buffer] = {cut: store.offset.coefficient(cut.axis) for cut in stage.cuts}
+    return [replace(stage, mdh=_relaid(stage, writers, group.outputs)) for stage in group.stages]
 
 
-def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Collection[Buffer]) -> Mdh:
+def _relaid(stage: TiledStage, strides: dict[Buffer, dict[Cut, Index]], outputs: Collection[Buffer]) -> Mdh:
+    """`strides` has the cuts of each intermediate's writer, and their strides in it."""
+    fixed = {cut.axis for cut in stage.cuts if not isinstance(cut, HaloCut)}
+
     def relay(term: Term) -> Term:
         if isinstance(term, Load) and term.buffer in strides:
-            whole = [axis for axis in stage.mdh.axes if all(cut.axis is not axis for cut in stage.cuts)]
+            whole = [axis for axis in stage.mdh.axes if axis not in fixed]
             narrow, back = narrowed(whole, term.guard)
             (offset,) = substitute([term.offset], narrow)
-            buffer, offset = _in_tile(term.buffer, offset, strides[term.buffer], stage.cuts)
+            buffer, offset = _in_tile(term.buffer, offset, strides[term.buffer])
             row, offset = substitute([buffer.row, offset], back)
             if narrow:  # reads inside the offset have lost the guards that then seemed to be true
                 row, offset = guarded(row, term.guard), guarded(offset, term.guard)
@@ -118,7 +121,7 @@ def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Coll
         if store.buffer in strides:
             stores.append(
                 Store(
-                    *_in_tile(store.buffer, store.offset, strides[store.buffer], stage.cuts),
+                    *_in_tile(store.buffer, store.offset, strides[store.buffer]),
                     store.value,
                     store.guard,
                 )
@@ -128,21 +131,20 @@ def _relaid(stage: TiledStage, strides: dict[Buffer, list[Index]], outputs: Coll
     return replace(stage.mdh, stores=tuple(stores))
 
 
-def _in_tile(
-    buffer: Buffer, offset: Index, strides: Sequence[Index], cuts: Sequence[Cut]
-) -> tuple[TileBuffer, Index]:
+def _in_tile(buffer: Buffer, offset: Index, strides: dict[Cut, Index]) -> tuple[TileBuffer, Index]:
     """See the buffer as `[rest, cut axis, rest, …]`, and keep only a tile's length of each cut axis."""
     coordinates: list[Index] = []
     shape: list[Index] = []
-    tile = [ZERO] * len(cuts)
+    tile = dict.fromkeys(strides, ZERO)
     above = buffer.size
-    for n in sorted(range(len(cuts)), key=lambda n: -strides[n].hint):
-        stride, cut = strides[n], cuts[n]
+    for cut, stride in sorted(strides.items(), key=lambda each: -each[1].hint):
         period = stride * cut.axis.extent
         along = offset // stride % cut.axis.extent
-        coordinates += [offset // period, along % cut.length]
+        tile[cut] = cut.tile.index if isinstance(cut, HaloCut) else along // cut.length
+        start = cut.start(tile[cut]) if isinstance(cut, HaloCut) else tile[cut] * cut.length
+        coordinates += [offset // period, along - start]
         shape += [above // period, as_index(cut.length)]
-        tile[n], offset, above = along // cut.length, offset % stride, stride
-    row = flatten(tile, [cut.count for cut in cuts])
+        offset, above = offset % stride, stride
+    row = flatten(list(tile.values()), [cut.count for cut in strides])
     shape.append(above)
     return TileBuffer(buffer.name, buffer.dtype, product(shape), row), flatten([*coordinates, offset], shape)

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.schedule.layout import TileBuffer, TiledStage
+from apollo_tvm.schedule.tiles import HaloCut
 from relay_passes.expr.index import ONE, Axis, Index, unflatten
 from relay_passes.expr.term import find, substitute
 
@@ -24,6 +25,7 @@ def enter_tile(writer: Writer, stage: TiledStage, tile: Index) -> list[Index]:
         cut.axis: number * cut.length + Axis("within", ONE * cut.length).index % cut.length
         for cut, number in zip(stage.cuts, numbers, strict=True)
     }
+    starts |= {cut.tile: n for cut, n in zip(stage.cuts, numbers, strict=True) if isinstance(cut, HaloCut)}
     for buffer in find(stage.mdh.stores, TileBuffer):
         row = substitute([buffer.row], starts)[0]
         if not row.varies_with.isdisjoint(stage.mdh.axes):

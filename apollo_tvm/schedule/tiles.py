@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from apollo_tvm.mdh.form import Mdh
-from relay_passes.expr.index import Axis, Index, as_index, least, product
+from relay_passes.expr.index import Axis, Index, Least, as_index, greatest, least, product
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,38 @@ class Cut:
     def count(self) -> Index:
         return self.axis.extent.ceildiv(self.length)
 
+    @property
+    def step(self) -> int:
+        """From the start of one tile to that of the next."""
+        return self.length
+
+
+@dataclass(frozen=True)
+class HaloCut(Cut):
+    """Each tile takes the iterations that a later stage's tile will read, so neighbours may overlap."""
+
+    tile: Axis
+    """Stands for the tile's coordinate, until `restrict` gives it a value."""
+    pitch: int
+    shift: int
+
+    @property
+    def count(self) -> Index:
+        return self.tile.extent
+
+    @property
+    def step(self) -> int:
+        return self.pitch
+
+    @property
+    def is_partition(self) -> bool:
+        """Whether it cuts as a plain `Cut` would."""
+        return (self.pitch, self.shift, self.count) == (self.length, 0, super().count)
+
+    def start(self, coordinate: Index) -> Index:
+        """It may lie before the axis, where nothing is computed."""
+        return coordinate * self.pitch + self.shift
+
 
 def fixed_first(cuts: Iterable[Cut]) -> tuple[Cut, ...]:
     """Cores take consecutive tiles, so this shares the work evenly whatever the symbolic counts are."""
@@ -37,9 +69,15 @@ def restrict(mdh: Mdh, cuts: Sequence[Cut], coordinates: Sequence[Index]) -> Mdh
     """The part of `mdh` that the tile at `coordinates` computes. Axes keep their names."""
     parts, values = {}, {}
     for cut, coordinate in zip(cuts, coordinates, strict=True):
-        start = coordinate * cut.length
-        even = cut.axis.extent.exact_quotient(as_index(cut.length)) is not None
-        extent = as_index(cut.length) if even else least(cut.length, cut.axis.extent - start)
+        if isinstance(cut, HaloCut):
+            values[cut.tile] = coordinate
+        if isinstance(cut, HaloCut) and not cut.is_partition:
+            start = greatest(cut.start(coordinate), 0)
+            end = least(cut.start(coordinate) + cut.length, cut.axis.extent)
+            extent = Least(as_index(cut.length), greatest(end - start, 0)).index
+        else:
+            start, even = coordinate * cut.length, cut.axis.extent.exact_quotient(as_index(cut.length))
+            extent = least(cut.length, cut.axis.extent - start) if even is None else as_index(cut.length)
         parts[cut.axis] = [Axis(cut.axis.name, extent)]
         # A partial result's place is known after the fold, where the folded axis has no value.
         alone = mdh.block == (cut.axis, 1)

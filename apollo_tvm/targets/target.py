@@ -91,6 +91,8 @@ class Target(Hardware, ABC):
     """Whether half types are any faster to multiply than float32."""
     packs_rows: ClassVar[bool] = False
     """Whether `lower/packed_rows.py` can frame its kernels."""
+    repeats_halos: ClassVar[bool] = False
+    """Whether its schedules can write tiles that overlap."""
     runs_loops_in_turn: ClassVar[bool] = False
     """Whether a kernel whose tile loops were never stitched can still be built."""
 

@@ -22,6 +22,7 @@ from relay_passes.bindings import (
     rewrite_bindings,
 )
 from relay_passes.effects import exposed_variables
+from relay_passes.expr.parse import dtype_of
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.primitive import innermost, loop_nests
 
@@ -85,10 +86,13 @@ class _Layouts:
                 )
                 if is_moved or any(operands[n] in self._transposed for n in reads.loads):
                     self._transposed.add(binding.var)
+        self._convolved: set[relax.Expr] = set()  # what some convolution will read, however changed
         for binding in reversed(bindings):
             function = called_function(module, binding.value)
             if function is not None and (reads := _reads(function)):
                 self._look_ahead(binding.var, function, reads, list(binding.value.args[1].fields))
+            if binding.var in self.started or binding.var in self._convolved:
+                self._convolved.update(relax.analysis.free_vars(binding.value))
 
     def _look_ahead(self, result: relax.Var, function: Any, reads: _Reads, arguments: Sequence[Any]) -> None:
         """Find the convolutions, and ask for their images with channels last.
@@ -133,6 +137,8 @@ class _Layouts:
             self._provide(editor, arguments[n], result)
         moved = {n: self._moved[arguments[n]] for n in reads.loads if arguments[n] in self._moved}
         if not moved and result not in self.started:
+            return None
+        if result not in self._convolved and not reads.factors and _spreads(reads, moved, arguments):
             return None
         if not isinstance(
             read_operation(editor.module, relax.VarBinding(result, value), Tensors()), Operation
@@ -183,6 +189,12 @@ def _constants_along(channel: Any, reads: _Reads, arguments: Sequence[Any]) -> d
             others = [dim for dim in range(len(indices)) if dim != axis]
             found[n] = as_constant(array_of(arguments[n]).transpose(*others, axis)), axis
     return found
+
+
+def _spreads(reads: _Reads, moved: Mapping[int, Any], arguments: Sequence[Any]) -> bool:
+    """Whether it gathers from an image, as a network's last resize does. That is better transposed before."""
+    positions = (each for n, each in enumerate(arguments) if n in reads.loads and n not in moved)
+    return len(moved) == 1 and any(each.ty.ndim == 1 and dtype_of(each) == "int64" for each in positions)
 
 
 def _is_summed(used: frozenset[Any]) -> bool:

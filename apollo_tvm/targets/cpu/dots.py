@@ -35,6 +35,9 @@ class Dot:
     swapped: bool = False
     """Whether the instruction takes the right operand first."""
 
+    in_lanes: bool = False
+    """Whether each member of a group has a lane of its own, so that a vector holds fewer columns."""
+
     @property
     def spare_registers(self) -> int:
         """For a broadcast, for products, and for a vector of ones."""

@@ -62,6 +62,7 @@ def _has_few_outputs(reduction: Reduction) -> bool:
 class CpuTarget(Target):
     name, languages, has_object_files, is_synchronous = "cpu", ("llvm", "asm"), True, True
     scatter_reductions, runs_loops_in_turn, packs_rows = ("add", "update"), True, True
+    repeats_halos = True
     hardware: Cpu
 
     def __init__(self, spec: tvm.target.Target, hardware: Cpu, correction: Correction | None = None) -> None:

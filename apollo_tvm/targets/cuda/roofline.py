@@ -57,8 +57,8 @@ class GpuRoofline:
     name = "roofline"
     ranks_parameters = False
 
-    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
-        return False
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
+        return self.seconds([together]), [self.seconds([each]) for each in parts]
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self._seconds([group], [_tiles_at_length(group)]))

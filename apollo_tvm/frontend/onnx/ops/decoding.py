@@ -14,6 +14,7 @@ from apollo_tvm.frontend.onnx.node import Converter, Node, results
 from apollo_tvm.frontend.onnx.ops.attention import by_head
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import equalized, stretched
+from apollo_tvm.frontend.ops.checks import checked
 from apollo_tvm.frontend.ops.updates import position, written_at
 from apollo_tvm.frontend.sizes.lengths import require, shape_expr, shape_of
 from relay_passes import compounds
@@ -104,8 +105,7 @@ def _starts(
     room = position(builder, least(past + fresh - count, total - count))
     fits = R.logical_and(R.greater_equal(start, relax.const(0, "int64")), R.less_equal(start, room))
     fits = R.logical_and(fits, R.greater_equal(last, relax.const(0, "int64")))
-    node.computed_lengths(lambda _, fine: ([], [fine[0] > 0]), needs, R.min(R.astype(fits, "int32")))
-    return start, last
+    return checked(builder, start, fits, f"{node.title} needs {needs}"), last
 
 
 def _given_places(node: Node, batch: Index, count: Index, total: Index) -> Expr:

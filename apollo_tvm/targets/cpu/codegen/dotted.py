@@ -26,6 +26,9 @@ from apollo_tvm.targets.cpu.dots import Dot
 def dotted(dot: Dot, total: Expr, left: Expr, right: Expr, name: Name) -> Expr:
     """The group of `left` is one 32-bit word, so a load broadcasts it."""
     width = split_type(total)[1]
+    if dot.in_lanes:
+        repeated = tirx.Shuffle([left] * (width // dot.group), list(range(width)))
+        return _call("llvm.fmuladd", dot.total, width, repeated, right, total)
     if dot.left == "bfloat16":
         return float_pairs(dot, total, left, spread(right, 2 * width), name)
     wide, right = width * dot.group, spread(right, width * dot.group)

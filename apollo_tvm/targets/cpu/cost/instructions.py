@@ -16,7 +16,7 @@ from apollo_tvm.targets.cpu.codegen.memory import WIDEST_STRIDE
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
 from relay_passes.expr.index import Axis
-from relay_passes.expr.scalar import Load, Scalar, Weight, own_work, work
+from relay_passes.expr.scalar import Load, Scalar, Weight, own_work
 from relay_passes.expr.term import find, walk
 
 STAGE = 60  # to enter a stage's loops
@@ -93,7 +93,8 @@ def _vector(
     accesses = sum(moving(each, LOAD) for each in find(values, Load)) + sum(
         moving(each, STORE) for each in stores
     )
-    return OPERATION * work(values) + accesses
+    repeated = (term for term in walk(values) if along is None or along in term.varies_with)  # not hoisted
+    return OPERATION * sum(map(own_work, repeated)) + accesses
 
 
 def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, int], cpu: Cpu) -> Slots:

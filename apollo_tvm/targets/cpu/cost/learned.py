@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from apollo_tvm.cost.model import SHORTLIST, is_worth_stitching
+from apollo_tvm.cost.model import SHORTLIST
 from apollo_tvm.cost.records import FEATURE_SET
 from apollo_tvm.errors import InputError
 from apollo_tvm.schedule.layout import Parameters, TileGroup
@@ -81,6 +81,11 @@ class Correction:
         return [known[row] for row in rows]
 
 
+def is_vetoed(together: float, parts: Sequence[float]) -> bool:
+    """Where the trees' verdict on stitching is close, it is no better than a coin."""
+    return together > CLOSE * sum(parts)
+
+
 def safest(seconds: Sequence[float], features: Sequence[Sequence[float]]) -> int:
     """Among the near ties for the first place, the one that loses least if any one rate is half as high."""
     times = np.array(seconds)
@@ -97,12 +102,12 @@ class Learned(Roofline):
     name: str = "learned"
     ranks_parameters = True
 
-    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
-        """Where the trees' verdict is close it is no better than a coin, so the roofline may overturn it."""
-        if self.seconds([together]) > CLOSE * (self.seconds([first]) + self.seconds([second])):
-            return False
-        whole, *parts = (Roofline(self.cpu).seconds([group]) for group in (together, first, second))
-        return is_worth_stitching(whole, parts)
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
+        """The trees take any loop of many stages to be fast, so they may only speak against one."""
+        whole, times = super().for_stitching(together, parts)
+        return (
+            (whole, times) if is_vetoed(whole, times) else Roofline(self.cpu).for_stitching(together, parts)
+        )
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         roofline = Roofline(self.cpu)

@@ -29,8 +29,8 @@ class Roofline:
     name = "roofline"
     ranks_parameters = False
 
-    def stitching_pays(self, together: TileGroup, first: TileGroup, second: TileGroup) -> bool:
-        return False
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
+        return self.seconds([together]), [self.seconds([each]) for each in parts]
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         return min(groups, key=lambda group: self.seconds([group]))

@@ -8,7 +8,7 @@ from apollo_tvm.schedule.stream import StreamShape
 from relay_passes.expr.index import product
 
 ROWS, KEYS = 64, 64
-FILLS_LANES, KEYS_FOR_FEW_ROWS = 8, 256
+FILLS_LANES, KEYS_FOR_FEW_ROWS = 8, 128
 FEW_TILES, MANY_TILES, PART = 4, 32, 2048
 LONG = 2048  # what an open length is taken to be where the scores grow with its square
 CACHED_BYTES = 512 << 10

@@ -29,6 +29,7 @@ PAIRED_ROWS = 16  # from here on a float dot product gains more than interleavin
 DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
 SHALLOW, LONG_LINE = 160, 28
+FOLDING = 3  # slots to add one more lane into its column's sum
 THIN = 8  # products for each result
 # These decide the order of the additions, so they must not depend on the machine or the tile.
 DEPTH, SCALED_DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 2048, 16, 6
@@ -168,7 +169,28 @@ def dot_for(roles: Contraction, cpu: Cpu) -> Dot:
     operands = _multiplied(roles.left, block), _multiplied(roles.right, block)
     dots = (dot for dot in cpu.dots if dot.left != "bfloat16" or _suits_float_pairs(roles, cpu))
     dot = fastest(dots, cpu.lanes, *operands)
+    if dot.left == "float32" and (group := _lanes_for_a_column(along_left(roles), cpu)) > 1:
+        return replace(dot, group=group, in_lanes=True)
     return dot.for_blocks(block, *operands) if block else dot
+
+
+def _lanes_for_a_column(roles: Contraction, cpu: Cpu) -> int:
+    """Where the columns would leave many lanes empty, neighbouring points of the depth fill them."""
+    columns, depth = (
+        product(axis.extent for axis in axes).value for axes in (roles.columns, roles.mdh.reduced)
+    )
+    if not (columns and depth and roles.rows and isinstance(roles.right, Load) and is_weight(roles.right)):
+        return 1
+    inner, in_place = roles.mdh.reduced[-1], isinstance(roles.left, Load) and roles.left.guard is TRUE
+    lies_apart = in_place and roles.left.offset.stride(inner) is not ONE  # type: ignore[attr-defined]
+    if cpu.shares_weights or lies_apart or roles.right.buffer.dtype != "float32":
+        return 1
+
+    def slots(group: int) -> float:
+        return math.ceil(columns * group / cpu.lanes) * (depth / group + FOLDING * (group - 1))
+
+    groups = (n for n in (2, 4) if n < cpu.lanes and inner.extent % n is ZERO)
+    return min((n for n in groups if slots(n) < 0.85 * slots(1)), key=slots, default=1)
 
 
 def _suits_float_pairs(roles: Contraction, cpu: Cpu) -> bool:
@@ -184,7 +206,9 @@ def _multiplied(operand: Scalar, block: int) -> Scalar:
 
 
 def lanes_for(roles: Contraction, cpu: Cpu) -> int:
-    return cpu.lanes * 4 // bytes_of(roles.left.dtype)
+    """The columns in one vector."""
+    dot = dot_for(roles, cpu)
+    return cpu.lanes * 4 // bytes_of(roles.left.dtype) // (dot.group if dot.in_lanes else 1)
 
 
 @lru_cache(maxsize=4096)

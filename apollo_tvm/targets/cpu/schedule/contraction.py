@@ -19,7 +19,7 @@ from apollo_tvm.mdh.canonical import transposed_loads
 from apollo_tvm.mdh.contraction import Matrices
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.tile_loop import nest
-from apollo_tvm.targets.cpu.codegen.lanes import Dotted, lane_axis
+from apollo_tvm.targets.cpu.codegen.lanes import Dotted, lane_axis, width_of
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import Block, Blocking, even_parts
@@ -35,6 +35,7 @@ from relay_passes.expr.scalar import (
     Buffer,
     Scalar,
     apply,
+    combine,
     constant,
     fma,
     guarded,
@@ -247,7 +248,27 @@ class Contractor:
         return {(r, c): r * pitch + c + lane_axis(lanes).index for r, c in places}
 
     def _multiply(self, m: Matrices, pitch: int, fetches: Sequence[Fetch]) -> Buffer:
-        writer, cells, lanes = self.writer, self._cells(m.row, pitch), self.blocking.lanes
+        writer, dot, cells = self.writer, self.blocking.dot, self._cells(m.row, pitch)
+        if not dot.in_lanes:
+            return self._accumulate(m, cells, fetches)
+        lanes = self.blocking.lanes
+        wide = {
+            place: (at - lane_axis(lanes).index) * dot.group + lane_axis(lanes * dot.group).index
+            for place, at in cells.items()
+        }
+        parts, sums = (
+            self._accumulate(m, wide, fetches),
+            writer.scratch("registers", dot.total, len(cells) * lanes),
+        )
+        for at in cells.values():
+            members = [load(parts, at * dot.group + n) for n in range(dot.group)]
+            writer.assign([store(sums, at, combine("add", members))])
+        return sums
+
+    def _accumulate(
+        self, m: Matrices, cells: dict[tuple[int, int], Index], fetches: Sequence[Fetch]
+    ) -> Buffer:
+        writer, lanes = self.writer, width_of(cells[0, 0])
         for fetch in fetches:
             if len(fetch.lines) <= LINES_AT_ONCE:
                 fetch.write(writer)

@@ -120,7 +120,7 @@ def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
     tile_rows, vectors, _ = register_tile(rows, columns, lanes, cpu, dot_for(roles, cpu))
     batch = [Cut(axis, 1) for axis in _apart(roles, cpu)]
     for height in _lengths(rows, tile_rows) if roles.rows else [1]:
-        for width in _lengths(columns, vectors * lanes):
+        for width in sorted({*_lengths(columns, vectors * lanes), *_even_shares(columns, lanes, cpu)}):
             cuts = [Cut(m.row, height)] * bool(roles.rows) + [Cut(m.column, width)]
             needed = (cut for cut in cuts if cut.length < cut.axis.extent.interval[1])
             yield TiledStage(m.mdh, fixed_first([*batch, *needed]))
@@ -134,6 +134,12 @@ def _apart(roles: Contraction, cpu: Cpu) -> list[Axis]:
         for axis in roles.batch
         if not (roles.rows and is_weight(roles.right) and step(written, axis) < cpu.lanes)
     ]
+
+
+def _even_shares(columns: int, lanes: int, cpu: Cpu) -> list[int]:
+    """One for each core, if that is a few whole vectors. The widest register tile may not divide it."""
+    share = columns // cpu.cores
+    return [share] * (columns % (cpu.cores * max(lanes, SHARED_WIDTH)) == 0 and share >= 4 * lanes)
 
 
 def _lengths(extent: int, multiple: int) -> list[int]:

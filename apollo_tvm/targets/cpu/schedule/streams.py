@@ -84,9 +84,7 @@ def _streams(stage: TiledStage, cpu: Cpu) -> list[Stream]:
         start = access.offset - total(axis.index * stride for axis, stride in strides.items())
         moving = [(extents[axis], stride) for axis, stride in strides.items() if stride and extents[axis] > 1]
         runs = tuple(sorted(moving, key=lambda run: -run[1]))
-        stream = Stream(
-            access.buffer, start, tuple(strides[cut.axis] * cut.length for cut in stage.cuts), runs
-        )
+        stream = Stream(access.buffer, start, tuple(strides[cut.axis] * cut.step for cut in stage.cuts), runs)
         fits = stream.count * bytes_of(access.buffer.dtype) <= cpu.l2_bytes // 4
         # One that many tiles in a row share would be fetched in vain by all but the last.
         moves = any(stream.steps) and (stream.steps[-1] or stage.cuts[-1].count.hint <= 2)
