@@ -30,6 +30,8 @@ DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the reg
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
 SHALLOW, LONG_LINE = 160, 28
 FOLDING = 3  # slots to add one more lane into its column's sum
+WAITING_ROWS = 2  # up to here a product waits for its weight
+STREAMED_WIDTH = 32  # columns of a narrow weight for so few; a tile's first panel is not fetched ahead
 THIN = 8  # products for each result
 # These decide the order of the additions, so they must not depend on the machine or the tile.
 DEPTH, SCALED_DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 2048, 16, 6
@@ -128,6 +130,9 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panel
     most_rows = 2 if m.depth.extent.interval[1] <= THIN and columns >= 8 * lanes else rows
     height, vectors, efficiency = register_tile(min(rows, most_rows), columns, lanes, cpu, dot, whole_panels)
     block = scaled_block(along_left(roles))
+    narrow = bool(block or narrow_loads(roles, dot.right))
+    if narrow and rows <= WAITING_ROWS:
+        vectors = min(vectors, max(STREAMED_WIDTH // lanes, 1))
     depth, width = SCALED_DEPTH if block else _pass_depth(m, dot), vectors * lanes
     panel_bytes = max(min(depth, m.depth.extent.hint), 1) * width * bytes_of(dot.right)
     most = max(min(cpu.l2_bytes // 4 // panel_bytes, WIDEST_BLOCK // width), 1)
@@ -142,7 +147,6 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panel
     across = isinstance(left, Load) and step(left.offset, m.depth) > WIDEST_PITCH // 4
     left_run = None if across and columns > 2 * width else _left_run(left, m.depth, depth, dot)
     left_run = None if block and left_run else left_run
-    narrow = bool(block or narrow_loads(roles, dot.right))
     widened_once = narrow and rows > DECODED_BLOCKS * height
     return Blocking(
         dot=dot,

@@ -22,7 +22,7 @@ from apollo_tvm.schedule.tile_loop import nest
 from apollo_tvm.targets.cpu.codegen.lanes import Dotted, lane_axis, width_of
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
-from apollo_tvm.targets.cpu.schedule.blocking import Block, Blocking, even_parts
+from apollo_tvm.targets.cpu.schedule.blocking import WAITING_ROWS, Block, Blocking, even_parts
 from apollo_tvm.targets.cpu.schedule.fetches import Fetch, next_block, next_weights, within
 from apollo_tvm.targets.cpu.schedule.loops import blocks, emit, vector_at
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
@@ -283,13 +283,18 @@ class Contractor:
         ]
         run = as_index(self.blocking.left_run // group) if self.blocking.left_run else word.extent
         turns, unroll = word.extent // run if self.blocking.left_run else ONE, self._unroll(m.row)
+        waits = self.blocking.rows <= WAITING_ROWS  # so requests cannot stall it
         with writer.loop(turns) as turn:
             for start, count in blocks(writer, run, unroll):
-                for fetch in within(within(fetches, turn, turns), start // unroll, run.ceildiv(unroll)):
-                    if len(fetch.lines) <= LINES_IN_A_STEP:
-                        fetch.write(writer)
+                due = within(within(fetches, turn, turns), start // unroll, run.ceildiv(unroll))
+                for fetch in (each for each in due if len(each.lines) <= LINES_IN_A_STEP):
+                    fetch.write(writer)
+                rest = [each for each in due if len(each.lines) > LINES_IN_A_STEP and waits]
                 with writer.loop(ONE if count.value else count) as step:
                     for k in range(count.value or 1):
+                        for fetch in within(rest, step + k, as_index(unroll)):
+                            if len(fetch.lines) <= LINES_AT_ONCE:
+                                fetch.write(writer)
                         for update in substitute(updates, {word: turn * run + start + step + k}):
                             writer.assign([update])
         return registers

@@ -9,7 +9,7 @@ from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.mdh.contraction import Matrices, is_weight
 from apollo_tvm.schedule.layout import TileBuffer
 from apollo_tvm.targets.cpu.codegen.vector_writer import CACHE_LINE
-from apollo_tvm.targets.cpu.schedule.blocking import Block
+from apollo_tvm.targets.cpu.schedule.blocking import SHARED_WIDTH, Block
 from apollo_tvm.targets.cpu.schedule.loops import Point
 from apollo_tvm.targets.cpu.schedule.streams import Stream
 from relay_passes.expr.index import ZERO, Axis, Index, as_index
@@ -48,18 +48,19 @@ def next_weights(m: Matrices, corner: Point, depth: Axis, block: Block, width: i
     """Packed weights come from far memory, so each panel fetches the one that takes its place."""
     streams, length = [], max(depth.extent.hint, 1)
     for read in find([m.right], Load) if is_weight(m.right) else ():
-        start, end = (
-            substitute([read.offset], {m.depth: as_index(k), m.column: ZERO})[0] for k in (0, 4 * length)
+        start, end, beside = (
+            substitute([read.offset], {m.depth: as_index(k), m.column: as_index(n)})[0]
+            for k, n in ((0, 0), (4 * length, 0), (0, SHARED_WIDTH))
         )
         if 0 < (count := ((end - start).value or 0) // 4) < read.buffer.size.hint:
-            streams.append(
-                Stream(
-                    read.buffer,
-                    substitute([read.offset], corner)[0],
-                    (),
-                    ((count * block.pitch // width, 1),),
-                )
+            apart = (beside - start).value or 0
+            is_of_several = apart >= count and width > SHARED_WIDTH  # narrow panels, as plans share them
+            runs = (
+                [(block.pitch // SHARED_WIDTH, apart), (count, 1)]
+                if is_of_several
+                else [(count * block.pitch // width, 1)]
             )
+            streams.append(Stream(read.buffer, substitute([read.offset], corner)[0], (), tuple(runs)))
     return streams
 
 
