@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._C._dynamo.guards import TensorGuards
 
 from apollo_tvm.runtime.plan import Kernel
 from apollo_tvm.runtime.requirements import Formula
 from apollo_tvm.torch_backend.steps import Action, Setting, Step
 from apollo_tvm.torch_backend.strides import Order, dense_strides
+
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,22 @@ class MakeDense:
         shapes = [(each, setting.numbers(each.shape)) for each in self.given]
         plans = [(each, shape, dense_strides(shape, each.order), each.dtype) for each, shape in shapes]
 
+        sources, targets = [each.source for each in self.given], [each.slot for each in self.given]
+        fitted: list[Any] = []  # PyTorch's own comparison with the last tensors that needed no copy
+
         def action(slots: list[Any]) -> None:
+            tensors = [slots[source] for source in sources]
+            if fitted and fitted[0].check(*tensors):
+                addresses = list(map(torch.Tensor.data_ptr, tensors))
+                if all(addresses) and math.gcd(*addresses) % alignment == 0:
+                    for slot, x in zip(targets, tensors, strict=True):
+                        slots[slot] = x
+                    return
+            one_by_one(slots)
+            if all(slots[slot] is x and type(x) in _PLAIN for slot, x in zip(targets, tensors, strict=True)):
+                fitted[:] = [TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)]
+
+        def one_by_one(slots: list[Any]) -> None:
             for each, shape, planned, dtype in plans:
                 x = slots[each.source]
                 if x.shape != shape:

@@ -59,6 +59,8 @@ def _of_operation(term: Apply, operands: Sequence[Interval]) -> Interval | None:
             if math.isfinite(high - low) and term.dtype != "bool"
             else None
         )
+    if term.op == "nearbyint" and math.isfinite(operands[0][1] - operands[0][0]):
+        return round(operands[0][0]), round(operands[0][1])
     if len(operands) < 2:
         return None
     (a, b), (c, d) = operands[-2:]

@@ -15,6 +15,7 @@ from relay_passes.bindings import (
     as_constant,
     entry_functions,
     is_constant,
+    known_shape,
     op_name,
     rewrite_bindings,
 )
@@ -30,7 +31,8 @@ def FoldScales() -> tvm.transform.Pass:
     After:  `y = conv(x, w * scale) + (beta - mean * scale)`
 
     Half-precision weights are left alone, since scaling would round them again. Scales that are not known yet
-    might make the weights overflow, so they become one multiply-add after the product.
+    might make the weights overflow, so they become one multiply-add after the product. So do those
+    of an integer product, whose result is scaled, shifted, and divided by the next scale.
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
@@ -44,7 +46,8 @@ class _Affine:
     """`product * scale + shift`, with one scale and one shift for each channel."""
 
     product: relax.Call
-    weight_axis: int
+    weight_axis: int | None
+    """None for the sums of an integer product, as floats."""
     result_axis: int
     scale: np.ndarray
     shift: np.ndarray
@@ -64,13 +67,15 @@ class _Folder:
                 self._reader |= dict.fromkeys(used, binding)
 
     def rewrite(self, editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-        affine = _product(value) or self._step(value, self._affine)
+        affine = _product(value) or _integer_sums(editor, value) or self._step(value, self._affine)
         if affine is None or affine.product.args[0] in self._exposed:  # the product would be taken later
             return None
         reader = self._reader.get(variable)
         if reader is not None and self._step(reader.value, {variable: affine}):
             self._affine[variable] = affine
             return None
+        if affine.weight_axis is None:
+            return _folded(affine) if op_name(value) == "divide" else None
         # One scale for all is as cheap in an epilogue.
         return _folded(affine) if isinstance(affine.scale, Deferred) or np.ptp(affine.scale) else None
 
@@ -115,16 +120,32 @@ def _product(call: relax.Expr) -> _Affine | None:
     return _Affine(call, *axes, np.ones(channels), np.zeros(channels))
 
 
+def _integer_sums(editor: Editor, call: relax.Expr) -> _Affine | None:
+    if op_name(call) != "astype" or known_shape(call) is None or dtype_of(call) != "float32":
+        return None
+    sums = editor.values.get(call.args[0])
+    product = editor.values.get(sums.args[0]) if op_name(sums) == "subtract" else sums  # type: ignore[union-attr]
+    if (
+        op_name(product) not in (*_CONVOLUTIONS, "matmul")
+        or product.ty != call.args[0].ty
+        or dtype_of(product) != "int32"
+        or not call.ty.ndim
+    ):  # type: ignore[union-attr]
+        return None
+    axis = call.ty.ndim - 1 if op_name(product) == "matmul" else product.attrs.out_layout.index("C")  # type: ignore[union-attr]
+    return _Affine(call, None, axis, np.ones(1), np.zeros(1))
+
+
 def _folded(affine: _Affine) -> relax.Expr:
     call = affine.product
-    weight = array_of(call.args[1])
 
     def along(values: np.ndarray, axis: int, rank: int) -> np.ndarray:
-        return values.astype(weight.dtype).reshape([-1] + [1] * (rank - 1 - axis))
+        return values.astype(dtype_of(call)).reshape([-1] + [1] * (rank - 1 - axis))
 
-    if isinstance(affine.scale, Deferred):
+    if isinstance(affine.scale, Deferred) or affine.weight_axis is None:
         product = relax.op.multiply(call, as_constant(along(affine.scale, affine.result_axis, call.ty.ndim)))
     else:
+        weight = array_of(call.args[1])
         scaled = as_constant(weight * along(affine.scale, affine.weight_axis, weight.ndim))
         product = relax.Call(call.op, [call.args[0], scaled], call.attrs, call.ty_args)
     shift = as_constant(along(affine.shift, affine.result_axis, call.ty.ndim))

@@ -168,12 +168,13 @@ def quantized(node: Node, x: Expr, scale: Any, zero: Any, dtype: str, spread: Sp
 
 
 def saturated(steps: Expr, origin: Expr | None, dtype: str) -> Expr:
-    """NaN becomes the least level, as in ONNX Runtime."""
+    """NaN becomes the least level, as in ONNX Runtime. Rounding comes last, where the conversion does it."""
     if dtype not in ("int8", "uint8", "int16", "uint16"):
         raise NotImplementedError(f"{dtype} is not supported")
-    low, high = (relax.const(each, "float32") for each in type_range(dtype))
-    levels = R.round(steps) if origin is None else R.add(R.round(steps), R.astype(origin, "float32"))
-    return R.astype(R.minimum(R.where(R.less(low, levels), levels, low), high), dtype)
+    origin = relax.const(0, "int32") if origin is None else R.astype(origin, "int32")
+    low, high = (R.astype(R.subtract(relax.const(n, "int32"), origin), "float32") for n in type_range(dtype))
+    within = R.minimum(R.where(R.less(low, steps), steps, low), high)
+    return R.astype(R.add(R.astype(R.round(within), "int32"), origin), dtype)
 
 
 def dynamically_quantized(node: Node, x: Expr) -> tuple[Expr, Expr, Expr]:

@@ -18,7 +18,9 @@ from apollo_tvm.targets.cpu.codegen.functions.steps import (
 )
 from apollo_tvm.targets.cpu.codegen.lanes import Table, width_of
 from relay_passes.expr.bounds import VANISHES
-from relay_passes.expr.scalar import Scalar, apply, cast, constant, fma, select
+from relay_passes.expr.ranges import value_range
+from relay_passes.expr.scalar import Apply, Scalar, apply, cast, constant, fma, select
+from relay_passes.expr.term import Term
 
 # fmt: off
 # (e^r - 1) / r, for |r| < ln(2) / 2
@@ -127,3 +129,20 @@ def _erf_tables() -> list[tuple[float, ...]]:
     coefficients = np.polynomial.polynomial.polyfit(nodes, values, 5)
     coefficients[::2, 0] = 0  # erf is odd
     return [tuple(row) for row in coefficients.tolist()]
+
+
+def is_small_rounding(term: Term) -> bool:
+    """Whether it rounds to an int32 that `rounded_to_integer` can give, as quantizing does."""
+    if not (isinstance(term, Apply) and (term.op, term.dtype) == ("cast", "int32")):
+        return False
+    (whole,) = term.operands
+    return (
+        isinstance(whole, Apply)
+        and (whole.op, whole.dtype) == ("nearbyint", "float32")
+        and max(map(abs, value_range(whole))) < 2**22
+    )
+
+
+def rounded_to_integer(x: Scalar) -> Scalar:
+    """The addition rounds, and leaves the integer in the low bits."""
+    return seen_as(x + 1.5 * 2**23, "int32") - int(np.float32(1.5 * 2**23).view(np.int32))
