@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import tvm
@@ -123,16 +124,13 @@ def _product(call: relax.Expr) -> _Affine | None:
 def _integer_sums(editor: Editor, call: relax.Expr) -> _Affine | None:
     if op_name(call) != "astype" or known_shape(call) is None or dtype_of(call) != "float32":
         return None
-    sums = editor.values.get(call.args[0])
-    product = editor.values.get(sums.args[0]) if op_name(sums) == "subtract" else sums  # type: ignore[union-attr]
-    if (
-        op_name(product) not in (*_CONVOLUTIONS, "matmul")
-        or product.ty != call.args[0].ty
-        or dtype_of(product) != "int32"
-        or not call.ty.ndim
-    ):  # type: ignore[union-attr]
+    sums: Any = editor.values.get(call.args[0])
+    product: Any = editor.values.get(sums.args[0]) if op_name(sums) == "subtract" else sums
+    if op_name(product) not in (*_CONVOLUTIONS, "matmul") or product.ty != call.args[0].ty:
         return None
-    axis = call.ty.ndim - 1 if op_name(product) == "matmul" else product.attrs.out_layout.index("C")  # type: ignore[union-attr]
+    if dtype_of(product) != "int32" or not call.ty.ndim:
+        return None
+    axis = call.ty.ndim - 1 if op_name(product) == "matmul" else product.attrs.out_layout.index("C")
     return _Affine(call, None, axis, np.ones(1), np.zeros(1))
 
 

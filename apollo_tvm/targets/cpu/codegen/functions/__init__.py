@@ -45,10 +45,6 @@ def polynomials(avx512: bool, has_fma: bool) -> Callable[[Term], Term]:
     def replace(term: Term) -> Term:
         if isinstance(term, Apply) and term.op in functions.get(term.dtype, ()):
             return functions[term.dtype][term.op](*term.operands)
-        return (
-            single.rounded_to_integer(term.children[0].children[0])
-            if single.is_small_rounding(term)
-            else term
-        )  # type: ignore[arg-type]
+        return single.small_rounding(term)
 
     return replace

@@ -131,18 +131,13 @@ def _erf_tables() -> list[tuple[float, ...]]:
     return [tuple(row) for row in coefficients.tolist()]
 
 
-def is_small_rounding(term: Term) -> bool:
-    """Whether it rounds to an int32 that `rounded_to_integer` can give, as quantizing does."""
-    if not (isinstance(term, Apply) and (term.op, term.dtype) == ("cast", "int32")):
-        return False
-    (whole,) = term.operands
-    return (
-        isinstance(whole, Apply)
-        and (whole.op, whole.dtype) == ("nearbyint", "float32")
-        and max(map(abs, value_range(whole))) < 2**22
+def small_rounding(term: Term) -> Term:
+    """For `rewrite`. An addition rounds as quantizing does, and leaves the integer in the low bits."""
+    whole = (
+        term.operands[0] if isinstance(term, Apply) and (term.op, term.dtype) == ("cast", "int32") else None
     )
-
-
-def rounded_to_integer(x: Scalar) -> Scalar:
-    """The addition rounds, and leaves the integer in the low bits."""
-    return seen_as(x + 1.5 * 2**23, "int32") - int(np.float32(1.5 * 2**23).view(np.int32))
+    if not isinstance(whole, Apply) or (whole.op, whole.dtype) != ("nearbyint", "float32"):
+        return term
+    if max(map(abs, value_range(whole))) >= 2**22:
+        return term
+    return seen_as(whole.operands[0] + 1.5 * 2**23, "int32") - int(np.float32(1.5 * 2**23).view(np.int32))
