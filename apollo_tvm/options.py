@@ -16,6 +16,7 @@ _CHOICES = {
     "layers": (0, 1, 2, 3),
     "library": ("measured", "never", "always"),
     "weights": (None, "float16", "int8", "int4"),
+    "state_dtype": (None, "float16"),
 }
 _NOT_FOR_ALL = ("library", "on_plan", "several_plans")
 
@@ -47,6 +48,8 @@ class Options:
     """Lets a GPU round the factors of float32 products to 10 bits, for its tensor cores."""
     state: Mapping[str, str] | None = None
     """For some inputs, the output that is their value in the next call, as in `{"past.*": "present.*"}`."""
+    state_dtype: str | None = None
+    """Keeps the float32 tensors of the state that grow in `float16`, which changes the results."""
     skip_padding: str | None = None
     """The input that marks a batch's padding. The padded rows of the results are then 0, and need no work."""
     skip_work: bool = True
@@ -58,6 +61,8 @@ class Options:
             if (value := getattr(self, name)) not in choices:
                 *others, last = map(repr, choices)
                 raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
+        if self.state_dtype and not self.state:
+            raise ValueError("state_dtype needs a state")
         thread_count(self.threads)
 
     @staticmethod

@@ -11,7 +11,15 @@ import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
 
-from relay_passes.bindings import Editor, called_function, is_constant, op_name, rewrite_bindings
+from relay_passes.bindings import (
+    Editor,
+    called_function,
+    is_constant,
+    known_shape,
+    module_bindings,
+    op_name,
+    rewrite_bindings,
+)
 from relay_passes.expr.parse import dtype_of
 from relay_passes.gradients import LEGALIZERS
 from relay_passes.operations import OPERATOR, Tensors, all_buffers, read_signature, read_stages
@@ -34,9 +42,40 @@ def Legalize() -> tvm.transform.Pass:
 @one_at_a_time()
 def legalize(module: tvm.IRModule) -> tvm.IRModule:
     module = rewrite_bindings(module, _hide_scalars)
-    module = relax.transform.LegalizeOps(_MENDED)(module)
+    module = relax.transform.LegalizeOps(_remembering(module))(module)
     module = rewrite_bindings(module, open_stages)
     return relax.transform.DeadCodeElimination()(module)
+
+
+def _remembering(module: tvm.IRModule) -> dict[str, Any]:
+    """The legalizers, each of which writes a function once for all the layers that call it alike."""
+    written: dict[int, list[tuple[Any, relax.Call]]] = {}
+
+    def legalized(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        write = _MENDED.get(call.op.name) or call.op.get_attr("FLegalize")
+        tensors = [x for x in call.args if isinstance(x, relax.Var) and known_shape(x) is not None]
+        shapes = [x for x in call.args if isinstance(x, relax.ShapeExpr)]
+        if len(set(tensors)) + len(shapes) < len(call.args):  # the code may depend on a constant's values
+            return write(builder, call)
+        key = tvm_ffi.convert([call.op, call.attrs, [each.ty for each in call.args], call.ty])
+        alike = written.setdefault(tvm_ffi.structural_hash(key), [])
+        for other, made in alike:
+            if tvm_ffi.structural_equal(key, other):
+                operands = [*tensors, *list(made.args[1].fields)[len(tensors) :]]
+                return relax.Call(made.op, [made.args[0], relax.Tuple(operands)], made.attrs, made.ty_args)
+        made = write(builder, call)
+        operands = list(made.args[1].fields) if op_name(made) == "call_tir" and len(made.args) == 2 else []
+        takes_them = (
+            operands and len(operands) >= len(tensors) and all(map(relax.Expr.same_as, operands, tensors))
+        )
+        if takes_them and all(map(tvm.ir.is_prim_expr, operands[len(tensors) :])):
+            alike.append((key, made))
+        return made
+
+    calls = (each.value for each in module_bindings(module) if op_name(each.value))
+    return _MENDED | {
+        each.name: legalized for each in {call.op for call in calls} if each.get_attr("FLegalize")
+    }
 
 
 def _hide_scalars(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:

@@ -20,7 +20,7 @@ def model_key(source: bytes, target: Target, options: Options) -> str:
             source,
             *target.fingerprint(),
             repr((options.layers, options.tuning, options.measure, options.weights, options.state or {})),
-            repr((options.skip_padding, options.skip_work)),
+            repr((options.skip_padding, options.skip_work, options.state_dtype)),
             context,
         ]
     )

@@ -90,7 +90,7 @@ def _program(
     program = folder.model(key) if folder and key else None
     # Each form of the model holds a copy of its weights, so each is dropped when the next is made.
     if program is None:
-        pending = variants_of(opened, options.state)
+        pending = variants_of(opened, options.state, options.state_dtype)
         del opened
         programs, known = list[Program](), DistinctWeights()
         packed = PackedWeights() if options.state else None

@@ -97,7 +97,9 @@ class _OneModel(Subject):
         super().__init__()
         self.name = Path(source).name if isinstance(source, str | os.PathLike) else type(source).__name__
         self.variants = variants = variants_of(
-            open_source(source, *((None, None) if keep_open else (examples, shapes))), options.state
+            open_source(source, *((None, None) if keep_open else (examples, shapes))),
+            options.state,
+            options.state_dtype,
         )
         widest, self._cache = next(variants), open_cache(options.cache)
         self.module, self._signature = widest.module, widest.signature

@@ -20,7 +20,9 @@ class Variant:
     when: list[tuple[int, int | None, Any]]
 
 
-def variants_of(source: OpenSource, state: Mapping[str, str] | None) -> Iterator[Variant]:
+def variants_of(
+    source: OpenSource, state: Mapping[str, str] | None, narrow: str | None = None
+) -> Iterator[Variant]:
     """Import each graph of a model, the one for any call first. Without state that is the only one.
 
     Each has a copy of the weights, so it is imported only when asked for.
@@ -49,7 +51,7 @@ def variants_of(source: OpenSource, state: Mapping[str, str] | None) -> Iterator
     del module, tied
 
     def next_variant(when: list[tuple[int, int | None, Any]]) -> Variant:
-        module, signature = pending.pop().with_state(axes)
+        module, signature = pending.pop().with_state(axes, narrow)
         return Variant(checked(module), signature, when)
 
     yield next_variant([])

@@ -9,6 +9,8 @@ from apollo_tvm.schedule.layout import TileGroup
 
 SHORTLIST = 20  # of the prior's best tiles; the rest are not worth correcting, nor measuring
 STITCH_MARGIN = 0.12  # of the shorter of two loops
+Times = tuple[float, Sequence[float]]
+"""Of one tile loop, and of its parts when they run apart."""
 
 
 def is_worth_stitching(together: float, parts: Sequence[float]) -> bool:
@@ -25,8 +27,8 @@ class CostModel(Protocol):
     def ranks_parameters(self) -> bool:
         """Whether it tells a schedule's parameters apart, and not only tiles."""
 
-    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
-        """The times by which to decide: that of one tile loop, and those of its parts."""
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> Times:
+        """The times by which to decide whether to stitch."""
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         """The fastest of several ways to compute the same; the first, among equals."""

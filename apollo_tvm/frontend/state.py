@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 from tvm.relax import op as R
@@ -15,6 +16,7 @@ from tvm.relax import op as R
 from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import equalized
+from apollo_tvm.frontend.ops.checks import checked
 from apollo_tvm.frontend.ops.updates import WRITES_ALONG, position, written_at
 from apollo_tvm.frontend.sizes.lengths import require, require_equal, shape_expr, shape_of
 from apollo_tvm.runtime.signature import Kept, Signature
@@ -108,9 +110,11 @@ class Tied:
             if number not in self._ties and length in open_ones
         }
 
-    def with_state(self, axes: Axes) -> tuple[tvm.IRModule, Signature]:
+    def with_state(self, axes: Axes, narrow: str | None = None) -> tuple[tvm.IRModule, Signature]:
         """Before: `main(past, x): present = concat(past, x); return f(present), present`
         After:  `main(x, buffer, counter): b = written_at(buffer, x); return f(b[:length]), b, new_counter`
+
+        The buffers of float32 tensors are of the `narrow` type, if there is one.
         """
         others = self._module.clone()
         del others["main"]
@@ -122,9 +126,8 @@ class Tied:
                 "counter", relax.TensorType(shape_expr([shape[axis], 0]), "uint8")
             )
             shape[axis] = capacity
-            held[number] = relax.Var(
-                held[number].name, relax.TensorType(shape_expr(shape), dtype_of(held[number]))
-            )
+            dtype = narrow if narrow and dtype_of(held[number]) == "float32" else dtype_of(held[number])
+            held[number] = relax.Var(held[number].name, relax.TensorType(shape_expr(shape), dtype))
         given = [parameter for n, parameter in enumerate(self._main.params) if n not in self._ties]
         parameters = [*given, *held.values(), *counters.values()]
         shown = [n for n in range(len(self._results)) if n not in self._ties.values()]
@@ -136,7 +139,10 @@ class Tied:
             counted = (builder.emit(R.zeros(shape_expr([lengths[n], 0]), "uint8")) for n in counters)
             builder.emit_func_output(relax.Tuple([*(self._results[n] for n in shown), *kept, *counted]))
         inputs = tuple(each for n, each in enumerate(self._signature.inputs) if n not in self._ties)
-        state = [self._described(n, given, axes.get(n), list(counters)) for n in held]
+        state = [
+            replace(self._described(n, given, axes.get(n), list(counters)), dtype=dtype_of(held[n]))
+            for n in held
+        ]
         state += [Kept("", "uint8", (None, 0))] * len(counters)
         return builder.get(), Signature(
             inputs, tuple(self._signature.outputs[n] for n in shown), tuple(state)
@@ -175,6 +181,8 @@ class Tied:
         def show(variable: relax.Var, buffer: relax.Expr) -> None:
             rank = variable.ty.ndim
             view = views.window(builder, buffer, [0] * rank, [1] * rank, shape_of(variable))
+            if dtype_of(buffer) != dtype_of(variable):
+                view = R.astype(builder.emit(view), dtype_of(variable))
             builder.emit_normalized(relax.VarBinding(variable, builder.normalize(view)))
 
         def write(number: int, rows: relax.Expr, start: relax.Expr | None) -> None:
@@ -184,7 +192,7 @@ class Tied:
             require(builder, end, shape[axis], "the state", "a larger capacity for this call")
             require_equal(builder, lengths.setdefault(shape_of(old)[axis], end), end, "the state")
             shape[axis] = shape_of(rows)[axis]
-            rows = equalized(builder, rows, shape, "the state")
+            rows = _stored_as(builder, equalized(builder, rows, shape, "the state"), dtype_of(held[number]))
             at = position(builder, shape_of(old)[axis]) if start is None else start
             kept[number] = written_at(builder, held[number], rows, axis, at, appends=start is None)
 
@@ -230,3 +238,14 @@ class Tied:
             if axis is None
             else replace(kept, axis=axis, counter=len(self._ties) + counted.index(shape[axis]))
         )
+
+
+def _stored_as(builder: relax.BlockBuilder, rows: relax.Expr, dtype: str) -> relax.Expr:
+    if dtype_of(rows := builder.normalize(rows)) == dtype:
+        return rows
+    size = builder.emit(R.abs(rows))
+    overflows = R.logical_and(
+        R.greater(size, relax.const(float(np.finfo(dtype).max))), R.less(size, relax.const(np.inf))
+    )
+    complaint = f"state_dtype={dtype!r} cannot hold a value of this call's state"
+    return builder.emit(R.astype(checked(builder, rows, R.logical_not(overflows), complaint), dtype))

@@ -20,7 +20,6 @@ from apollo_tvm.plan.stitching import Group
 from apollo_tvm.runtime.plan import HIT, TVM, Boundary, Kernel, Launch, Operator, StageReport
 from apollo_tvm.schedule.function import ScatterSchedule
 from apollo_tvm.schedule.layout import TiledStage
-from apollo_tvm.schedule.tiles import HaloCut
 from relay_passes.expr.scalar import Buffer, Constant, Weight
 from relay_passes.needed.packed import RowPacking
 from relay_passes.nodes import LARGEST, PRODUCT, SMALLEST, SUM
@@ -186,8 +185,7 @@ def _tile(stage: TiledStage) -> str:
 
 def _stitching_rules(group: Group) -> list[str]:
     reductions = (Form.X_REDUCE, Form.Y_REDUCE, Form.ALL_REDUCE)
-    overlaps = any(isinstance(cut, HaloCut) for stage in group.tiling.stages for cut in stage.cuts)
-    rules = ["halo: a tile computes the lines around its own again"] * overlaps
+    rules = ["halo: a tile computes the lines around its own again"] * group.tiling.has_halos
     for first, second in itertools.combinations((stage.mdh for stage in group.stages), 2):
         if not set(first.outputs).isdisjoint(second.inputs):
             forms = form_of(first), form_of(second)

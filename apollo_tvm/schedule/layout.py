@@ -50,6 +50,10 @@ class TileGroup:
         """A stream has its loop to itself, and one way to run."""
         return isinstance(self.stages[0].mdh, Streamed)
 
+    @property
+    def has_halos(self) -> bool:
+        return any(isinstance(cut, HaloCut) for cut in self.stages[0].cuts)
+
     @cached_property
     def tiles(self) -> Index:
         return tile_count(self.stages[0].cuts)

@@ -121,7 +121,7 @@ class _Layouts:
                 is_aligned = len(indices) == result.ty.ndim and indices[self._wanted[result]] <= {
                     self._wanted[result]
                 }
-                is_padding = len(reads.loads) == 1 and all(
+                is_padding = sum(map(bool, reads.loads.values())) == 1 and all(
                     used <= {axis} for axis, used in enumerate(indices)
                 )
                 if is_aligned and (is_padding or arguments[n] in self._transposed):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, te, topi
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -82,7 +82,7 @@ def _integer_product(
         total = R.matmul(x.tensor, narrow, "int32")
     else:  # the filter's first axis is the result's second
         along = [-1, *[1] * (rank - 2)]
-        total, x = _convolution(call, x, narrow)
+        total, x = _convolution(editor, call, x, narrow)
         sums = sums.reshape(along)
         if scale is not None and scale.ty.ndim:
             scale = (
@@ -112,16 +112,19 @@ def _as_type(editor: Editor, x: Levels, dtype: str | None) -> Levels:
     moved = editor.emit(R.astype(R.add(R.astype(x.tensor, "int32"), as_constant(shift)), dtype), "moved")
     if x.zero is None or is_known(x.zero):
         return Levels(moved, as_constant(shift + (0 if x.zero is None else array_of(x.zero))), x.scale)
-    return Levels(moved, editor.emit(R.add(x.zero, as_constant(shift)), "zero"), x.scale)
+    zero_dtype = dtype if x.zero_dtype == dtype_of(x.tensor) else None
+    return Levels(moved, editor.emit(R.add(x.zero, as_constant(shift)), "zero"), x.scale, zero_dtype)
 
 
-def _convolution(call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Levels]:
+def _convolution(editor: Editor, call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Levels]:
     """With what is left to correct. An image is padded with its zero point."""
     attrs, image = call.attrs, x.tensor
     padding, limits = list(map(int, attrs.padding)), np.iinfo(dtype_of(image))
     if any(padding) and x.zero is not None:
         fill = array_of(x.zero).item() if is_known(x.zero) else None
-        if fill is None or not limits.min <= fill <= limits.max:
+        if fill is None and x.zero_dtype == dtype_of(image):
+            image, padding = _padded(editor, image, padding, x.zero), [0] * len(padding)
+        elif fill is None or not limits.min <= fill <= limits.max:
             image, x = R.subtract(R.astype(image, "int32"), x.zero), Levels(image, None, x.scale)
         elif fill:
             half = len(padding) // 2
@@ -137,3 +140,13 @@ def _convolution(call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Level
     layouts = attrs.data_layout, attrs.kernel_layout, attrs.out_layout
     convolve = _CONVOLUTIONS[str(op_name(call))]
     return convolve(image, weight, strides, padding, dilation, int(attrs.groups), *layouts, "int32"), x
+
+
+def _padded(editor: Editor, image: Expr, padding: list[int], zero: Expr) -> Expr:
+    """With a zero point that each call works out."""
+    rank = len(padding) // 2
+
+    def pad(x: te.Tensor, fill: te.Tensor) -> te.Tensor:
+        return topi.nn.pad(x, [0, 0, *padding[:rank]], [0, 0, *padding[rank:]], fill().astype(x.dtype), "pad")
+
+    return editor.emit(editor.builder.call_te(pad, image, editor.emit(R.reshape(zero, []), "zero")), "padded")

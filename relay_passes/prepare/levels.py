@@ -26,6 +26,8 @@ class Levels:
     tensor: Expr
     zero: Expr | None = None
     scale: Expr | None = None
+    zero_dtype: str | None = None
+    """The kind of byte that a zero point was, if it is no constant."""
 
     def varies_along(self, axis: int) -> bool:
         """The axis counts from the end."""
@@ -86,16 +88,15 @@ def _through(editor: Editor, call: relax.Call, inner: Levels, other: Expr) -> Le
         return (
             replace(inner, scale=times(editor, inner.scale, other)) if dtype_of(call) == "float32" else None
         )
-    zero = _as_byte(editor, other) if inner.zero is None and inner.scale is None else None
-    return None if zero is None else replace(inner, zero=zero)
+    return _less(editor, inner, other) if inner.zero is None and inner.scale is None else None
 
 
-def _as_byte(editor: Editor, zero: Expr) -> Expr | None:
-    """In int32, if its values are surely those of bytes."""
+def _less(editor: Editor, levels: Levels, zero: Expr) -> Levels | None:
+    """Less a zero point, if its values are surely those of bytes."""
     if is_known(zero):
         array = array_of(zero)
         whole = np.all((array >= -128) & (array <= 255) & (array == np.round(array)))
-        return as_constant(array.astype("int32")) if whole else None
+        return replace(levels, zero=as_constant(array.astype("int32"))) if whole else None
     found = levels_of(editor, zero, 4)
     if (
         found is None
@@ -104,7 +105,8 @@ def _as_byte(editor: Editor, zero: Expr) -> Expr | None:
         or dtype_of(found.tensor) not in _BYTES
     ):
         return None
-    return editor.emit(R.astype(found.tensor, "int32"), "zero")
+    wide = editor.emit(R.astype(found.tensor, "int32"), "zero")
+    return replace(levels, zero=wide, zero_dtype=dtype_of(found.tensor))
 
 
 def _through_view(editor: Editor, call: relax.Call, inner: Levels) -> Levels | None:
@@ -129,7 +131,7 @@ def _through_view(editor: Editor, call: relax.Call, inner: Levels) -> Levels | N
         tensor = as_constant(array_of(inner.tensor).transpose(order))
     else:
         tensor = editor.emit(relax.Call(call.op, [inner.tensor, *call.args[1:]], call.attrs), "view")
-    return Levels(tensor, moved(inner.zero), moved(inner.scale))
+    return Levels(tensor, moved(inner.zero), moved(inner.scale), inner.zero_dtype)
 
 
 def _same_shape(first: Expr, second: Expr) -> bool:

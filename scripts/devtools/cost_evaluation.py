@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from apollo_tvm.cost.model import is_worth_stitching
 from apollo_tvm.cost.records import Record
-from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, is_vetoed, safest
+from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, deciding_times, safest
 from apollo_tvm.targets.cpu.cost.training import Sample, fit, samples_by_kernel
 
 LEAST_CANDIDATES = 4
@@ -80,6 +80,6 @@ def _first_choice(samples: Sequence[Sample], usual: Sample, correction: Correcti
 
 def _stitching_loss(together: Sample, apart: Sample, correction: Correction | None) -> float:
     (whole,), parts = _estimates(together, correction), _estimates(apart, correction)
-    by_roofline = is_worth_stitching(together.record.prior_seconds[0], apart.record.prior_seconds)
-    stitches = by_roofline and not is_vetoed(whole, parts)
+    prior = together.record.prior_seconds[0], apart.record.prior_seconds
+    stitches = is_worth_stitching(*deciding_times(prior, (whole, parts)))
     return (together if stitches else apart).seconds / min(together.seconds, apart.seconds) - 1

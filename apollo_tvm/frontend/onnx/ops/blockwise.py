@@ -13,7 +13,7 @@ from tvm.relax import op as R
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized, saturated, scale_for
 from apollo_tvm.frontend.ops import views
-from apollo_tvm.frontend.ops.nibbles import in_nibbles, unpacked
+from apollo_tvm.frontend.ops.nibbles import unpacked
 from apollo_tvm.frontend.ops.updates import position
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.bindings import array_of, as_constant, is_constant
@@ -63,8 +63,9 @@ def _decoded(
     scale = scale_for(node, _holding(node, scales, [*rows, blocks], "scale"), shape, Spread(last, block))
     packed = _holding(node, packed, [*rows, blocks, block * bits // 8], "weight")
     if in_halves and bits == 4 and is_constant(packed):
-        pairs = array_of(packed)[..., None] >> np.array([0, 4], "uint8") & 15
-        halves = in_nibbles(pairs.reshape(*rows, blocks, 2, -1), last + 1)
+        first, second = np.split(array_of(packed), 2, -1)
+        even, odd = first & 15 | second << 4, first >> 4 | second & 240
+        halves = as_constant(np.stack([even, odd], -1).reshape(*rows, blocks, 1, -1))
         levels = R.reshape(unpacked(builder, halves, bits, last + 1), [*rows, blocks, block])
     else:
         levels = builder.emit(unpacked(builder, packed, bits, last + 1))

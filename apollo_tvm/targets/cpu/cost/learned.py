@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from apollo_tvm.cost.model import SHORTLIST
+from apollo_tvm.cost.model import SHORTLIST, Times, is_worth_stitching
 from apollo_tvm.cost.records import FEATURE_SET
 from apollo_tvm.errors import InputError
 from apollo_tvm.schedule.layout import Parameters, TileGroup
@@ -81,9 +81,12 @@ class Correction:
         return [known[row] for row in rows]
 
 
-def is_vetoed(together: float, parts: Sequence[float]) -> bool:
-    """Where the trees' verdict on stitching is close, it is no better than a coin."""
-    return together > CLOSE * sum(parts)
+def deciding_times(prior: Times, corrected: Times) -> Times:
+    """Loops are stitched if the roofline or the trees are for it, and neither is clearly against it."""
+    for (together, parts), most in ((prior, NEAR), (corrected, CLOSE)):
+        if together > most * sum(parts):
+            return together, parts
+    return prior if is_worth_stitching(*prior) else corrected
 
 
 def safest(seconds: Sequence[float], features: Sequence[Sequence[float]]) -> int:
@@ -102,12 +105,10 @@ class Learned(Roofline):
     name: str = "learned"
     ranks_parameters = True
 
-    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
-        """The trees take any loop of many stages to be fast, so they may only speak against one."""
-        whole, times = super().for_stitching(together, parts)
-        return (
-            (whole, times) if is_vetoed(whole, times) else Roofline(self.cpu).for_stitching(together, parts)
-        )
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> Times:
+        """The trees take any loop of many stages to be fast, even one that repeats its work in halos."""
+        prior, own = Roofline(self.cpu).for_stitching(together, parts), super().for_stitching(together, parts)
+        return prior if together.has_halos else deciding_times(prior, own)
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
         roofline = Roofline(self.cpu)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from apollo_tvm.cost.model import Times
 from apollo_tvm.cost.traffic import live_bytes
 from apollo_tvm.mdh.contraction import is_weight
 from apollo_tvm.mdh.streaming.form import Streamed
@@ -29,7 +30,7 @@ class Roofline:
     name = "roofline"
     ranks_parameters = False
 
-    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> tuple[float, list[float]]:
+    def for_stitching(self, together: TileGroup, parts: Sequence[TileGroup]) -> Times:
         return self.seconds([together]), [self.seconds([each]) for each in parts]
 
     def best(self, groups: Sequence[TileGroup]) -> TileGroup:
