@@ -52,6 +52,7 @@ def compile(
         typer.Option(help="To export for another architecture: a folder with TVM's libraries for it."),
     ] = None,
     state: options.StateOption = None,
+    half_state: options.HalfStateOption = False,
 ) -> None:
     """Compile a model to one file, for `run` and `apollo_tvm.load`, or to a folder for C."""
     if output is None and export is None:
@@ -84,6 +85,7 @@ def compile(
             weights=weights and weights.value,
             skip_padding=skip_padding,
             state=ties,
+            state_dtype="float16" if half_state else None,
         )
         if output:
             compiled.save(output)

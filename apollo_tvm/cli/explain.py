@@ -52,6 +52,7 @@ def explain(
     weights: options.WeightsOption = None,
     skip_padding: options.SkipPaddingOption = None,
     state: options.StateOption = None,
+    half_state: options.HalfStateOption = False,
     threads: options.ThreadsOption = None,
 ) -> None:
     """Show every kernel: its operators, MDH, tile and bytes, and why it ends where it does."""
@@ -87,6 +88,7 @@ def explain(
             weights=weights and weights.value,
             skip_padding=skip_padding,
             state=options.parse_state(state),
+            state_dtype="float16" if half_state else None,
             profile=profile,
             keep_open=keep_open,
             code=language.value if source else None,

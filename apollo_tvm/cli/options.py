@@ -73,6 +73,9 @@ StateOption = Annotated[
         metavar="'past.*=present.*'", help="An input, and the output that replaces it after a call."
     ),
 ]
+HalfStateOption = Annotated[
+    bool, typer.Option("--half-state", help="Keep a growing state in float16. It changes the results.")
+]
 ThreadsOption = Annotated[
     int | None, typer.Option(min=1, help="CPU threads to plan for and run on. Default: the physical cores.")
 ]

@@ -38,6 +38,7 @@ def tune(
     weights: options.WeightsOption = None,
     skip_padding: options.SkipPaddingOption = None,
     state: options.StateOption = None,
+    half_state: options.HalfStateOption = False,
 ) -> None:
     """Measure other tiles and parameters for the slowest kernels, and log the winners."""
     check_destination(log, options.files_read([model], inputs, cost_model))
@@ -67,6 +68,7 @@ def tune(
                 weights=weights and weights.value,
                 skip_padding=skip_padding,
                 state=options.parse_state(state),
+                state_dtype="float16" if half_state else None,
                 time_limit=time_limit,
                 rpc=tracker,
                 progress=lambda line: status.update(Text(line)) if screen.is_terminal else screen.print(line),

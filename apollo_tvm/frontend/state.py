@@ -177,9 +177,10 @@ class Tied:
         """The state's new tensors, and for each length that grows the new one."""
         kept: dict[int, relax.Expr] = {}
         lengths: dict[Index, Index] = {}
+        buffers: dict[relax.Expr, relax.Expr] = {}
 
         def show(variable: relax.Var, buffer: relax.Expr) -> None:
-            rank = variable.ty.ndim
+            rank, buffers[variable] = variable.ty.ndim, buffer
             view = views.window(builder, buffer, [0] * rank, [1] * rank, shape_of(variable))
             if dtype_of(buffer) != dtype_of(variable):
                 view = R.astype(builder.emit(view), dtype_of(variable))
@@ -200,12 +201,20 @@ class Tied:
         for number in axes:
             show(self._pairs[number][0], held[number])
         for binding in (each for block in self._main.body.blocks for each in block.bindings):
-            if binding.var not in growths:
+            callee = called_function(self._module, binding.value)
+            source = (
+                binding.value.args[1].fields[0]
+                if callee is not None and views.CORNER in callee.attrs
+                else None
+            )
+            if binding.var in growths:
+                number, (_, rows, start) = growths[binding.var]
+                write(number, rows, start)
+                show(binding.var, kept[number])
+            elif source in buffers:  # two windows of open lengths would leave a division in each address
+                show(binding.var, buffers[source])
+            else:
                 builder.emit_normalized(binding)
-                continue
-            number, (_, rows, start) = growths[binding.var]
-            write(number, rows, start)
-            show(binding.var, kept[number])
         for number, (old, new) in ((n, pair) for n, pair in self._pairs.items() if n not in kept):
             if ZERO in shape_of(new) and ZERO not in shape_of(old):  # a branch with nothing to say of it
                 kept[number] = held[number]

@@ -136,3 +136,20 @@ def test_rotary_embedding(shape, places, attributes):
     model = model_of(header, f"y = com.microsoft.RotaryEmbedding<{attributes}>(x, at, cos, sin)", TABLES)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
     assert_close(apollo_tvm.compile(model)(**inputs), expected)
+
+
+def test_a_step_reads_its_cache_without_a_division_and_needs_no_virtual_machine(decoder):
+    step = decoder[1]._program.variants[0]
+    assert not step.bytecode
+    assert not [stage for kernel in step.plan.kernels for stage in kernel.stages if "//(max" in stage.mdh]
+
+
+def test_a_cache_in_halves_is_near_and_refuses_what_it_cannot_hold(decoder):
+    state = apollo_tvm.compile(decoder[0], state=STATE, state_dtype="float16").new_state(9)
+    *calls, ((x, mask), _, last) = conversation(decoder[0], [5, 1, 2, 1])
+    for inputs, _, expected in calls:
+        assert_close(state(*inputs), expected[0], 2e-3)
+    with pytest.raises(apollo_tvm.InputError, match="state_dtype='float16' cannot hold"):
+        state(x * 1e6, mask)
+    assert_close(state(x, mask), last[0], 2e-3)
+    assert_close(tuple(state.tensors().values()), [each.astype("float16") for each in last[1:]], 1e-3)

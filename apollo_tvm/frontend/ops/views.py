@@ -14,6 +14,7 @@ from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least,
 from relay_passes.expr.parse import dtype_of
 from relay_passes.limits import MAX_ELEMENTS
 
+CORNER = "apollo.corner"  # on a PrimFunc: it takes the first elements along each axis
 _NO_BOUND = (2**31 - 1, 1 - 2**31, -(2**31))  # how some exporters write an open end
 SHORT_SCAN, FEW_TERMS = 512, 1 << 22  # up to both, a masked sum for each element beats a launch of a scan
 
@@ -89,7 +90,10 @@ def window(
             shape, lambda *i: data(*(first[n] + i[n] * s for n, s in enumerate(steps))), "slice"
         )
 
-    return builder.call_te(strided_slice, builder.normalize(x), shape_expr(shape), shape_expr(firsts))
+    marks = {CORNER: [1]} if set(map(as_index, firsts)) == {as_index(0)} and set(steps) == {1} else {}
+    return builder.call_te(
+        strided_slice, builder.normalize(x), shape_expr(shape), shape_expr(firsts), primfunc_attrs=marks
+    )
 
 
 def clamped_range(

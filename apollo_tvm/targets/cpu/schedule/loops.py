@@ -120,3 +120,9 @@ def fold_values(op: str, values: Sequence[Scalar], total: Scalar | None = None) 
 def emit(writer: Writer, stores: Sequence[Store], cpu: Cpu) -> None:
     """Assign, with transcendental functions as polynomials."""
     writer.assign(rewrite(stores, polynomials(cpu.avx512, cpu.has_fma)))
+
+
+def exchanges(width: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The picks that swap every second block of `size` lanes of one vector with the others of the next."""
+    upper = tuple(n + width - size if n & size else n for n in range(width))
+    return upper, tuple(n + width if n & size else n + size for n in range(width))

@@ -18,6 +18,7 @@ from apollo_tvm.targets.cpu.schedule.loops import (
     Point,
     blocks,
     emit,
+    exchanges,
     unroll_for,
     vector_at,
     vectors,
@@ -183,8 +184,7 @@ def _transposed(rows: list[Scalar]) -> list[Scalar]:
     """Swap the off-diagonal 1×1 blocks, then the 2×2 ones, and so on."""
     width, size = len(rows), 1
     while size < width:
-        upper = tuple(n + width - size if n & size else n for n in range(width))
-        lower = tuple(n + width if n & size else n + size for n in range(width))
+        upper, lower = exchanges(width, size)
         rows = [
             Permute(rows[n - size], rows[n], lower) if n & size else Permute(rows[n], rows[n + size], upper)
             for n in range(width)

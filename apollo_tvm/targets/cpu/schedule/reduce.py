@@ -10,24 +10,38 @@ from apollo_tvm.mdh.canonical import memory_order
 from apollo_tvm.mdh.form import Mdh, Store, store
 from apollo_tvm.mdh.split import LONGEST_CHAIN
 from apollo_tvm.schedule.tile_loop import nest
-from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, lane_axis
+from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, Permute, lane_axis
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.loops import (
     Point,
     Vector,
     blocks,
     emit,
+    exchanges,
     fold_values,
     unroll_for,
+    vector_at,
     vectors,
     width_for,
 )
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise, without_unit_axes
-from relay_passes.expr.index import ONE, Axis, Index, flatten, product
-from relay_passes.expr.scalar import TRUE, Buffer, Fold, Scalar, is_float, load, not_negative, select, work
+from relay_passes.expr.index import ONE, Axis, Index, as_index, flatten, least, product
+from relay_passes.expr.scalar import (
+    TRUE,
+    Buffer,
+    Fold,
+    Scalar,
+    apply,
+    is_float,
+    load,
+    not_negative,
+    select,
+    work,
+)
 from relay_passes.expr.term import substitute
 
 Totals = Mapping[Fold, Buffer]
+SHORT_ROW = 128  # points, beside which folding the lanes takes long
 CARRY_STEPS = 256  # additions into a running total of an open length
 
 
@@ -43,7 +57,39 @@ def reduce(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
     interleaved = [axis for axis in inner if axis in mdh.kept]
     if product(axis.extent for axis in interleaved).interval[1] * cpu.lanes * 4 > cpu.l1_bytes / 2:
         outer, inner = outer + interleaved, [axis for axis in inner if axis in mdh.reduced]
-    _x_reduce(writer, mdh, outer, inner, cpu)
+    is_short = len(inner) == 1 and inner[0].extent.interval[1] <= SHORT_ROW
+    if is_short and outer and outer[-1].extent.hint >= cpu.lanes and not cpu.brief:
+        _short_rows(writer, mdh, outer, inner[0], cpu)
+    else:
+        _x_reduce(writer, mdh, outer, inner, cpu)
+
+
+def _short_rows(writer: Writer, mdh: Mdh, outer: Sequence[Axis], along: Axis, cpu: Cpu) -> None:
+    """As `_x_reduce`, but as many rows as there are lanes fold theirs together, in a third of the steps."""
+    width, down = width_for(along.extent, cpu), outer[-1]
+    lane = lane_axis(width).index
+    with nest(writer, outer[:-1]) as plane, writer.loop(down.extent.ceildiv(width)) as block:
+        top, totals = block * width, _totals(writer, mdh.folds, as_index(width * width))
+        with writer.loop(least(width, down.extent - top)) as row:
+            slot, point = row * width + lane, plane | {down: top + row}
+            own = _totals(writer, mdh.folds, as_index(width))
+            emit(writer, _clear(own, lane), cpu)
+            for group in vectors(writer, along.extent, width, _unroll(mdh, cpu)):
+                emit(writer, _accumulate(mdh, own, lane, along, [(vector, point) for vector in group]), cpu)
+            writer.assign([store(totals[fold], slot, load(buffer, lane)) for fold, buffer in own.items()])
+        results = {}
+        for fold, buffer in totals.items():
+            rows = [load(buffer, n * width + lane) for n in range(width)]
+            while size := len(rows) // 2:
+                pairs = zip(rows[:size], rows[size:], strict=True)
+                rows = [
+                    apply(fold.op, *(Permute(a, b, each) for each in exchanges(width, size)))
+                    for a, b in pairs
+                ]
+            writer.assign([store(buffer, lane, rows[0])])
+            results[fold] = load(buffer, lane)
+        vector = vector_at(top, down.extent - top, width)
+        emit(writer, vector.stores(substitute(mdh.final_stores, results), down, plane), cpu)
 
 
 def _x_reduce(writer: Writer, mdh: Mdh, outer: Sequence[Axis], inner: Sequence[Axis], cpu: Cpu) -> None:
