@@ -32,6 +32,7 @@ class Deployed:
     model: HubModel
     original: Callable[[], Path]
     make: Maker
+    is_int8: bool = True
 
     def file(self) -> Path:
         """Made once and kept."""
@@ -46,10 +47,14 @@ class Deployed:
                 os.replace(Path(folder, path.name), path)
         return path
 
-    def cases(self) -> dict[str, Arrays]:
+    def cases(self, seed: int = 0) -> dict[str, Arrays]:
         if "input_ids" not in self.model.input_names:
-            return {self.name: self.model.inputs()}
-        return {f"{self.name} {tokens}": self.model.inputs(tokens=tokens) for tokens in TOKENS}
+            return {self.name: self.model.inputs(seed=seed)}
+        return {f"{self.name} {tokens}": self.model.inputs(seed=seed, tokens=tokens) for tokens in TOKENS}
+
+    def samples(self, label: str) -> list[Arrays]:
+        """Other inputs of one case's shapes, to calibrate on."""
+        return [self.cases(seed)[label] for seed in range(1, 1 + CALIBRATIONS)]
 
 
 @contextmanager
@@ -137,11 +142,11 @@ DEPLOYED = {
     each.name: each
     for each in (
         Deployed("minilm-dynamic", *_TEXT, _published),
-        Deployed("minilm-optimized", *_TEXT, _optimized),
+        Deployed("minilm-optimized", *_TEXT, _optimized, is_int8=False),
         Deployed("minilm-optimized-dynamic", *_TEXT, _optimized_dynamic),
         Deployed("minilm-static", *_TEXT, partial(static, "QDQ")),
-        Deployed("minilm-4bit", *_TEXT, four_bit),
-        Deployed("minilm-float16", *_TEXT, _half),
+        Deployed("minilm-4bit", *_TEXT, four_bit, is_int8=False),
+        Deployed("minilm-float16", *_TEXT, _half, is_int8=False),
         Deployed("resnet-50-qdq", *_IMAGE, partial(static, "QDQ")),
         Deployed("resnet-50-qoperator", *_IMAGE, partial(static, "QOperator")),
     )

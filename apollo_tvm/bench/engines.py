@@ -11,6 +11,7 @@ import statistics
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -73,6 +74,9 @@ class Job:
     mask: str | None = None
     """The input that marks the real tokens of a padded batch."""
     skip_padding: str | None = None
+    original: Path | None = None
+    samples: Sequence[dict[str, np.ndarray]] = ()
+    """The float32 file and some inputs, for a peer that quantizes it in its own way."""
 
     def without_padding(self, results: Sequence[np.ndarray]) -> list[np.ndarray]:
         """With 0 in the rows that nobody reads."""
@@ -149,19 +153,30 @@ def _onnx_runtime(job: Job) -> Built:
     return Built(partial(session.run_with_iobinding, binding), None, lambda _: binding.copy_outputs_to_cpu())
 
 
-def _request(job: Job, keep_open: bool = False) -> Any:
+def _request(job: Job, keep_open: bool = False, quantizes: bool = False) -> Any:
     import openvino
 
     core = openvino.Core()
     model = core.read_model(job.path)
     if not keep_open:
         model.reshape({name: list(array.shape) for name, array in job.inputs.items()})
+    if quantizes:
+        import nncf
+
+        kind = nncf.ModelType.TRANSFORMER if "input_ids" in job.inputs else None
+        with redirect_stdout(None):
+            model = nncf.quantize(
+                model, nncf.Dataset(job.samples), subset_size=len(job.samples), model_type=kind
+            )
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
     return core.compile_model(model, "CPU", settings).create_infer_request()
 
 
-def _openvino(job: Job) -> Built:
-    request = _request(job)
+def _openvino(job: Job, quantizes: bool = False) -> Built:
+    """If it `quantizes`, it starts from the float32 original, with NNCF."""
+    request = _request(
+        replace(job, path=job.original) if quantizes and job.original else job, quantizes=quantizes
+    )
     for name, array in job.inputs.items():
         request.get_tensor(name).data[...] = array
 
@@ -256,6 +271,7 @@ SORTED = {
     "onnxruntime": Engine("onnxruntime, sorted", "onnxruntime", _sorted_onnx_runtime),
     "openvino": Engine("openvino, sorted", "openvino", _sorted_openvino),
 }
+OWN_INT8 = Engine("openvino-int8", "nncf", partial(_openvino, quantizes=True), ())
 LOWER_LAYERS: Sequence[Engine] = [Engine(f"layers={n}", "tvm", _apollo(n)) for n in (0, 1, 2)]
 _ALL = (
     Engine(OURS, "tvm", _apollo(3)),
@@ -265,6 +281,7 @@ _ALL = (
     Engine(UNSCHEDULED, "tvm", partial(_stock_tvm, is_scheduled=False)),
     *PEERS,
     *SORTED.values(),
+    OWN_INT8,
     Engine(LIMIT, "tvm", _limit, (BuiltIn,)),
 )
 ENGINES = {engine.name: engine for engine in _ALL}

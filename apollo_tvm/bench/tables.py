@@ -10,7 +10,7 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from apollo_tvm.bench.engines import LIMIT, OURS, PEERS, SORTED, Engine
+from apollo_tvm.bench.engines import LIMIT, OURS, OWN_INT8, PEERS, SORTED, Engine
 from apollo_tvm.bench.measure import Measurement
 
 Row = Mapping[str, Measurement]
@@ -54,6 +54,7 @@ def suite_table(rows: Mapping[str, Row]) -> Table:
     speedups: dict[str, Callable[[Row], float | None]] = {
         "peer / ours": speedup,
         "sorted / ours": partial(speedup, engines=SORTED.values()),
+        "own int8 / ours": partial(speedup, engines=[OWN_INT8]),
     }
     ratios = {**speedups, "limit / ours": _share_of_limit}
     ratios = {heading: ratio for heading, ratio in ratios.items() if any(map(ratio, rows.values()))}

@@ -20,6 +20,7 @@ from apollo_tvm.bench.engines import (
     FIXED,
     LOWER_LAYERS,
     OURS,
+    OWN_INT8,
     SORTED,
     STOCK,
     UNSCHEDULED,
@@ -149,9 +150,11 @@ def _measure_deployed(
             f"{deployed.name} is made and checked with the package onnxruntime, which is not installed"
         )
     rows, able = {}, [name for name in names if name != STOCK and ENGINES[name].runs(None)]
+    able += [OWN_INT8.name] * (deployed.is_int8 and OWN_INT8.name in names)
     for label, inputs in deployed.cases().items():
         options.console(stderr=True).print(label)
         job = Job(deployed.file(), inputs, keep_open=True, cpu=cpu, is_approximate=True)
+        job = replace(job, original=deployed.original(), samples=deployed.samples(label))
         expected = reference_outputs(Job(deployed.original(), inputs))
         rows[label] = workers.measure(job, able, expected, rounds, seconds, lambda _: None)
     return rows

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 from apollo_tvm.errors import InputError
 
 FORMAT_VERSION = 1
-FEATURE_SET = 3  # logs store features, so a change to them needs a new number
+FEATURE_SET = 2  # logs store features, so a change to their meaning needs a new number
 # `cat` puts a log's first record, or its byte order mark, straight after the end of a killed log.
 _PIECES = re.compile(rb'(?=\xef\xbb\xbf|\{"version":)')
 _CUT_OFF = re.compile(rb'\{"version":.*(?<!\})|(\{("(v|ve|ver|vers|versi|versio|version"?)?)?)+')

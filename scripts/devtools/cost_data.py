@@ -67,9 +67,9 @@ def refreshed(records: Sequence[Record]) -> list[Record]:
             sites = _sites(source, target := _target_of(measured[0]))
             by_key = {site.key: site for site in sites}
             for record in measured:
-                numbers = record.source.partition(":")[2].split()
-                if record.kernel not in by_key and numbers:
-                    site = replace(sites[0], stages=[sites[0].stitcher.stages[int(n)] for n in numbers])
+                numbers = list(map(int, record.source.partition(":")[2].split()))
+                if record.kernel not in by_key and numbers and max(numbers) < len(sites[0].stitcher.stages):
+                    site = replace(sites[0], stages=[sites[0].stitcher.stages[n] for n in numbers])
                     by_key[site.key] = site
                 if record.kernel in by_key and (choice := by_key[record.kernel].find(record.choice)):
                     found[id(record)] = _described(record, choice, target)

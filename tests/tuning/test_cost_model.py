@@ -47,7 +47,7 @@ def test_it_chooses_better_tiles_than_the_roofline_on_a_configuration_that_it_ha
 
 @on_x86
 def test_the_stored_features_are_those_of_this_release():
-    """Otherwise: raise FEATURE_SET, and run `scripts/train_cost_model.py --refresh`."""
+    """Otherwise run `scripts/train_cost_model.py --refresh`. A new meaning needs a new FEATURE_SET."""
     stored = [each for each in read_logs(LOGS / "corpus/zen3.jsonl")[:80] if each.feature_set == FEATURE_SET]
     with machine(name="znver3"):
         again = refreshed([replace(each, features=[]) for each in stored])

@@ -17,7 +17,7 @@ Conversation = Callable[[np.ndarray, int], np.ndarray]
 """Takes the new tokens, and how many came before."""
 
 
-def _audio() -> np.ndarray:
+def audio() -> np.ndarray:
     return np.random.default_rng(0).standard_normal(SPECTROGRAM, np.float32) / 2
 
 
@@ -29,14 +29,14 @@ class Ours:
     def __init__(self, decoder: Decoder) -> None:
         self._model = compile(decoder.file(), state=STATE)
         encoder = decoder.folder() / "encoder_model.onnx"
-        self._encoder = compile(encoder, [_audio()]) if decoder.hears else None
+        self._encoder = compile(encoder, [audio()]) if decoder.hears else None
         self.state = self._model.new_state(CAPACITY)
 
     def start(self) -> Conversation:
         self.state = state = self._model.new_state(CAPACITY)
         if self._encoder is None:
             return lambda ids, past: state(ids, _mask(ids, past))[0, -1]
-        heard = self._encoder(_audio())
+        heard = self._encoder(audio())
         return lambda ids, past: state(ids, heard, np.array([past > 0]))[0, -1]
 
 
@@ -81,7 +81,7 @@ class OnnxRuntime:
 
     def _hearing(self) -> Conversation:
         assert self._encoder
-        (heard,) = self._encoder.run(None, {"input_features": _audio()})
+        (heard,) = self._encoder.run(None, {"input_features": audio()})
         given = self._zeros(0) | {"encoder_hidden_states": self._value(heard)}
 
         def run(ids: np.ndarray, past: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from apollo_tvm.bench.engines import LIMIT, OURS
-from apollo_tvm.bench.generate import llama
+from apollo_tvm.bench.generate import faster_whisper, llama
 from apollo_tvm.bench.generate.conversations import OnnxRuntime, Ours
 from apollo_tvm.bench.generate.files import Decoder, bytes_multiplied
 from apollo_tvm.bench.limit import limit_kernel
@@ -21,7 +21,7 @@ from apollo_tvm.targets.cpu.target import CpuTarget
 STEPS = 32
 PAUSE_SECONDS = 0.3  # until an idle pool has stopped spinning
 FARTHEST = {"fp32": 1e-4, "int8": 0.1, "int4": 0.1}  # both round activations to bytes, but not alike
-PEER, LLAMA = "onnxruntime", "llama.cpp"
+PEER, LLAMA, FASTER_WHISPER = "onnxruntime", "llama.cpp", "faster-whisper"
 Row = dict[str, Measurement]
 
 
@@ -51,6 +51,9 @@ def measure(decoder: Decoder, rounds: int) -> Iterator[Context]:
                 context.add(name, *_converse(engine, tokens)[:2])
             if decoder.gguf_type and llama.is_installed():
                 context.add(LLAMA, *llama.seconds(decoder, length, STEPS))
+            if decoder.hears and faster_whisper.is_installed():
+                context.add(FASTER_WHISPER, *faster_whisper.seconds(decoder, STEPS))
+                time.sleep(PAUSE_SECONDS)
             context.add(LIMIT, None, statistics.median(timeit.repeat(stream, number=1, repeat=STEPS // 2)))
         for row in (context.prompt, context.step):
             row[OURS].error = error
