@@ -16,6 +16,7 @@ from relay_passes.bindings import (
     as_constant,
     entry_functions,
     is_constant,
+    is_known,
     known_shape,
     op_name,
     rewrite_bindings,
@@ -52,6 +53,8 @@ class _Affine:
     result_axis: int
     scale: np.ndarray
     shift: np.ndarray
+    bounds: tuple[tuple[str, float], ...] = ()
+    """The maxima and minima that follow. Only an integer product's scales are taken through them."""
 
 
 class _Folder:
@@ -72,18 +75,19 @@ class _Folder:
         if affine is None or affine.product.args[0] in self._exposed:  # the product would be taken later
             return None
         reader = self._reader.get(variable)
-        if reader is not None and self._step(reader.value, {variable: affine}):
+        is_requantized = affine.weight_axis is None and op_name(value) == "divide"
+        if not is_requantized and reader is not None and self._step(reader.value, {variable: affine}):
             self._affine[variable] = affine
             return None
         if affine.weight_axis is None:
-            return _folded(affine) if op_name(value) == "divide" else None
+            return _folded(affine) if is_requantized else None
         # One scale for all is as cheap in an epilogue.
         return _folded(affine) if isinstance(affine.scale, Deferred) or np.ptp(affine.scale) else None
 
     def _step(self, call: relax.Expr, known: dict[relax.Var, _Affine]) -> _Affine | None:
         name = op_name(call)
         if name not in ("add", "subtract", "multiply", "divide"):
-            return None
+            return self._bounded(call, known) if name in ("nn.relu", "maximum", "minimum") else None
         source, operand = call.args[:: -1 if name in ("add", "multiply") and call.args[1] in known else 1]
         if source not in known or self._uses[source] > 1 or not is_constant(operand) or call.ty != source.ty:
             return None
@@ -92,7 +96,12 @@ class _Folder:
         if any(extent != 1 for axis, extent in enumerate(shape) if axis != affine.result_axis):
             return None
         values = array_of(operand).astype(float).ravel()
+        if affine.bounds and (
+            name != "divide" or not is_known(operand) or values.size > 1 or not values[0] > 0
+        ):
+            return None
         with np.errstate(all="ignore"):
+            affine = replace(affine, bounds=tuple((op, bound / values[0]) for op, bound in affine.bounds))
             if name in ("add", "subtract"):
                 affine = replace(affine, shift=affine.shift + (values if name == "add" else -values))
             else:
@@ -102,6 +111,15 @@ class _Folder:
         scale, shift = (np.ones(1) if isinstance(x, Deferred) else x for x in (affine.scale, affine.shift))
         moderate = (scale == 0) | ((abs(scale) > 1e-15) & (abs(scale) < 1e15))
         return affine if moderate.all() and (abs(shift) < 1e30).all() else None
+
+    def _bounded(self, call: relax.Call, known: dict[relax.Var, _Affine]) -> _Affine | None:
+        source, *others = call.args
+        if source not in known or self._uses[source] > 1 or known[source].weight_axis is not None:
+            return None
+        if not all(is_known(each) and each.ty.ndim == 0 for each in others):
+            return None
+        bound = (str(op_name(call)), array_of(others[0]).item()) if others else ("maximum", 0)
+        return replace(known[source], bounds=(*known[source].bounds, bound))
 
 
 def _product(call: relax.Expr) -> _Affine | None:
@@ -147,6 +165,8 @@ def _folded(affine: _Affine) -> relax.Expr:
         scaled = as_constant(weight * along(affine.scale, affine.weight_axis, weight.ndim))
         product = relax.Call(call.op, [call.args[0], scaled], call.attrs, call.ty_args)
     shift = as_constant(along(affine.shift, affine.result_axis, call.ty.ndim))
-    return (
-        relax.op.add(product, shift) if isinstance(affine.shift, Deferred) or affine.shift.any() else product
-    )
+    if isinstance(affine.shift, Deferred) or affine.shift.any():
+        product = relax.op.add(product, shift)
+    for name, bound in affine.bounds:
+        product = getattr(relax.op, name)(product, relax.const(bound, "float32"))
+    return product

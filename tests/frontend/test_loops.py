@@ -6,12 +6,13 @@ import threading
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import apollo_tvm
 from tests.cuda.devices import emulated, needs_emulator
 from tests.frontend.test_onnx_operators import assert_as_onnx_runtime, untyped
-from tests.helpers import normal, onnx_text
+from tests.helpers import assert_close, normal, onnx_text
 
 ONE_LAUNCH = "loop: all steps run in one launch"
 
@@ -158,3 +159,16 @@ def test_a_stack_past_the_limit_is_refused():
     assert compiled(normal(4), 70)[1].shape == (70, 4)
     with pytest.raises(apollo_tvm.InputError, match="elements"):
         compiled(normal(4), 2**62)
+
+
+def test_a_recurrent_weight_that_an_exporter_builds_is_a_constant_in_the_step():
+    model = onnx_text(
+        "(float[t, b, 4] x) => (float[] y)",
+        "r = Concat<axis = 1>(top, bottom) y = RNN<hidden_size = 32>(x, w, r)",
+    )
+    shapes = {"top": (1, 10, 32), "bottom": (1, 22, 32), "w": (1, 32, 4)}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(normal(*s) / 6, n) for n, s in shapes.items())
+    compiled, x = apollo_tvm.compile(model), normal(70, 3, 4)
+    assert_close(compiled(x), onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x}))
+    (loop,) = (kernel for kernel in compiled.plan.kernels if ONE_LAUNCH in kernel.rules)
+    assert "constant" in loop.stages[0].mdh

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import apollo_tvm
 from tests.cuda.devices import on_each_device
-from tests.helpers import as_tuple, assert_close, normal
+from tests.helpers import as_tuple, assert_close, normal, onnx_text
 
 MS = "com.microsoft."
 
@@ -294,6 +295,7 @@ def test_a_quantized_convolution_with_its_neighbours_is_one_integer_stage():
         ("QuantizeLinear", [..., *OUT], {}),
     )
     assert is_integer(plan)
+    assert not [s for kernel in plan.kernels for s in kernel.stages if " / " in s.mdh], "scales are folded"
 
 
 def test_what_is_quantized_and_dequantized_at_once_saturates():
@@ -352,3 +354,32 @@ NBITS = {"K": 48, "N": 21, "block_size": 16}
 def test_a_malformed_parameter_is_refused_by_name(node, problem):
     with pytest.raises(apollo_tvm.ModelError, match=f"'y0_0'.*{problem}"):
         apollo_tvm.compile(graph_of(node)[0])
+
+
+def test_a_tied_table_of_four_bits_is_stored_once(tmp_path):
+    model = onnx.parser.parse_model(
+        """<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]> g (int64[n] ids) => (float[] y) {
+        shape = Constant<value_ints = [4096, 128]>()  table = Reshape(w, shape)
+        x = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 32>(table, ids, s)
+        y = com.microsoft.MatMulNBits<K = 256, N = 4096, block_size = 32, accuracy_level = 4>(x, w, s) }"""
+    )
+    w, s = np.random.default_rng(0).integers(256, size=(4096, 8, 16), dtype="uint8"), normal(4096, 8) / 50
+    model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (w, s), "ws"))
+    (compiled := apollo_tvm.compile(model)).save(tmp_path / "tied")
+    table = ((w[..., None] >> [0, 4] & 15).reshape(4096, 8, 32) - 8) * s[..., None]
+    table, ids = table.reshape(4096, 256), np.array([5, 4095, 0])
+    assert_close(compiled(ids), (table[ids] @ table.T).astype("float32"), 1e-2)
+    assert sum(each.numpy().nbytes for each in compiled._program.weights) < 1.1 * (w.nbytes + s.nbytes)
+
+
+def test_a_dynamically_quantized_convolution_pads_its_bytes():
+    x, w = normal(2, 8, 7, 9) + 0.7, s8(20, 8, 3, 3)
+    model = onnx_text(
+        "(float[2, 8, 7, 9] x) => (int32[] y)",
+        "q, scale, zero = DynamicQuantizeLinear(x) y = ConvInteger<pads = [1, 2, 0, 1]>(q, w, zero)",
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    compiled = apollo_tvm.compile(model)
+    np.testing.assert_array_equal(compiled(x), ReferenceEvaluator(model).run(None, {"x": x})[0])
+    (product,) = (s for kernel in compiled.plan.kernels for s in kernel.stages if s.form == "contraction")
+    assert "md_hom((int32(x" in product.mdh

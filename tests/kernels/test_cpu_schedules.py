@@ -140,3 +140,32 @@ def test_a_narrowed_tail_of_one_element_writes_nothing_past_it(wide, narrow):
     (kernel,), (code,) = apollo_tvm.Plan.of(module).kernels, module.attrs["external_mods"]
     code[kernel.name](x, memory[:33])
     assert memory.tolist() == [*range(33), *[77] * 8]
+
+
+@CPUS
+@pytest.mark.parametrize(("m", "k", "n"), [(13, 64, 2), (50, 2600, 3), (29, 70, 8), (7, 96, 21)])
+def test_few_columns_share_their_lanes_with_the_depth(m, k, n, cpu):
+    a, b = normal(m, k), normal(k, n)
+    a[3, 5] = np.inf
+    got, _ = run_relax(lambda _, a: R.matmul(a, relax.const(b)), a, target=older_cpu(cpu))
+    assert_close(got, a.astype(float) @ b)
+
+
+@CPUS
+@pytest.mark.parametrize("length", [9, 32, 100])
+def test_many_short_rows_fold_their_lanes_together(length, cpu):
+    x = normal(3001, length)
+    x[17, 2], x[3000, -1] = np.nan, -np.inf
+    got, _ = run_relax(
+        lambda _, x: relax.Tuple([R.sum(x, 1), R.max(x, 1), R.min(R.astype(x * x > x, "int32"), 1)]),
+        x,
+        target=older_cpu(cpu),
+    )
+    assert_close(got, [x.astype(float).sum(1), x.max(1), (x * x > x).min(1).astype("int32")])
+
+
+def test_a_few_channels_of_a_group_are_folded_last():
+    x = normal(2, 301, 8, 4)
+    got, plan = run_relax(lambda _, x: R.mean(x, [1, 3]), x)
+    assert_close(got, x.astype(float).mean((1, 3)))
+    assert [stage.form for kernel in plan.kernels for stage in kernel.stages] == ["y-reduce", "window"]

@@ -74,3 +74,11 @@ def test_a_mirrored_border_is_stored_once_for_a_convolution():
     stages = [stage for kernel in ours.plan.kernels for stage in kernel.stages]
     assert ["min" in stage.mdh for stage in stages if stage.form == "contraction"] == [False]
     assert_right(ours, theirs, 3, (1, 4, 4), (2, 9, 33))
+
+
+def test_a_last_resize_has_its_channels_first_while_it_is_small():
+    body = """a = Conv(x, f) scales = Constant<value_floats = [1.0, 1.0, 4.0, 4.0]>()
+        y = Resize<mode = "linear">(a, "", scales)"""
+    ours, theirs = network(8, body, f=(21, 8, 1, 1))
+    assert ours.plan.kernels[-1].stages[-1].form == "broadcast"
+    assert_right(ours, theirs, 8, (1, 1, 1), (2, 5, 9))

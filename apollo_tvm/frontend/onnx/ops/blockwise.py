@@ -10,6 +10,7 @@ from tvm import relax
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.onnx.quantization import FourBits, Spread, dequantized, saturated, scale_for
 from apollo_tvm.frontend.ops import views
@@ -35,12 +36,21 @@ def _bits_and_block(node: Node) -> tuple[int, int]:
 
 
 def _holding(node: Node, x: Any, shape: list[int], name: str) -> Expr:
-    """Files have these flat, or in any of several shapes."""
+    """Files have these flat, or in any of several shapes. A tied table and its product get one constant."""
     if isinstance(x, str) or product(shape_of(x)).value != math.prod(shape):
         count = "another type" if isinstance(x, str) else f"{product(shape_of(x))} elements"
         raise ValueError(f"its {name} has {count}, but needs the shape {shape}")
-    reshaped = as_constant(array_of(x).reshape(shape)) if is_constant(x) else R.reshape(x, shape)
-    return node.builder.normalize(reshaped)
+    if not is_constant(x):
+        return node.builder.normalize(R.reshape(x, shape))
+    array = np.ascontiguousarray(array_of(x)).reshape(shape)
+    key = "holding", digest([array.view("uint8").data]), array.dtype, array.shape
+    return node.importer.once(key, lambda: as_constant(array))
+
+
+def _in_halves(packed: Expr) -> Expr:
+    first, second = np.split(array_of(packed), 2, -1)
+    even, odd = first & 15 | second << 4, first >> 4 | second & 240
+    return as_constant(np.stack([even, odd], -1).reshape(*first.shape[:-1], 1, -1))
 
 
 def _decoded(
@@ -63,9 +73,7 @@ def _decoded(
     scale = scale_for(node, _holding(node, scales, [*rows, blocks], "scale"), shape, Spread(last, block))
     packed = _holding(node, packed, [*rows, blocks, block * bits // 8], "weight")
     if in_halves and bits == 4 and is_constant(packed):
-        first, second = np.split(array_of(packed), 2, -1)
-        even, odd = first & 15 | second << 4, first >> 4 | second & 240
-        halves = as_constant(np.stack([even, odd], -1).reshape(*rows, blocks, 1, -1))
+        halves = node.importer.once(("halves", packed), lambda: _in_halves(packed))
         levels = R.reshape(unpacked(builder, halves, bits, last + 1), [*rows, blocks, block])
     else:
         levels = builder.emit(unpacked(builder, packed, bits, last + 1))
@@ -147,7 +155,7 @@ def _table_of_bytes(node: Node, data: Expr, scales: Expr, zeros: Expr | None) ->
     width = length * 8 // bits
     blocks = -(-width // block)
     if width == blocks * block:
-        return _decoded(node, data, scales, zeros, rows, blocks)
+        return _decoded(node, data, scales, zeros, rows, blocks, in_halves=True)
     whole = views.framed(node.builder, data, [0] * data.ty.ndim, [*rows, blocks * block * bits // 8])
     table = _decoded(node, node.builder.emit(whole), scales, zeros, rows, blocks)
     return node.builder.emit(views.take_range(table, len(rows), ZERO, as_index(width)))
