@@ -52,7 +52,7 @@ def _remembering(module: tvm.IRModule) -> dict[str, Any]:
     written: dict[int, list[tuple[Any, relax.Call]]] = {}
 
     def legalized(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
-        write = _MENDED.get(call.op.name) or call.op.get_attr("FLegalize")
+        write: Any = _MENDED.get(call.op.name) or call.op.get_attr("FLegalize")
         tensors = [x for x in call.args if isinstance(x, relax.Var) and known_shape(x) is not None]
         shapes = [x for x in call.args if isinstance(x, relax.ShapeExpr)]
         if len(set(tensors)) + len(shapes) < len(call.args):  # the code may depend on a constant's values
@@ -72,10 +72,16 @@ def _remembering(module: tvm.IRModule) -> dict[str, Any]:
             alike.append((key, made))
         return made
 
-    calls = (each.value for each in module_bindings(module) if op_name(each.value))
-    return _MENDED | {
-        each.name: legalized for each in {call.op for call in calls} if each.get_attr("FLegalize")
+    calls = [each.value for each in module_bindings(module) if op_name(each.value)]
+    # TVM would call ours even where it lacks the shapes to call its own.
+    plain = {call.op for call in calls} - {
+        call.op for call in calls if not all(map(_has_shape, [call, *call.args]))
     }
+    return _MENDED | {each.name: legalized for each in plain if each.get_attr("FLegalize")}
+
+
+def _has_shape(value: relax.Expr) -> bool:
+    return isinstance(value, relax.ShapeExpr) or known_shape(value) is not None
 
 
 def _hide_scalars(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
