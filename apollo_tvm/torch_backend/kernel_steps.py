@@ -59,7 +59,7 @@ def steps_of(
         operands, results = list(map(operand, launch.reads)), list(map(result, launch.writes))
         pairs = [(operands[read], results[write].slot) for read, write in kernel.launch.may_overwrite]
         numbers = [formula(parse_size(each)) for each in launch.sizes]
-        counts = [formula(product(shape_of(each))) for each in launch.reads]
+        counts = [formula(product(shape_of(listed.home(each)))) for each in launch.reads]
         steps.append(step := SlottedLaunch(kernel, numbers, operands, counts, results, pairs))
         updates = (each for each in launch.writes if each in listed.written_over)
         step.overwrites.update((slots[each], operand(listed.written_over[each])) for each in updates)

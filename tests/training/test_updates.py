@@ -114,3 +114,13 @@ def test_generate_with_a_static_cache_gives_eagers_tokens():
     assert torch.equal(generate(), expected)
     assert not in_torch(plans)
     assert max(kernel.bytes_written for kernel in plans[-1].kernels) < 512 * 32 * 4
+
+
+def test_a_tensor_is_whole_after_an_update_that_turns_out_empty():
+    def program(x):
+        x[x.shape[0] - 6 : -1 : 3] = 0.5
+        return x * 2
+
+    compiled = torch.compile(program, backend="apollo", dynamic=True)
+    for length in (12, 5, 4):
+        torch.testing.assert_close(compiled(torch.arange(length) + 1.0), program(torch.arange(length) + 1.0))
