@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -35,6 +36,7 @@ from relay_passes.aggregate import Part, SubGraph, parts_of
 from relay_passes.bindings import (
     all_bindings,
     as_constant,
+    dps_packed_name,
     entry_functions,
     known_shape,
     module_bindings,
@@ -80,7 +82,9 @@ def FuseKernels(
             raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
         driver.own.check_all_used()
         may_join = target.runs_loops_in_turn and not staged
-        fused, entries = close_loops(fused, driver.entries, driver.table.functions, may_join)
+        fused, entries = close_loops(
+            fused, _still_launched(fused, driver.entries), driver.table.functions, may_join
+        )
         if given.launch:
             for entry in entries:
                 given.launch(entry.computation, entry.sizes)
@@ -89,6 +93,14 @@ def FuseKernels(
         return fused.with_attr(PLAN, Plan(tuple(entry.kernel for entry in entries)).to_json())
 
     return tvm.transform.module_pass(fuse, 0, "FuseKernels")
+
+
+def _still_launched(fused: tvm.IRModule, entries: Sequence[Entry]) -> list[Entry]:
+    """An operator may take a tensor only for its shape. A kernel that computes no other is dead code."""
+    bindings = module_bindings(fused)
+    calls, alive = Counter(dps_packed_name(each.value) for each in bindings), {each.var for each in bindings}
+    dropped = Counter(each.kernel.name for each in entries) - calls
+    return [e for e in entries if e.call is None or e.call in alive or e.kernel.name not in dropped]
 
 
 def is_partitioned(module: tvm.IRModule) -> bool:
@@ -231,7 +243,9 @@ class _Driver:
             else:
                 kernel = replace(kernel, scheduled_by=f"{OURS} ({own})") if own else kernel
                 self._record(kernel, computation, [a for a in call.arguments if isinstance(a, Size)])
-                yield from self._bindings(call, packed)
+                bindings = self._bindings(call, packed)
+                self.entries[-1] = replace(self.entries[-1], call=bindings[0].var)
+                yield from bindings
 
     def _record(
         self, kernel: Kernel, computation: Computation | None = None, sizes: Sequence[Size] = ()

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.relax import op as R
 
 import apollo_tvm
@@ -226,3 +226,15 @@ def test_large_weights_are_not_streamed_for_a_few_rows_at_a_time(rows, depth, co
     (loop,) = site.default
     heights = [cut.length for cut in loop.stages[0].cuts if cut.axis.name == "m"]
     assert min(heights, default=rows) >= 6  # a whole register tile
+
+
+def test_a_kernel_whose_result_gives_only_a_shape_is_not_in_the_plan():
+    def graph(builder, x, y):
+        shaped = builder.emit(R.sum(R.exp(x), 1))
+        sums = builder.emit(R.cumsum(y * R.max(y), 0))
+        return builder.emit_te(lambda _, a: te.compute(a.shape, lambda i: a[i] + 1), shaped, sums)
+
+    x, y = normal(5, 7), normal(5)
+    got, plan = run_relax(graph, x, y)
+    assert_close(got, np.cumsum(y * y.max()) + 1)
+    assert not [each for kernel in plan.kernels for each in kernel.operators if each.op == "exp"]

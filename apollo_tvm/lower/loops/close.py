@@ -31,6 +31,8 @@ class Entry:
     computation: Computation | None = None
     sizes: Sequence[Size] = ()
     loop: str | None = None
+    call: relax.Var | None = None
+    """What the launch of a fused kernel is bound to."""
 
 
 def close_loops(
