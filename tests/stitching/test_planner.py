@@ -235,6 +235,6 @@ def test_a_kernel_whose_result_gives_only_a_shape_is_not_in_the_plan():
         return builder.emit_te(lambda _, a: te.compute(a.shape, lambda i: a[i] + 1), shaped, sums)
 
     x, y = normal(5, 7), normal(5)
-    got, plan = run_relax(graph, x, y)
+    got, plan = run_relax(graph, x, y, layers=2)
     assert_close(got, np.cumsum(y * y.max()) + 1)
     assert not [each for kernel in plan.kernels for each in kernel.operators if each.op == "exp"]
