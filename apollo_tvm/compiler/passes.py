@@ -34,6 +34,7 @@ from relay_passes.prepare.fold_scales import FoldScales
 from relay_passes.prepare.inline import InlineFunctions
 from relay_passes.prepare.integer_products import IntegerProducts
 from relay_passes.prepare.loop_constants import BindLoopConstants
+from relay_passes.prepare.own_decoding import OwnDecoding
 from relay_passes.prepare.raising import RaiseProducts
 from relay_passes.prepare.tied_weights import TieWeights
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
@@ -109,6 +110,7 @@ def preparing_passes(target: Target, weights: str | None = None) -> Passes:
         ConvolvePhases(),
         TieWeights(),
         *([NarrowWeights(weights)] if weights else []),
+        OwnDecoding(),
         *target.graph_passes(),
         relax.backend.DispatchSampling(),
         ClaimLines(target),

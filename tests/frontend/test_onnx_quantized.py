@@ -356,19 +356,21 @@ def test_a_malformed_parameter_is_refused_by_name(node, problem):
         apollo_tvm.compile(graph_of(node)[0])
 
 
-def test_a_tied_table_of_four_bits_is_stored_once(tmp_path):
+def test_a_tied_table_of_four_bits_is_stored_once():
     model = onnx.parser.parse_model(
         """<ir_version: 10, opset_import: ["" : 21, "com.microsoft" : 1]> g (int64[n] ids) => (float[] y) {
         shape = Constant<value_ints = [4096, 128]>()  table = Reshape(w, shape)
         x = com.microsoft.GatherBlockQuantized<bits = 4, block_size = 32>(table, ids, s)
-        y = com.microsoft.MatMulNBits<K = 256, N = 4096, block_size = 32, accuracy_level = 4>(x, w, s) }"""
+        axis = Constant<value_int = 0>()  h = CumSum(x, axis)
+        y = com.microsoft.MatMulNBits<K = 256, N = 4096, block_size = 32, accuracy_level = 4>(h, w, s) }"""
     )
     w, s = np.random.default_rng(0).integers(256, size=(4096, 8, 16), dtype="uint8"), normal(4096, 8) / 50
     model.graph.initializer.extend(map(onnx.numpy_helper.from_array, (w, s), "ws"))
-    (compiled := apollo_tvm.compile(model)).save(tmp_path / "tied")
+    compiled = apollo_tvm.compile(model)
     table = ((w[..., None] >> [0, 4] & 15).reshape(4096, 8, 32) - 8) * s[..., None]
     table, ids = table.reshape(4096, 256), np.array([5, 4095, 0])
-    assert_close(compiled(ids), (table[ids] @ table.T).astype("float32"), 1e-2)
+    assert_close(compiled(ids), (table[ids].cumsum(0) @ table.T).astype("float32"), 1e-2)
+    assert max(kernel.bytes_written for kernel in compiled.plan.kernels) < table.nbytes / 3, "nor widened"
     assert sum(each.numpy().nbytes for each in compiled._program.weights) < 1.1 * (w.nbytes + s.nbytes)
 
 

@@ -230,11 +230,13 @@ def test_large_weights_are_not_streamed_for_a_few_rows_at_a_time(rows, depth, co
 
 def test_a_kernel_whose_result_gives_only_a_shape_is_not_in_the_plan():
     def graph(builder, x, y):
-        shaped = builder.emit(R.sum(R.exp(x), 1))
-        sums = builder.emit(R.cumsum(y * R.max(y), 0))
-        return builder.emit_te(lambda _, a: te.compute(a.shape, lambda i: a[i] + 1), shaped, sums)
+        def total(_, a):
+            i = te.reduce_axis((0, 5))
+            return te.compute([1], lambda _: te.sum(a[i], i))
 
-    x, y = normal(5, 7), normal(5)
-    got, plan = run_relax(graph, x, y, layers=2)
-    assert_close(got, np.cumsum(y * y.max()) + 1)
-    assert not [each for kernel in plan.kernels for each in kernel.operators if each.op == "exp"]
+        return builder.emit_te(total, builder.emit(R.matmul(x, x)), y)
+
+    x, y = normal(5, 5), normal(5)
+    model = apollo_tvm.compile(relax_module(graph, x, y), layers=1)
+    assert_close(model(x, y), y.sum(keepdims=True))
+    assert len(model.plan.kernels) == 1
