@@ -17,7 +17,10 @@ from relay_passes.expr.index import as_index
 from relay_passes.expr.scalar import Apply, Constant, Passed, Weight
 from relay_passes.expr.term import walk
 
-_ARITHMETIC = {"float32": ("add", "sub", "mul", "div"), "int32": ("add", "sub", "mul")}
+_ARITHMETIC = {
+    "float32": ("add", "sub", "mul", "div", "min", "max", "lt", "select"),
+    "int32": ("add", "sub", "mul"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,10 +65,10 @@ def _table(dtype: str, length: int) -> Weight:
 
 
 def _operands(group: TileGroup) -> list[Constant]:
-    """The finite numbers that only arithmetic reads. A schedule may rely on any other, such as a bound."""
+    """The finite numbers that only arithmetic and clamps read. A schedule may rely on any other."""
     numbers: dict[Constant, bool] = {}
     for term in walk(store for stage in group.stages for store in stage.mdh.stores):
-        is_arithmetic = isinstance(term, Apply) and term.op in _ARITHMETIC.get(term.dtype, ())
+        is_arithmetic = isinstance(term, Apply) and term.op in _ARITHMETIC.get(term.operands[-1].dtype, ())
         for each in (child for child in term.children if isinstance(child, Constant)):
             numbers[each] = numbers.get(each, True) and is_arithmetic and math.isfinite(each.value)
     return [each for each, may_vary in numbers.items() if may_vary]

@@ -195,7 +195,7 @@ class VectorWriter(Writer):
     @staticmethod
     def _apply(term: Apply, operands: list[Expr], name: ins.Name) -> Expr:
         op = term.op
-        bounds = [n for n, x in enumerate(term.operands) if isinstance(x, Constant) and x.value == x.value]
+        bounds = [n for n, x in enumerate(term.operands) if _is_number(x)]
         if op in ("min", "max") and bounds and scalar.is_float(term.dtype):
             op = "clamp_low" if op == "max" else "clamp_high"
             operands = [operands[bounds[0]], operands[1 - bounds[0]]]
@@ -292,3 +292,8 @@ def _fixed_lanes(guard: Scalar, lane: Lane) -> range | None:
     live = [n for n, each in enumerate(holds) if each is TRUE]
     known = live and len(live) + holds.count(FALSE) == len(holds) and live[-1] - live[0] < len(live)
     return range(live[0], live[-1] + 1) if known else None
+
+
+def _is_number(term: Term) -> bool:
+    """Whether it is fixed before the launch, and is not NaN."""
+    return isinstance(term, scalar.Passed) or (isinstance(term, Constant) and term.value == term.value)
