@@ -172,3 +172,58 @@ def test_a_recurrent_weight_that_an_exporter_builds_is_a_constant_in_the_step():
     assert_close(compiled(x), onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x}))
     (loop,) = (kernel for kernel in compiled.plan.kernels if ONE_LAUNCH in kernel.rules)
     assert "constant" in loop.stages[0].mdh
+
+
+def counting_loop(start="0", stride=1, test="Less(next, n)", before="Less(first, n)", limit='""', sizes="t"):
+    return onnx_text(
+        f"(float[{sizes}, 3] x, float[3] h, int64 most) => (float[3] sum, int64 end, float[?, 3] rows)",
+        f"""
+        shape = Shape(x)
+        zero = Constant<value = int64 {{0}}>()
+        five = Constant<value = int64 {{5}}>()
+        first = Constant<value = int64 {{{start}}}>()
+        n = Gather(shape, zero)
+        starts = {before}
+        sum, end, rows = Loop({limit}, starts, h, first)<body = step(int64 s, bool c, float[3] total, int64 i)
+            => (bool going, float[3] more, int64 next, float[3] row) {{
+            stride = Constant<value = int64 {{{stride}}}>()
+            one = Constant<value = int64[1] {{1}}>()
+            axes = Constant<value = int64[1] {{0}}>()
+            next = Add(i, stride)
+            from = Reshape(i, one)
+            to = Add(from, one)
+            taken = Slice(x, from, to)
+            row = ReduceSum<keepdims = 0>(taken, axes)
+            more = Add(total, row)
+            going = {test}
+        }}>""",
+    )
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {},
+        {"start": "2", "stride": 3},
+        {"test": "GreaterOrEqual(n, next)", "before": "GreaterOrEqual(n, first)"},
+        {"before": "Constant<value = bool {1}>()", "start": "1", "stride": 2},
+        {"limit": "five"},
+        {"limit": "most"},
+        {"test": "Less(s, n)", "before": "Less(zero, five)"},
+        {"before": "Less(five, n)"},
+        {"start": "-2"},
+        {"test": "Less(next, most)", "before": "Less(first, most)"},
+    ],
+    ids=str,
+)
+def test_a_while_loop_with_a_counter(spelling):
+    compiled = apollo_tvm.compile(model := counting_loop(**spelling))
+    for length in (0, 1, 2, 7):
+        given = {"x": normal(length, 3), "h": normal(3), "most": np.array(4)}
+        expected = onnxruntime.InferenceSession(model.SerializeToString()).run(None, given)
+        for got, want in zip(compiled(**given), expected, strict=True):
+            assert_close(got, want.reshape(got.shape))  # ONNX Runtime does not shape a stack of no rows
+
+
+def test_a_loop_that_counts_through_an_axis_is_one_launch():
+    assert rules(apollo_tvm.compile(counting_loop())) == {ONE_LAUNCH}

@@ -40,8 +40,9 @@ from apollo_tvm.frontend.sizes.lengths import (
 )
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
-from relay_passes.expr.index import Index
+from relay_passes.expr.index import Atom, Axis, Index
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
+from relay_passes.expr.term import substitute
 from relay_passes.limits import MAX_NODES
 from relay_passes.scopes import function_scope
 
@@ -131,6 +132,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
         self._open_sizes, self.derived = sizes, derived
         self._branches = 0  # how many lie around the node, of those that may not be taken
+        self._steps: dict[Atom, Axis] = {}  # of the loops around the node, with their bounds
         self._least, self._settled_before = least, len(derived.settled) + len(derived.solved)
         self._may_be_negative: set[Index] = set()
         self._opened_nodes = 0
@@ -222,6 +224,9 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self._least.learn(slack)
 
     def unclamped(self, length: Index) -> Index:
+        if self._steps:
+            bounded = substitute([length], {size: axis.index for size, axis in self._steps.items()})
+            (length,) = substitute(bounded, {axis: size.index for size, axis in self._steps.items()})
         if (plain := self._least.simplified(length)) is not length:
             for size, least in self._least.least.items():
                 require(self.bb, least, size.index, _describe(self._path[-1]), _LARGE_ENOUGH)
@@ -268,6 +273,16 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             yield
         finally:
             self._branches -= 1
+
+    @contextlib.contextmanager
+    def in_step(self, step: Index, count: Index) -> Iterator[None]:
+        (size,) = step.children
+        self._steps[size] = Axis(f"step{len(self._steps)}", self.derived.expanded(count))
+        try:
+            with self.may_not_run():
+                yield
+        finally:
+            del self._steps[size]
 
     def _count_opened(self, nodes: int) -> None:
         self._opened_nodes += nodes
@@ -489,12 +504,14 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         return True
 
     def _define(self, name: str, array: np.ndarray) -> None:
-        if is_symbolic(array):
-            # The tensor is dead code, unless the graph computes with it.
-            self._nodes[name] = size_tensor(self.bb, array)
-            self._sizes[self._nodes[name]] = array
-        else:
-            self._nodes[name] = _constant(array)
+        self._nodes[name] = self.tensor_of(array) if is_symbolic(array) else _constant(array)
+
+    def tensor_of(self, lengths: np.ndarray) -> relax.Expr:
+        if not is_symbolic(plain := plain_if_fixed(lengths)):
+            return as_constant(plain)
+        tensor = size_tensor(self.bb, lengths)  # it is dead code, unless the graph computes with it
+        self._sizes[tensor] = lengths
+        return tensor
 
     # What follows overrides TVM's importer.
 

@@ -67,6 +67,12 @@ class Importer(Protocol):
     def may_not_run(self) -> AbstractContextManager[None]:
         """Nodes in here say nothing about the sizes outside."""
 
+    def in_step(self, step: Index, count: Index) -> AbstractContextManager[None]:
+        """Nodes in here run only while `step` is below `count`."""
+
+    def tensor_of(self, lengths: np.ndarray) -> relax.Expr:
+        """An array of lengths as a tensor whose elements later nodes know."""
+
     def run(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """The outputs of a subgraph, whose nodes are emitted in place."""
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import onnx
 from tvm import relax, tirx
 from tvm.relax import Expr
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.onnx.counters import Counting, counter_like, counting_of, step_and_condition
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
-from apollo_tvm.frontend.onnx.size_arithmetic import plain_if_fixed
 from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.loop import at_step, emit_loop
-from apollo_tvm.frontend.sizes.lengths import require_equal, shape_of, size_tensor
-from relay_passes.bindings import as_constant, is_constant
-from relay_passes.expr.index import Index, as_index
+from apollo_tvm.frontend.sizes.lengths import require_equal, shape_of
+from relay_passes.bindings import is_constant
+from relay_passes.expr.index import Index, as_index, least
 from relay_passes.limits import MAX_ELEMENTS
 
 FEW_NODES = 64  # up to here the steps are unrolled
@@ -84,23 +83,22 @@ def _laid_out(stack: Expr, axis: int, backward: int) -> Expr:
 def _looped(
     node: Node, count: Index, states: Sequence[Expr], step: Any, ends_early: bool = False
 ) -> list[Expr]:
-    with node.importer.may_not_run():
-        return emit_loop(node.builder, node.derived, count, states, step, ends_early)
+    def bounded(at: Index, before: Sequence[Expr]) -> Any:
+        with node.importer.in_step(at, count):
+            return step(at, before)
+
+    return emit_loop(node.builder, node.derived, count, states, bounded, ends_early)
 
 
 def _loop(node: Node) -> Expr:
     """As in ONNX Runtime, the body's condition ends it even if it has none among its inputs."""
-    limit, states, builder = node.optional(0), node.inputs[2:], node.builder
+    limit, states = node.optional(0), node.inputs[2:]
     body, true = node.attrs["body"], relax.const(True, "bool")
     given = true if node.optional(1) is None else node.inputs[1]
     is_counted = is_constant(given) and _known(given) and _stays_true(body)
 
     def run(at: Index, before: Sequence[Expr]) -> list[Expr]:
-        """The body may declare the step's number and the condition as scalars, or as vectors of one."""
-        shapes = ([1] * bool(each.type.tensor_type.shape.dim) for each in body.input[:2])
-        number, going = (np.full(shape, value) for shape, value in zip(shapes, (at, True), strict=True))
-        step = size_tensor(builder, number) if at.value is None else as_constant(plain_if_fixed(number))
-        return node.importer.run(body, [step, as_constant(going), *before])
+        return node.importer.run(body, [*step_and_condition(node, at), *before])
 
     def unrolled() -> list[Expr]:
         going, made = given, list(states)
@@ -121,6 +119,8 @@ def _loop(node: Node) -> Expr:
             return [R.reshape(going, []), *made]
 
         count = _step_count(node, limit)
+        if not is_counted and (counting := counting_of(node)):
+            return _counted(node, counting, count, run)
         if is_counted:
             return _looped(node, count, states, lambda at, before: run(at, before)[1:])
         return _looped(node, count, [R.reshape(given, []), *states], step, ends_early=True)[1:]
@@ -129,6 +129,29 @@ def _loop(node: Node) -> Expr:
     return results(
         *_either(node, most if most is None or is_counted else min(most, MOST_STEPS), unrolled, looped)
     )
+
+
+def _counted(
+    node: Node, counting: Counting, limit: Index, run: Callable[[Index, Sequence[Expr]], list[Expr]]
+) -> list[Expr]:
+    """A counter is no state: each step knows it as a length."""
+    states, counters = node.inputs[2:], counting.counters
+    steps = counting.steps if limit.value == MAX_ELEMENTS else least(counting.steps, limit)
+    count, carried = node.derived.named(steps), [n for n in range(len(states)) if n not in counters]
+
+    def all_states(at: Index, others: Sequence[Expr]) -> list[Expr]:
+        known = {
+            n: counter_like(node, states[n], first + at * stride) for n, (first, stride) in counters.items()
+        }
+        return [each for _, each in sorted((known | dict(zip(carried, others, strict=True))).items())]
+
+    def step(at: Index, before: Sequence[Expr]) -> list[Expr]:
+        made = run(at, all_states(at, before))[1:]
+        return [*(made[n] for n in carried), *made[len(states) :]]
+
+    has_work = len(node.attrs["body"].output) > 1 + len(counters)
+    last = _looped(node, count, [states[n] for n in carried], step) if has_work else []
+    return [*all_states(count, last[: len(carried)]), *last[len(carried) :]]
 
 
 def _stays_true(body: onnx.GraphProto) -> bool:
