@@ -35,6 +35,7 @@ from relay_passes.prepare.inline import InlineFunctions
 from relay_passes.prepare.integer_products import IntegerProducts
 from relay_passes.prepare.loop_constants import BindLoopConstants
 from relay_passes.prepare.own_decoding import OwnDecoding
+from relay_passes.prepare.products_first import ProductsFirst
 from relay_passes.prepare.raising import RaiseProducts
 from relay_passes.prepare.tied_weights import TieWeights
 from relay_passes.prepare.transposed_convolution import ConvolvePhases
@@ -107,6 +108,7 @@ def preparing_passes(target: Target, weights: str | None = None) -> Passes:
         RaiseProducts(),
         IntegerProducts(target.activation_type),
         FoldScales(),
+        ProductsFirst(),
         ConvolvePhases(),
         TieWeights(),
         *([NarrowWeights(weights)] if weights else []),

@@ -15,7 +15,6 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from apollo_tvm.frontend.ops.late_array import LateArray, as_tensor, counting, number
-from apollo_tvm.frontend.ops.views import gather
 from apollo_tvm.frontend.sizes.lengths import shape_of
 from relay_passes.expr.index import Index, product
 from relay_passes.expr.parse import dtype_of
@@ -45,7 +44,7 @@ def pick(builder: relax.BlockBuilder, x: Expr, axis: int, positions: Any) -> Exp
         times = len(positions) // length.value
         if times and np.array_equal(positions, np.arange(length.value).repeat(times)):  # needs no table
             return x if times == 1 else builder.emit(R.repeat(x, times, axis))
-    return builder.emit(gather(builder, x, [as_tensor(builder, positions, "int64")], axis, wraps=False))
+    return builder.emit(R.take(x, as_tensor(builder, positions, "int64"), axis))
 
 
 def along(builder: relax.BlockBuilder, values: Any, x: Expr, axis: int, dtype: str) -> Expr:

@@ -137,6 +137,8 @@ def tile(x: Expr, times: Sequence[Length]) -> Expr:
     pairs = list(zip(times, lengths, strict=True))
     if any((length * count).value == 0 for count, length in pairs):  # to a reshape, 0 means "keep this axis"
         return R.zeros(shape_expr([length * count for count, length in pairs]), dtype_of(x))
+    if all(ONE in (as_index(count), length) for count, length in pairs):
+        return R.broadcast_to(x, shape_expr([length * count for count, length in pairs]))
     spaced = R.reshape(x, shape_expr([n for length in lengths for n in (1, length)]))
     repeated = R.broadcast_to(spaced, shape_expr([n for pair in pairs for n in pair]))
     return R.reshape(repeated, shape_expr([length * count for count, length in pairs]))
