@@ -236,6 +236,10 @@ class Partition:
         if isinstance(placement, Refusal):
             return placement
         kind = merged_kind(producer.kind, consumer.kind)
+        if kind is Kind.REDUCTION and _sweeps_a_transpose(operations, placement):
+            return Refusal(
+                "shared", "a transpose that is needed elsewhere would be stored element by element"
+            )
         is_long = _typical(product(axis.extent for axis in placement.reduced)) > DEEP
         if kind is Kind.REDUCTION and is_long and any(each.primitive.consulted for each in operations):
             return Refusal("recompute", "inside a long sum, Winograd's results could not share their loads")
@@ -307,6 +311,16 @@ def _transposes_a_stencil(producer: Group, consumer: Group) -> bool:
             ):
                 return True
     return False
+
+
+def _sweeps_a_transpose(operations: Sequence[Operation], placement: Placement) -> bool:
+    """Whether a fold stores what it sums on the way, in another order than it reads that."""
+    plain = [each for each in operations if not each.primitive.folds]
+    swept = (
+        n for n, each in enumerate(plain) if (site := placement.stores.get(each.result)) and site.in_fold
+    )
+    stored = (_composed(plain[: n + 1]) for n in swept)
+    return any(kind_of(each) is Kind.TRANSPOSE and _moves_contiguous_axis(each) for each in stored)
 
 
 def _composed(operations: Sequence[Operation]) -> Primitive:

@@ -97,7 +97,10 @@ def step(offset: Index, axis: Axis) -> int:
 
 
 def memory_order(mdh: Mdh) -> list[Axis]:
-    """All axes, outermost first, in the order that walks the largest input contiguously."""
+    """All axes, outermost first, in the order that walks the largest input contiguously.
+
+    Windows that slide over each other are in the cache anyway, so each is finished before the next.
+    """
     loads = find(mdh.folds, Load) or mdh.loads
     loads = sorted(loads, key=lambda load: -product(a.extent for a in mdh.axes if a in load.varies_with).hint)
 
@@ -105,7 +108,18 @@ def memory_order(mdh: Mdh) -> list[Axis]:
         steps = (step(load.offset, axis) for load in loads if axis in load.offset.varies_with)
         return -next(steps, float("inf")), axis.extent.hint
 
-    return sorted(mdh.axes, key=distance)
+    order = sorted(mdh.axes, key=distance)
+    if len(mdh.reduced) > 1 and order[-1] in mdh.reduced and loads and _slides(mdh, loads[0].offset):
+        order.sort(key=lambda axis: axis in mdh.reduced)
+    return order
+
+
+def _slides(mdh: Mdh, offset: Index) -> bool:
+    """Whether neighbouring results read some of the same elements, as a convolution's do."""
+    steps = {axis: step(offset, axis) for axis in mdh.axes if axis in offset.varies_with}
+    ends = {axis: n * axis.extent.hint for axis, n in steps.items()}
+    pairs = itertools.product(*([axis for axis in axes if axis in steps] for axes in (mdh.kept, mdh.reduced)))
+    return any(steps[kept] < ends[tap] and steps[tap] < ends[kept] for kept, tap in pairs)
 
 
 def transposed_loads(mdh: Mdh) -> dict[Axis, list[Load]]:

@@ -53,8 +53,21 @@ def find_contraction(mdh: Mdh) -> Contraction | None:
     rows = tuple(axis for axis in mdh.kept if axis not in right.varies_with and axis not in columns)
     if not is_weight(right) and (not rows or _are_few_dot_products(mdh, rows, right)):
         return None  # too little is reused to pay for panels, so it is a plain reduction
+    if not is_weight(right):
+        columns = _in_one_run(columns, right)
     batch = tuple(axis for axis in mdh.kept if axis not in rows + columns)
     return Contraction(mdh, batch, rows, columns, left, right)
+
+
+def _in_one_run(columns: tuple[Axis, ...], right: Scalar) -> tuple[Axis, ...]:
+    """Lines of an open length that lie apart cannot share a vector, for each lane would have to divide."""
+    offsets = [read.offset for read in find([right], Load)]
+    for at in reversed(range(1, len(columns))):
+        outer, inner = columns[at - 1 : at + 1]
+        abuts = all(each.coefficient(outer) is each.coefficient(inner) * inner.extent for each in offsets)
+        if not abuts and any(axis.extent.value is None for axis in columns[at:]):
+            return columns[at:]
+    return columns
 
 
 def _are_few_dot_products(mdh: Mdh, rows: tuple[Axis, ...], right: Scalar) -> bool:

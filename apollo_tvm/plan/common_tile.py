@@ -63,7 +63,7 @@ def tile_lengths(axis: Axis) -> list[int]:
     extent = max(axis.extent.hint, 1)
     powers = [1 << n for n in range(extent.bit_length())]
     if axis.extent.value is None:
-        return powers
+        return sorted([*powers, *(length for length in (12, 24, 48, 96) if extent > 2 * length)])
     even = [even_length(axis, length, min(length, 8)) for length in powers]
     balanced = [-(-extent // parts // 8) * 8 for parts in (2, 4, 8, 16)]
     balanced += [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows

@@ -77,7 +77,7 @@ class _Layouts:
             operands = (
                 binding.value.args[1].fields if called_function(module, binding.value) is not None else ()
             )
-            if operands and all(is_constant(each) or each in self._decoded for each in operands):
+            if operands and all(map(self._is_filter, operands)):
                 self._decoded.add(binding.var)
             reads = _reads(called_function(module, binding.value)) if operands else None
             if reads and not reads.factors and binding.var.ty.ndim > 2:
@@ -94,12 +94,15 @@ class _Layouts:
             if binding.var in self.started or binding.var in self._convolved:
                 self._convolved.update(relax.analysis.free_vars(binding.value))
 
+    def _is_filter(self, tensor: relax.Expr) -> bool:
+        return is_constant(tensor) or tensor in self._decoded
+
     def _look_ahead(self, result: relax.Var, function: Any, reads: _Reads, arguments: Sequence[Any]) -> None:
         """Find the convolutions, and ask for their images with channels last.
 
         The request goes back through padding, and up to a transpose that it will cancel.
         """
-        filters = [n for n in reads.factors if is_constant(arguments[n]) or arguments[n] in self._decoded]
+        filters = [n for n in reads.factors if self._is_filter(arguments[n])]
         if CHANNEL_AXIS in function.attrs:
             self.started[result] = int(function.attrs[CHANNEL_AXIS])
         elif IMAGE_CHANNEL_AXIS in function.attrs:
@@ -145,13 +148,16 @@ class _Layouts:
         ):
             return None
         carried = [reads.loads[n][axis] for n, (_, axis) in moved.items()]
-        is_grouped = len(reads.factors) == 2 and any(is_constant(arguments[n]) for n in reads.factors)
+        is_grouped = any(map(self._is_filter, (arguments[n] for n in reads.factors)))
         own = (
             axis for used in carried if len(used) <= 1 + is_grouped for axis in used if isinstance(axis, int)
         )
         channel = self.started.get(result, next(own, None))
         if any(used == {channel} for n, each in reads.loads.items() if n in moved for used in each):
             moved |= _constants_along(channel, reads, arguments)
+        elif is_grouped and channel is not None and _is_one(result.ty.shape.values[channel]):
+            for (summed,) in (used for used in carried if len(used) == 1):  # such a filter is never packed
+                moved |= _constants_along(summed, reads, arguments)
         last = {n: axis for n, (_, axis) in moved.items()}
         ty = result.ty
         if channel is not None and not _is_last(result, channel):
@@ -181,7 +187,10 @@ class _Layouts:
 
 
 def _constants_along(channel: Any, reads: _Reads, arguments: Sequence[Any]) -> dict[int, tuple[Any, int]]:
-    """A depthwise filter, or any constant that is read beside an image, is laid out like it."""
+    """A depthwise filter, or any constant that is read beside an image, is laid out like it.
+
+    `channel` is an axis of the result, or a variable of the sum.
+    """
     found = {}
     for n, indices in reads.loads.items():
         axis = next((dim for dim, used in enumerate(indices) if used == {channel}), None)
@@ -208,8 +217,11 @@ def _is_moved(used: frozenset[Any], result: relax.Var) -> bool:
 
 def _is_last(tensor: relax.Expr, axis: int) -> bool:
     """Whether moving the axis to the end would move no element."""
-    ones = [isinstance(extent, tirx.IntImm) and int(extent) == 1 for extent in tensor.ty.shape.values]
-    return all(ones[axis + 1 :])
+    return all(map(_is_one, list(tensor.ty.shape.values)[axis + 1 :]))
+
+
+def _is_one(extent: Any) -> bool:
+    return isinstance(extent, tirx.IntImm) and int(extent) == 1
 
 
 def _to_end(items: list[Any], axis: int) -> list[Any]:

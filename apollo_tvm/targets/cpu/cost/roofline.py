@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -58,13 +59,19 @@ class Roofline:
         return per_core * (1 / max(least, 1) - 1 / self.cpu.cores)
 
     def _at_typical_sizes(self, branches: Sequence[TileGroup]) -> float:
-        """A batch of one is as likely as a larger one, so its tiles must fall evenly on the cores too."""
+        """A batch of one is as likely as a larger one, so its tiles must fall evenly on the cores too.
+
+        An open length is seldom a multiple of the tile, so on average the last core ends half a tile late.
+        """
         counts = [max(branch.tiles.hint, 1) for branch in branches]
         of_one = [max(_at_batch_of_one(branch.tiles), 1) for branch in branches]
         seconds = [self.tile_seconds(branch) for branch in branches]
         slowest = max(
             self._slowest_core(each, seconds) * sum(counts) / sum(each) for each in (counts, of_one)
         )
+        if any(_is_open_length(cut) for branch in branches for cut in branch.stages[0].cuts):
+            even = sum(map(operator.mul, counts, seconds)) / self.cpu.cores
+            slowest = max(slowest, even + max(seconds) * (1 - 1 / self.cpu.cores) / 2)
         return slowest + (1 if sum(counts) > 1 else 0.1) / self.cpu.rates.launches + self.cpu.call_seconds
 
     def _slowest_core(self, counts: Sequence[int], tile_seconds: Sequence[float]) -> float:
@@ -83,6 +90,10 @@ class Roofline:
 
     def recompute_pays(self, instructions: int, bytes_saved: int) -> bool:
         return instructions <= bytes_saved * INSTRUCTIONS_PER_BYTE + INSTRUCTIONS_PER_LAUNCH
+
+
+def _is_open_length(cut: Cut) -> bool:
+    return any(size.hint > BATCH_HINT for size in find([cut.count], Size))
 
 
 def _fewest_tiles(group: TileGroup) -> int:

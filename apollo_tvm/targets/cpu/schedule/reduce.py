@@ -57,16 +57,18 @@ def reduce(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
     interleaved = [axis for axis in inner if axis in mdh.kept]
     if product(axis.extent for axis in interleaved).interval[1] * cpu.lanes * 4 > cpu.l1_bytes / 2:
         outer, inner = outer + interleaved, [axis for axis in inner if axis in mdh.reduced]
-    is_short = len(inner) == 1 and inner[0].extent.interval[1] <= SHORT_ROW
+    is_short = set(inner) <= set(mdh.reduced) and inner[-1].extent.interval[1] <= SHORT_ROW
+    is_short &= product(axis.extent for axis in inner).interval[1] <= LONGEST_CHAIN
     if is_short and outer and outer[-1].extent.hint >= cpu.lanes and not cpu.brief:
-        _short_rows(writer, mdh, outer, inner[0], cpu)
+        _short_rows(writer, mdh, outer, inner, cpu)
     else:
         _x_reduce(writer, mdh, outer, inner, cpu)
 
 
-def _short_rows(writer: Writer, mdh: Mdh, outer: Sequence[Axis], along: Axis, cpu: Cpu) -> None:
+def _short_rows(writer: Writer, mdh: Mdh, outer: Sequence[Axis], inner: Sequence[Axis], cpu: Cpu) -> None:
     """As `_x_reduce`, but as many rows as there are lanes fold theirs together, in a third of the steps."""
-    width, down = width_for(along.extent, cpu), outer[-1]
+    along, down = inner[-1], outer[-1]
+    width = width_for(along.extent, cpu)
     lane = lane_axis(width).index
     with nest(writer, outer[:-1]) as plane, writer.loop(down.extent.ceildiv(width)) as block:
         top, totals = block * width, _totals(writer, mdh.folds, as_index(width * width))
@@ -74,8 +76,10 @@ def _short_rows(writer: Writer, mdh: Mdh, outer: Sequence[Axis], along: Axis, cp
             slot, point = row * width + lane, plane | {down: top + row}
             own = _totals(writer, mdh.folds, as_index(width))
             emit(writer, _clear(own, lane), cpu)
-            for group in vectors(writer, along.extent, width, _unroll(mdh, cpu)):
-                emit(writer, _accumulate(mdh, own, lane, along, [(vector, point) for vector in group]), cpu)
+            with nest(writer, inner[:-1]) as taps:
+                for group in vectors(writer, along.extent, width, _unroll(mdh, cpu)):
+                    parts = [(vector, point | taps) for vector in group]
+                    emit(writer, _accumulate(mdh, own, lane, along, parts), cpu)
             writer.assign([store(totals[fold], slot, load(buffer, lane)) for fold, buffer in own.items()])
         results = {}
         for fold, buffer in totals.items():
