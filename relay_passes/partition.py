@@ -306,11 +306,18 @@ def _transposes_a_stencil(producer: Group, consumer: Group) -> bool:
     for mover, other in ((producer, consumer), (consumer, producer)):
         if mover.kind is Kind.TRANSPOSE and _moves_contiguous_axis(_composed(mover.operations)):
             repeats = (Counter(load.buffer for load in o.primitive.loads) for o in other.operations)
-            if other.kind is Kind.CONV or any(
-                max(each.values(), default=0) >= STENCIL_TAPS for each in repeats
-            ):
+            has_taps = any(max(each.values(), default=0) >= STENCIL_TAPS for each in repeats)
+            if other.kind is Kind.CONV or has_taps or (other.kind is Kind.REDUCTION and _rereads(other)):
                 return True
     return False
+
+
+def _rereads(group: Group) -> bool:
+    """Whether its fold reads even its largest input several times over, as overlapping windows do."""
+    fold = next(each.primitive for each in group.operations if each.primitive.folds)
+    points = _typical(fold.position.extent * product(axis.extent for axis in fold.reduced))
+    sizes = (_typical(read.buffer.size) for read in find(fold.folds, Load))
+    return _typical(fold.position.extent) <= 2 * max(sizes, default=0) <= points
 
 
 def _sweeps_a_transpose(operations: Sequence[Operation], placement: Placement) -> bool:
@@ -367,11 +374,16 @@ def _gathering(primitive: Primitive, kind: Kind) -> int:
     """
     if kind is Kind.CONV and any(each.varies_with for each in find(primitive.loads, Least)):
         return GATHER_WORK
-    if not find([primitive.value], Lookup):
+    if not (
+        jumps := [*find([primitive.value], Lookup), *find(primitive.loads, Least) * (kind is Kind.REDUCTION)]
+    ):
         return 0
     parts, offsets = split_axes([primitive.position], [read.offset for read in primitive.loads])
     last = set(parts[primitive.position][-1:])
-    return GATHER_WORK * sum(any(last & each.varies_with for each in find([at], Lookup)) for at in offsets)
+    kinds = set(map(type, jumps))
+    return GATHER_WORK * sum(
+        any(last & e.varies_with for k in kinds for e in find([at], k)) for at in offsets
+    )
 
 
 def _tests_of_position(operation: Operation, kind: Kind) -> int:

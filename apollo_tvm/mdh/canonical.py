@@ -101,21 +101,26 @@ def memory_order(mdh: Mdh) -> list[Axis]:
 
     Windows that slide over each other are in the cache anyway, so each is finished before the next.
     """
-    loads = find(mdh.folds, Load) or mdh.loads
-    loads = sorted(loads, key=lambda load: -product(a.extent for a in mdh.axes if a in load.varies_with).hint)
+    loads = _largest_first(mdh)
 
     def distance(axis: Axis) -> tuple[float, int]:
         steps = (step(load.offset, axis) for load in loads if axis in load.offset.varies_with)
         return -next(steps, float("inf")), axis.extent.hint
 
     order = sorted(mdh.axes, key=distance)
-    if len(mdh.reduced) > 1 and order[-1] in mdh.reduced and loads and _slides(mdh, loads[0].offset):
+    if len(mdh.reduced) > 1 and order[-1] in mdh.reduced and slides(mdh):
         order.sort(key=lambda axis: axis in mdh.reduced)
     return order
 
 
-def _slides(mdh: Mdh, offset: Index) -> bool:
+def _largest_first(mdh: Mdh) -> list[Load]:
+    loads = find(mdh.folds, Load) or mdh.loads
+    return sorted(loads, key=lambda load: -product(a.extent for a in mdh.axes if a in load.varies_with).hint)
+
+
+def slides(mdh: Mdh) -> bool:
     """Whether neighbouring results read some of the same elements, as a convolution's do."""
+    offset = next((load.offset for load in _largest_first(mdh)), ZERO)
     steps = {axis: step(offset, axis) for axis in mdh.axes if axis in offset.varies_with}
     ends = {axis: n * axis.extent.hint for axis, n in steps.items()}
     pairs = itertools.product(*([axis for axis in axes if axis in steps] for axes in (mdh.kept, mdh.reduced)))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from apollo_tvm.mdh.canonical import step
 from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.plan.batches import BATCH_TILE, batch_rows
 from apollo_tvm.schedule.layout import TiledStage
 from apollo_tvm.schedule.tiles import Cut, even_length, fixed_first
 from relay_passes.expr.axes import split_axis
@@ -54,7 +55,8 @@ def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
     for at, axes in enumerate(shared):
         fixed = {length for (n, axis), length in blocks.items() if axes[n] is axis}
         if not blocks:
-            yield from (tiled([1] * at + [length]) for length in tile_lengths(axes[0]))
+            is_batch = any(axis in batch_rows(mdh) for axis, mdh in zip(axes, stages, strict=True))
+            yield from (tiled([1] * at + [n]) for n in [*tile_lengths(axes[0]), *[BATCH_TILE] * is_batch])
         elif len(fixed) == 1 and all(axes[n] is axis for n, axis in blocks):
             yield tiled([1] * at + [*fixed])
 
@@ -63,7 +65,8 @@ def tile_lengths(axis: Axis) -> list[int]:
     extent = max(axis.extent.hint, 1)
     powers = [1 << n for n in range(extent.bit_length())]
     if axis.extent.value is None:
-        return sorted([*powers, *(length for length in (12, 24, 48, 96) if extent > 2 * length)])
+        thirds = [length for length in (12, 24, 48, 96) if extent > 2 * length]
+        return sorted([*powers, *thirds])
     even = [even_length(axis, length, min(length, 8)) for length in powers]
     balanced = [-(-extent // parts // 8) * 8 for parts in (2, 4, 8, 16)]
     balanced += [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows

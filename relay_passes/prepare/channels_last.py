@@ -28,7 +28,7 @@ from relay_passes.primitive import innermost, loop_nests
 
 CHANNEL_AXIS = "apollo.channel_axis"  # on a PrimFunc: this axis of its result is to be stored last
 IMAGE_CHANNEL_AXIS = "apollo.image_channel_axis"  # likewise for its first argument
-FEW_CHANNELS = 4  # up to here, an image is read as it is
+FEW_CHANNELS = 4  # up to here, an image is read as it lies
 
 Indices = tuple[frozenset[Any], ...]
 """For each dimension of a load, the result's axes and the reduction variables that its index uses."""
@@ -73,6 +73,7 @@ class _Layouts:
         self._outside_branches = {binding.var for binding in bindings}  # a twin must not leave its scope
         self._decoded: set[relax.Var] = set()  # from constants alone, as a narrow filter is
         self._transposed: set[relax.Var] = set()  # what a transpose has taken the contiguous axis from
+        self._after_filters: set[relax.Var] = set()  # whatever follows a sum over an image's channels
         for binding in bindings:
             operands = (
                 binding.value.args[1].fields if called_function(module, binding.value) is not None else ()
@@ -80,6 +81,8 @@ class _Layouts:
             if operands and all(map(self._is_filter, operands)):
                 self._decoded.add(binding.var)
             reads = _reads(called_function(module, binding.value)) if operands else None
+            if not self._after_filters.isdisjoint(operands) or (reads and _mixes_channels(reads)):
+                self._after_filters.add(binding.var)
             if reads and not reads.factors and binding.var.ty.ndim > 2:
                 is_moved = len(reads.loads) == 1 and any(
                     _is_moved(indices[-1], binding.var) for indices in reads.loads.values() if indices
@@ -114,8 +117,8 @@ class _Layouts:
                 return
             grouped = [dim for dim, used in enumerate(reads.loads[image]) if channel in used]
             summed = [dim for dim, used in enumerate(reads.loads[image]) if _is_summed(used)]
-            # A grouped or depthwise convolution does well in either layout, so it keeps its image's own.
-            if not grouped or arguments[image] in self._transposed:
+            # A grouped or depthwise convolution does well in either layout, so a first one keeps its image's.
+            if not grouped or arguments[image] in self._transposed or arguments[image] in self._after_filters:
                 self.started[result] = channel
                 if dims := grouped or summed:
                     self._wanted[arguments[image]] = dims[0]
@@ -181,7 +184,11 @@ class _Layouts:
         if axis is None or tensor in self._moved or is_constant(tensor) or _is_last(tensor, axis):
             return
         channels = tensor.ty.shape.values[axis]
-        if not isinstance(channels, tirx.IntImm) or int(channels) > FEW_CHANNELS:
+        if (
+            tensor in self._transposed
+            or not isinstance(channels, tirx.IntImm)
+            or int(channels) > FEW_CHANNELS
+        ):
             call = editor.builder.call_te(topi.transpose, tensor, _to_end(list(range(tensor.ty.ndim)), axis))
             self._moved[tensor] = editor.emit(call, f"{reader.name}/channels_last"), axis
 
@@ -204,6 +211,10 @@ def _spreads(reads: _Reads, moved: Mapping[int, Any], arguments: Sequence[Any]) 
     """Whether it gathers from an image, as a network's last resize does. That is better transposed before."""
     positions = (each for n, each in enumerate(arguments) if n in reads.loads and n not in moved)
     return len(moved) == 1 and any(each.ty.ndim == 1 and dtype_of(each) == "int64" for each in positions)
+
+
+def _mixes_channels(reads: _Reads) -> bool:
+    return bool(reads.factors) and all(len(each) > 2 and _is_summed(each[1]) for each in reads.loads.values())
 
 
 def _is_summed(used: frozenset[Any]) -> bool:

@@ -27,6 +27,7 @@ from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
 from apollo_tvm.frontend.onnx.refusals import refusal_of
 from apollo_tvm.frontend.onnx.sequences import with_stacked_sequences
 from apollo_tvm.frontend.onnx.size_arithmetic import DIVISIONS, is_symbolic, plain_if_fixed
+from apollo_tvm.frontend.ops import views
 from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.quiet import ignoring
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
@@ -35,6 +36,7 @@ from apollo_tvm.frontend.sizes.lengths import (
     emit_named,
     require,
     require_equal,
+    shape_of,
     size_tensor,
     with_named_lengths,
 )
@@ -133,7 +135,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         self._open_sizes, self.derived = sizes, derived
         self._branches = 0  # how many lie around the node, of those that may not be taken
         self._steps: dict[Atom, Axis] = {}  # of the loops around the node, with their bounds
-        self._least, self._settled_before = least, len(derived.settled) + len(derived.solved)
+        self._least, self._settled_before = least, derived.facts
         self._may_be_negative: set[Index] = set()
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
@@ -145,7 +147,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     @property
     def has_learned(self) -> bool:
         """Whether it found out something about the sizes that earlier nodes would have liked to know."""
-        has_settled = len(self.derived.settled) + len(self.derived.solved) > self._settled_before
+        has_settled = self.derived.facts > self._settled_before
         return bool(self.meetings) or has_settled or any(map(self._least.imply, self._may_be_negative))
 
     def module(self, flag: Flag) -> tvm.IRModule:
@@ -164,6 +166,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         branches = any(node.op_type == "If" for owner in owners for node in functions.all_nodes(owner.node))
         with function_scope(self.bb, "main", parameters, {"num_input": len(parameters)}):
             with contextlib.nullcontext() if branches else self.bb.dataflow():
+                self._nodes |= {name: self._in_multiples(x) for name, x in self._nodes.items()}
                 self._walk(graph)
                 outputs = [self._nodes.get(value.name) for value in graph.output]
                 complete = all(isinstance(value, relax.Expr) for value in outputs)
@@ -218,6 +221,22 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         if not self._branches:
             self.derived.settle(first, second)
+
+    def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
+        if not self._branches:
+            self.derived.split(own, parts)
+
+    def _in_multiples(self, value: Any) -> Any:
+        """With each length that must be a multiple spelled as one, so that views of its parts cancel."""
+        is_tensor = (
+            self.derived.multiples and isinstance(value, relax.Expr) and known_shape(value) is not None
+        )
+        own = shape_of(value) if is_tensor and not self._branches else []
+        if (shape := [self.derived.multiples.get(length, length) for length in own]) == own:
+            return value
+        for pair in zip(own, shape, strict=True):
+            require_equal(self.bb, *pair, "a reshape into whole parts")
+        return self.bb.emit(views.window(self.bb, value, [0] * len(own), [1] * len(own), shape))
 
     def fits(self, slack: Index) -> None:
         if not self._branches:
@@ -416,7 +435,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         for name in filter(None, node.output):
             _check_type(self._nodes[name])
             _check_lengths(self._nodes[name])
-            self._nodes[name] = with_named_lengths(self.bb, self._nodes[name], name)
+            self._nodes[name] = self._in_multiples(with_named_lengths(self.bb, self._nodes[name], name))
 
     def _convert_or_open(self, node: onnx.NodeProto) -> None:
         """Where a converter lacks an attribute or a type, the operator's definition may serve."""

@@ -33,11 +33,13 @@ class Windows:
     def taps_within(self, length: Index) -> Any:
         """How many of the first taps can lie in an image of this length. A vast window visits no others."""
         reach = (length + self.before).ceildiv(self.dilation)
-        return (
-            size_expr(least(self.taps, reach))
-            if reach.value is not None or self.taps > MANY_TAPS
-            else self.taps
-        )
+        is_clamped = reach.value is not None or self.may_be_vast(length)
+        return size_expr(least(self.taps, reach)) if is_clamped else self.taps
+
+    def may_be_vast(self, length: Index) -> bool:
+        """Whether many of a window's taps may lie past the end of an image of this length."""
+        end = (self.count - 1) * self.stride + (self.taps - 1) * self.dilation - self.before
+        return self.taps > MANY_TAPS and not (length + MANY_TAPS - end).never_negative
 
 
 def tap_axes(counts: Sequence[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from relay_passes.effects import IDENTITY
 from relay_passes.expr.index import ZERO, Index, Least, Size, greatest, least, product
 from relay_passes.expr.term import find, substitute
 
-_LONGEST_NAME = 80
+_LONGEST_NAME, _LARGEST_PART = 80, 64
 Members = frozenset[Index]
 
 
@@ -27,6 +27,13 @@ class DerivedSizes:
         """For lengths that are broadcast together, the one that the rest of the graph takes to win."""
         self.solved: dict[Index, Index] = {}
         """For a clamped length, the polynomial that a later reshape needs it to equal."""
+        self.multiples: dict[Index, Index] = {}
+        """For a length `n` that a later reshape splits into parts of 8, `8 * (n // 8)`."""
+
+    @property
+    def facts(self) -> int:
+        """How much later nodes have told about the lengths of earlier ones."""
+        return len(self.settled) + len(self.solved) + len(self.multiples)
 
     def expanded(self, length: Index) -> Index:
         return substitute([length], self._definitions)[0] if self._definitions else length
@@ -70,6 +77,18 @@ class DerivedSizes:
                     self.settled.setdefault(self._members[size.index], part)
         if all(length.value != -1 for length in (*first, *second)):
             self._solve(product(first), product(second))
+
+    def split(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
+        """A tensor of the shape `own` is reshaped. Perhaps only its whole multiples have as many elements."""
+        if (count := product(parts)) is product(own):
+            return
+        found = {}
+        for length in (each for each in own if each.value is None and count.exact_quotient(each) is None):
+            wholes = (n * (length // n) for n in range(2, _LARGEST_PART + 1))
+            if (whole := next((each for each in wholes if count.exact_quotient(each)), None)) is not None:
+                found[length] = whole
+        if product(found.get(length, length) for length in own) is count:
+            self.multiples |= found
 
     def _solve(self, own: Index, other: Index) -> None:
         clamped = [size for size in find([own, other], Size) if size in self._definitions]

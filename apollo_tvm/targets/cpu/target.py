@@ -154,7 +154,9 @@ class CpuTarget(Target):
 
     def allows(self, stage: TiledStage) -> bool:
         keeps_panels = not self.hardware.shares_weights or parameters.keeps_panels_whole(stage)
-        return keeps_panels and not parameters.splits_lines(stage)
+        return (
+            keeps_panels and parameters.keeps_batches_together(stage) and not parameters.splits_lines(stage)
+        )
 
     def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
         return parameters.parameter_choices(group, self.hardware)

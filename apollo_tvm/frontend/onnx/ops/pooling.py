@@ -12,7 +12,7 @@ from tvm.relax import op as R
 
 from apollo_tvm.frontend.onnx.node import Converter, Node
 from apollo_tvm.frontend.ops import views
-from apollo_tvm.frontend.ops.windows import MANY_TAPS, Windows, flat_position, over_windows
+from apollo_tvm.frontend.ops.windows import Windows, flat_position, over_windows
 from apollo_tvm.frontend.sizes.lengths import shape_expr, shape_of
 from relay_passes.expr.index import ONE, ZERO, Index, as_index, greatest, least, product
 from relay_passes.expr.parse import dtype_of
@@ -52,10 +52,7 @@ def _suits_tvm(node: Node, windows: Sequence[Windows]) -> bool:
     pads = [w.before.value for w in windows] + [w.after.value for w in windows]
     if node.attrs.get("auto_pad", b"").startswith(b"SAME") and None not in pads:
         node.attrs.update(auto_pad=b"NOTSET", pads=tuple(pads), ceil_mode=0)
-    is_larger = any(
-        w.taps > max(MANY_TAPS, length.value or 0)
-        for w, length in zip(windows, shape_of(node.inputs[0])[2:], strict=True)
-    )
+    is_larger = any(map(Windows.may_be_vast, windows, shape_of(node.inputs[0])[2:]))
     return (
         None not in pads
         and not is_larger

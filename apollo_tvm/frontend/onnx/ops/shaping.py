@@ -66,13 +66,22 @@ def _reshape(node: Node) -> Expr | None:
         if as_index(-1) in wanted:
             wanted[: len(own)] = map(partial(_unless_empty, node), wanted, own)
     node.importer.same_size(own, wanted)
-    known = product(length for length in wanted if length.value != -1)
-    rest = product(own).exact_quotient(known) or product(own) // known
+    rest = _quotient(product(own), [length for length in wanted if length.value != -1])
     shape = [node.derived.named(rest if length.value == -1 else length) for length in wanted]
+    node.importer.splits(own, shape)
     if ZERO not in shape:
         return R.reshape(node.inputs[0], shape_expr(shape))
     require(node.builder, product(own), 0, "an empty reshape")
     return R.zeros(shape_expr(shape), dtype_of(node.inputs[0]))
+
+
+def _quotient(whole: Index, factors: list[Index]) -> Index:
+    """The factors that cancel go first, so `b * h * w` over `b`, 2 and `w` is `h // 2`."""
+    divisor = ONE
+    for factor in factors:
+        exact = whole.exact_quotient(factor)
+        whole, divisor = (whole, divisor * factor) if exact is None else (exact, divisor)
+    return whole // divisor
 
 
 def _unless_empty(node: Node, wanted: Index, own: Index) -> Index:

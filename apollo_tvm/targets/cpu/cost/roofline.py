@@ -23,6 +23,7 @@ from relay_passes.expr.term import find, substitute
 
 # On every CPU alike, so that all get the same stages, and the same results.
 INSTRUCTIONS_PER_BYTE, INSTRUCTIONS_PER_LAUNCH = 1.6, 80_000
+LONGER = 4  # than the typical length, where a longer one would leave cores idle and not take more tiles
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,9 @@ class Roofline:
         slowest = max(
             self._slowest_core(each, seconds) * sum(counts) / sum(each) for each in (counts, of_one)
         )
-        if any(_is_open_length(cut) for branch in branches for cut in branch.stages[0].cuts):
+        if sum(of_one) < self.cpu.cores and any(map(_leaves_a_length_whole, branches)):
+            slowest *= LONGER
+        if any(_is_open_length(cut.count) for branch in branches for cut in branch.stages[0].cuts):
             even = sum(map(operator.mul, counts, seconds)) / self.cpu.cores
             slowest = max(slowest, even + max(seconds) * (1 - 1 / self.cpu.cores) / 2)
         return slowest + (1 if sum(counts) > 1 else 0.1) / self.cpu.rates.launches + self.cpu.call_seconds
@@ -92,8 +95,13 @@ class Roofline:
         return instructions <= bytes_saved * INSTRUCTIONS_PER_BYTE + INSTRUCTIONS_PER_LAUNCH
 
 
-def _is_open_length(cut: Cut) -> bool:
-    return any(size.hint > BATCH_HINT for size in find([cut.count], Size))
+def _is_open_length(extent: Index) -> bool:
+    return any(size.hint > BATCH_HINT for size in find([extent], Size))
+
+
+def _leaves_a_length_whole(group: TileGroup) -> bool:
+    whole = (set(stage.mdh.kept).difference(cut.axis for cut in stage.cuts) for stage in group.stages)
+    return all(any(_is_open_length(axis.extent) for axis in axes) for axes in whole)
 
 
 def _fewest_tiles(group: TileGroup) -> int:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from apollo_tvm.mdh.canonical import step
 from apollo_tvm.mdh.contraction import Contraction, Matrices, as_matrices, is_weight
 from apollo_tvm.mdh.scaled import as_scaled, scaled_block
+from apollo_tvm.plan.batches import takes_any_batch
 from apollo_tvm.schedule.layout import TileBuffer, TiledStage, tile_extents
 from apollo_tvm.schedule.packing import narrow_loads
 from apollo_tvm.schedule.tiles import Cut
@@ -32,6 +33,7 @@ SHALLOW, LONG_LINE = 160, 28
 FOLDING = 3  # slots to add one more lane into its column's sum
 WAITING_ROWS = 2  # up to here a product waits for its weight
 STREAMED_WIDTH = 32  # columns of a narrow weight for so few; a tile's first panel is not fetched ahead
+BATCH_ROWS = 6
 THIN = 8  # products for each result
 # These decide the order of the additions, so they must not depend on the machine or the tile.
 DEPTH, SCALED_DEPTH, STREAMED_DEPTH, FEW_ROWS = 512, 2048, 16, 6
@@ -66,6 +68,9 @@ class Blocking:
     by_lines: bool = False
     """Whether a register tile keeps within one line of an image, so that its addresses need no divisions."""
 
+    for_batches: bool = False
+    """Whether a single row is the usual case, and not just what is left over."""
+
     @property
     def weight_type(self) -> str:
         """That of a packed weight, unless it is decoded from something narrower."""
@@ -98,6 +103,8 @@ class Block:
 def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     extents = tile_extents(stage)
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
+    if takes_any_batch(roles):
+        rows = min([BATCH_ROWS, *(cut.length for cut in stage.cuts if cut.axis in roles.rows)])
     shared_out = is_weight(roles.right) and any(cut.axis in roles.columns for cut in stage.cuts)
     blocking = _blocking(roles, max(rows, 1), max(columns, 1), cpu, shared_out)
     if suits_lines(roles) and not blocking.packs_right and (line := extents[roles.rows[-1]]) >= LONG_LINE:
@@ -164,6 +171,7 @@ def _blocking(roles: Contraction, rows: int, columns: int, cpu: Cpu, whole_panel
         right_is_padded=narrow or (is_weight(m.right) and dot.group > 1),
         keeps_right=False,
         efficiency=efficiency,
+        for_batches=takes_any_batch(roles),
     )
 
 

@@ -283,7 +283,7 @@ class Contractor:
         ]
         run = as_index(self.blocking.left_run // group) if self.blocking.left_run else word.extent
         turns, unroll = word.extent // run if self.blocking.left_run else ONE, self._unroll(m.row)
-        waits = self.blocking.rows <= WAITING_ROWS  # so requests cannot stall it
+        waits = self.blocking.rows <= WAITING_ROWS or (self.blocking.for_batches and m.row.extent is ONE)
         with writer.loop(turns) as turn:
             for start, count in blocks(writer, run, unroll):
                 due = within(within(fetches, turn, turns), start // unroll, run.ceildiv(unroll))

@@ -10,10 +10,13 @@ from dataclasses import replace
 from apollo_tvm.mdh.canonical import Form, form_of, memory_order, step, transposed_loads
 from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.plan.batches import BATCH_TILE, batch_rows, takes_any_batch
+from apollo_tvm.plan.sizes import BATCH_HINT
 from apollo_tvm.schedule.layout import Parameters, TiledStage, TileGroup, tile_extents
 from apollo_tvm.schedule.tiles import Cut, cut_outermost, even_length, fixed_first
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import (
+    BATCH_ROWS,
     SHARED_WIDTH,
     WIDEST_BLOCK,
     dot_for,
@@ -21,6 +24,7 @@ from apollo_tvm.targets.cpu.schedule.blocking import (
     register_tile,
     suits_lines,
 )
+from apollo_tvm.targets.cpu.schedule.window import is_window
 from relay_passes.expr.index import Axis, product
 
 LINE, MANY_LINES = 16, 128  # elements of a cache line, and rows of a tile
@@ -60,6 +64,11 @@ def keeps_panels_whole(stage: TiledStage) -> bool:
     return all(cut.length % SHARED_WIDTH == 0 for cut in stage.cuts if cut.axis is last)
 
 
+def keeps_batches_together(stage: TiledStage) -> bool:
+    rows = batch_rows(stage.mdh)
+    return all(cut.length >= BATCH_TILE for cut in stage.cuts if cut.axis in rows)
+
+
 def splits_lines(stage: TiledStage) -> bool:
     """Whether a product's tiles would each write a part of many cache lines, which cores then share."""
     if (roles := find_contraction(stage.mdh)) is None:
@@ -76,7 +85,7 @@ def splits_lines(stage: TiledStage) -> bool:
 
 
 def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
-    form, wanted = form_of(mdh), cpu.tile_elements
+    form, wanted = Form.WINDOW if is_window(mdh) else form_of(mdh), cpu.tile_elements
     if mdh.block is not None:
         order = memory_order(mdh)
         outer = [axis for axis in order[: order.index(mdh.block[0])] if axis in mdh.kept]
@@ -111,15 +120,24 @@ def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
         for count in (1, 2, 4, 8):
             cuts = [*(Cut(axis, 1) for axis in outer), Cut(lines, count)]
             yield TiledStage(
-                roles.mdh, fixed_first(cuts + [Cut(line, LONGEST_LINE)] * (line.extent.hint > LONGEST_LINE))
+                roles.mdh,
+                fixed_first(
+                    cuts
+                    + [Cut(line, LONGEST_LINE)]
+                    * (
+                        line.extent.hint > LONGEST_LINE
+                        or (line.extent.value is None and lines.extent.hint <= BATCH_HINT)
+                    )
+                ),
             )
         return
     m = as_matrices(roles.mdh, roles, merge_depth=False)
     rows, columns = m.row.extent.hint, m.column.extent.hint
-    lanes = lanes_for(roles, cpu)
+    rows, lanes = BATCH_ROWS if takes_any_batch(roles) else rows, lanes_for(roles, cpu)
     tile_rows, vectors, _ = register_tile(rows, columns, lanes, cpu, dot_for(roles, cpu))
     batch = [Cut(axis, 1) for axis in _apart(roles, cpu)]
-    for height in _lengths(rows, tile_rows) if roles.rows else [1]:
+    heights = [BATCH_TILE] if takes_any_batch(roles) else _lengths(rows, tile_rows) if roles.rows else [1]
+    for height in heights:
         for width in sorted({*_lengths(columns, vectors * lanes), *_even_shares(columns, lanes, cpu)}):
             cuts = [Cut(m.row, height)] * bool(roles.rows) + [Cut(m.column, width)]
             needed = (cut for cut in cuts if cut.length < cut.axis.extent.interval[1])

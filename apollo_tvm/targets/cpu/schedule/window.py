@@ -6,19 +6,30 @@ import itertools
 from collections.abc import Iterator
 
 from apollo_tvm.codegen.writer import Writer
-from apollo_tvm.mdh.canonical import transposed_loads
+from apollo_tvm.mdh.canonical import Form, form_of, memory_order, slides, transposed_loads
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.mdh.window import unrolled
 from apollo_tvm.schedule.tile_loop import nest
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.loops import blocks, emit, fold_values, vectors, width_for
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise, without_unit_axes
-from relay_passes.expr.index import ONE, Axis, Index, as_index, product
+from relay_passes.expr.index import ONE, Axis, Index, product
 from relay_passes.expr.scalar import Load, load
 from relay_passes.expr.term import find, substitute
 
-ROWS_TOGETHER = 4
+ROWS_TOGETHER, TAPS_TOGETHER = 4, 9
+MOST_TAPS = 200  # more, with their weights, would not stay in the first cache
 MOST_UNROLLED = 16  # points; the shared loads of more would not fit the registers
+
+
+def is_window(mdh: Mdh) -> bool:
+    """Large windows that slide keep their totals in registers too, and not in a row of the cache."""
+    form = form_of(mdh)
+    is_plain = form is Form.Y_REDUCE and not mdh.swept_stores and mdh.block is None
+    fits = 0 < (product(axis.extent for axis in mdh.reduced).value or 0) <= MOST_TAPS
+    return form is Form.WINDOW or (
+        is_plain and fits and memory_order(mdh)[-1] is mdh.kept[-1] and slides(mdh)
+    )
 
 
 def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
@@ -60,13 +71,16 @@ def _by_rows_of_taps(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
                 totals = [{f: writer.scratch("total", f.dtype, width) for f in mdh.folds} for _ in cells]
                 writer.assign([store(b, lane, f.identity) for own in totals for f, b in own.items()])
                 with nest(writer, slow) as taps:
-                    steps = []
-                    for (vector, here), own in zip(cells, totals, strict=True):
-                        places = [here | taps | {fast: as_index(n)} for n in range(fast.extent.hint)]
-                        for fold, total in own.items():
-                            values = [vector.of(fold.operand, along, place) for place in places]
-                            steps.append(store(total, lane, fold_values(fold.op, values, load(total, lane))))
-                    emit(writer, steps, cpu)
+                    for first, count in blocks(writer, fast.extent, TAPS_TOGETHER):
+                        steps = []
+                        for (vector, here), own in zip(cells, totals, strict=True):
+                            places = [here | taps | {fast: first + n} for n in range(count.hint)]
+                            for fold, total in own.items():
+                                values = [vector.of(fold.operand, along, place) for place in places]
+                                steps.append(
+                                    store(total, lane, fold_values(fold.op, values, load(total, lane)))
+                                )
+                        emit(writer, steps, cpu)
                 for (vector, here), own in zip(cells, totals, strict=True):
                     finished = substitute(mdh.stores, {fold: load(b, lane) for fold, b in own.items()})
                     # A mask on the totals would force them into memory.

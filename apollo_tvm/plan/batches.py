@@ -1,0 +1,28 @@
+"""Products whose rows are an open batch. It is mostly small, but a large one must share the weight."""
+
+from __future__ import annotations
+
+from apollo_tvm.mdh.contraction import Contraction, find_contraction, is_weight
+from apollo_tvm.mdh.form import Mdh
+from apollo_tvm.plan.sizes import BATCH_HINT
+from relay_passes.expr.index import Axis, product
+from relay_passes.expr.scalar import Load
+
+BATCH_TILE = 24  # samples that share one reading of a weight
+SMALL_WEIGHT = 1 << 15  # elements, up to which reading it again costs less than an idle core does
+
+
+def takes_any_batch(roles: Contraction) -> bool:
+    """A narrow weight is left out, since its schedule for a single row differs throughout."""
+    rows = product(axis.extent for axis in roles.rows)
+    if rows.value is not None or rows.hint > BATCH_HINT or not is_weight(roles.right):
+        return False
+    weight = product(axis.extent for axis in (*roles.columns, *roles.mdh.reduced))
+    return (
+        isinstance(roles.right, Load) and roles.right.buffer.dtype == "float32" and weight.hint > SMALL_WEIGHT
+    )
+
+
+def batch_rows(mdh: Mdh) -> tuple[Axis, ...]:
+    roles = find_contraction(mdh)
+    return roles.rows if roles and takes_any_batch(roles) else ()
