@@ -10,8 +10,8 @@ from functools import lru_cache
 from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
 from relay_passes.expr.axes import split_axes
-from relay_passes.expr.index import ONE, ZERO, Index, Least, Size, product
-from relay_passes.expr.scalar import Apply, Buffer, Load, Lookup, Weight, bytes_of, is_float, work
+from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient, Size, product
+from relay_passes.expr.scalar import TRUE, Apply, Buffer, Load, Lookup, Weight, bytes_of, is_float, work
 from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
@@ -224,7 +224,7 @@ class Partition:
             return rule
         if _transposes_a_stencil(producer, consumer):
             return Refusal("recompute", "the image would be transposed again for every tap of a window")
-        if consumer.kind in PACKINGS and producer.kind not in FOLDING and _quantizes(producer):
+        if consumer.kind in PACKINGS and producer.kind not in FOLDING and self._quantizes(producer):
             return Refusal("recompute", "its bytes are cheaper to read than the floats that they come from")
         if len(operations) > self._backend.max_operators:
             return Refusal("size", f"a micro-graph holds at most {self._backend.max_operators} operators")
@@ -235,6 +235,8 @@ class Partition:
         placement = place(operations, outputs)
         if isinstance(placement, Refusal):
             return placement
+        if consumer.kind not in PACKINGS and _shears(producer.operations[-1], placement):
+            return Refusal("recompute", "each element would divide by an open length to find its place")
         kind = merged_kind(producer.kind, consumer.kind)
         if kind is Kind.REDUCTION and _sweeps_a_transpose(operations, placement):
             return Refusal(
@@ -248,6 +250,13 @@ class Partition:
         if extra and not self._backend.recompute_pays(extra, saved):
             return Refusal("recompute", f"it would take {extra:,} more instructions to save {saved:,} bytes")
         return rule
+
+    def _quantizes(self, group: Group) -> bool:
+        made = (each for each in group.operations if each.result not in self._decoded)
+        narrow = (each for each in made if each.result.dtype in ("int8", "uint8"))
+        return any(
+            b.size is each.result.size and bytes_of(b.dtype) > 1 for each in narrow for b in each.inputs
+        )
 
     def _union(self, first: Group, second: Group) -> list[Operation]:
         return sorted({*first.operations, *second.operations}, key=self._order.__getitem__)
@@ -294,13 +303,6 @@ def _edge_kind(producer: Group, consumer: Group) -> Kind:
     return next((kind for kind in worst_first if kind in kinds), Kind.ELEMENTWISE)
 
 
-def _quantizes(group: Group) -> bool:
-    return any(
-        each.result.dtype in ("int8", "uint8") and any(is_float(b.dtype) for b in each.inputs)
-        for each in group.operations
-    )
-
-
 def _transposes_a_stencil(producer: Group, consumer: Group) -> bool:
     """Whether one group only changes the contiguous axis of what the other reads or writes in windows."""
     for mover, other in ((producer, consumer), (consumer, producer)):
@@ -309,6 +311,20 @@ def _transposes_a_stencil(producer: Group, consumer: Group) -> bool:
             has_taps = any(max(each.values(), default=0) >= STENCIL_TAPS for each in repeats)
             if other.kind is Kind.CONV or has_taps or (other.kind is Kind.REDUCTION and _rereads(other)):
                 return True
+    return False
+
+
+def _shears(padded: Operation, placement: Placement) -> bool:
+    """Whether padded rows of an open length are read as rows of another, as for relative positions."""
+    guards = [read.guard for read in padded.primitive.loads if read.guard is not TRUE]
+    if padded.primitive.folds or not guards or padded.result.size.value is not None:
+        return False
+    for site in placement.sites[padded.result]:
+        axes = [placement.position, *placement.reduced * site.in_fold]
+        parts, tests = split_axes(axes, substitute(guards, {padded.primitive.position: site.offset}))
+        last = set(parts[axes[-1]][-1:])
+        if any(q.denominator.value is None and last & q.varies_with for q in find(tests, Quotient)):
+            return True
     return False
 
 

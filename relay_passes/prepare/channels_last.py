@@ -28,6 +28,7 @@ from relay_passes.primitive import innermost, loop_nests
 
 CHANNEL_AXIS = "apollo.channel_axis"  # on a PrimFunc: this axis of its result is to be stored last
 IMAGE_CHANNEL_AXIS = "apollo.image_channel_axis"  # likewise for its first argument
+WIDE_GROUP = 16  # channels, which fill a vector
 FEW_CHANNELS = 4  # up to here, an image is read as it lies
 
 Indices = tuple[frozenset[Any], ...]
@@ -117,8 +118,12 @@ class _Layouts:
                 return
             grouped = [dim for dim, used in enumerate(reads.loads[image]) if channel in used]
             summed = [dim for dim, used in enumerate(reads.loads[image]) if _is_summed(used)]
-            # A grouped or depthwise convolution does well in either layout, so a first one keeps its image's.
-            if not grouped or arguments[image] in self._transposed or arguments[image] in self._after_filters:
+            # A convolution with narrow groups does well in either layout, so a first one keeps its image's.
+            is_wide = (
+                _fixed(arguments[filters[0]].ty.shape.values[1 % arguments[filters[0]].ty.ndim]) >= WIDE_GROUP
+            )
+            is_later = arguments[image] in self._transposed or arguments[image] in self._after_filters
+            if not grouped or is_wide or is_later:
                 self.started[result] = channel
                 if dims := grouped or summed:
                     self._wanted[arguments[image]] = dims[0]
@@ -232,7 +237,12 @@ def _is_last(tensor: relax.Expr, axis: int) -> bool:
 
 
 def _is_one(extent: Any) -> bool:
-    return isinstance(extent, tirx.IntImm) and int(extent) == 1
+    return _fixed(extent) == 1
+
+
+def _fixed(extent: Any) -> int:
+    """0 for an open length."""
+    return int(extent) if isinstance(extent, tirx.IntImm) else 0
 
 
 def _to_end(items: list[Any], axis: int) -> list[Any]:

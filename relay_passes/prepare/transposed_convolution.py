@@ -1,4 +1,4 @@
-"""A strided transposed convolution, without the products with the zeros that TVM puts between its samples."""
+"""A transposed convolution, without the products with the zeros that TVM puts between its samples."""
 
 from __future__ import annotations
 
@@ -67,7 +67,6 @@ def _applies(call: relax.Expr) -> bool:
     attrs = call.attrs
     return (
         (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == _LAYOUTS[str(op_name(call))]
-        and max(map(int, attrs.strides)) > 1
         and set(map(int, attrs.dilation)) == {1}
         and min(map(int, attrs.padding)) >= 0
         and 0 not in call.args[1].value.shape
@@ -79,7 +78,9 @@ def _applies(call: relax.Expr) -> bool:
 
 def _phases(call: relax.Call, axis: int) -> list[_Phases]:
     attrs, rank = call.attrs, call.ty.ndim - 2
-    taps, stride = int(call.args[1].value.shape[2 + axis]), int(attrs.strides[axis])
+    taps, length = int(call.args[1].value.shape[2 + axis]), call.args[0].ty.shape[2 + axis]
+    is_single = isinstance(length, tirx.IntImm) and length.value == 1  # then each tap is a phase of its own
+    stride = max(int(attrs.strides[axis]), (taps + int(attrs.output_padding[axis])) * is_single)
     cropped, used = int(attrs.padding[axis]), [taps_of(each, taps, stride) for each in range(stride)]
     before = (taps - 1) // stride - cropped // stride
     after = (taps - int(attrs.padding[rank + axis]) + int(attrs.output_padding[axis]) - 1) // stride

@@ -30,6 +30,7 @@ from relay_passes.prepare.channels_last import CHANNEL_AXIS, IMAGE_CHANNEL_AXIS
 
 LEAST_CHANNELS = 32  # below this, the transforms cost what the products save
 LEAST_TILES = 32  # below this, loading 16/9 as many weights does
+SMALL_IMAGE = 7  # below this side a batch's tiles do not count, since LLVM would unroll them all
 
 # Four samples d become d0 - d2, d1 + d2, d1 - d2 and d1 - d3, and three taps become these.
 _FILTER = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]], np.float32)
@@ -55,9 +56,10 @@ def _pays(call: relax.Expr, parser: Parser) -> bool:
         return False
     attrs, (kernels, channels, *taps) = call.attrs, call.args[1].value.shape
     try:
-        sides = [parser.index(side).hint for side in known_shape(call)[2:]]  # type: ignore[index]
+        batch, _, *lengths = map(parser.index, call.ty.shape.values)
     except Unreadable:
         return False
+    sides = [length.hint for length in lengths]
     return bool(
         (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == ("NCHW", "OIHW", "NCHW")
         and [*taps, *map(int, attrs.strides), *map(int, attrs.dilation), attrs.groups]
@@ -65,7 +67,9 @@ def _pays(call: relax.Expr, parser: Parser) -> bool:
         and dtype_of(call) == dtype_of(call.args[1]) == "float32"
         and min(kernels, channels) >= LEAST_CHANNELS
         and min(sides) > 3
-        and np.prod([(side + 1) // 2 for side in sides]) >= LEAST_TILES
+        and ((batch.value or 1) if min(sides) >= SMALL_IMAGE else 1)
+        * np.prod([(side + 1) // 2 for side in sides])
+        >= LEAST_TILES
     )
 
 

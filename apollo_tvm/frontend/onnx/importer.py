@@ -42,7 +42,7 @@ from apollo_tvm.frontend.sizes.lengths import (
 )
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
-from relay_passes.expr.index import Atom, Axis, Index
+from relay_passes.expr.index import Atom, Axis, Index, product
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
 from relay_passes.expr.term import substitute
 from relay_passes.limits import MAX_NODES
@@ -225,6 +225,11 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
         if not self._branches:
             self.derived.split(own, parts)
+        for length in (each for each in own if each.value is None and self.feeds_a_product()):
+            # As when an exporter has written the length that it traced into the shape.
+            others = product(own).exact_quotient(length)
+            if others and (number := product(parts).exact_quotient(others)) and (number.value or 0) > 0:
+                self.fix(length, number.hint)
 
     def _in_multiples(self, value: Any) -> Any:
         """With each length that must be a multiple spelled as one, so that views of its parts cancel."""

@@ -45,7 +45,7 @@ class Importer(Protocol):
         """The node needs the two shapes to hold equally many elements."""
 
     def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
-        """The node reshapes a tensor, and so may need some of its lengths to be whole multiples."""
+        """The node reshapes a tensor, and so may need some of its lengths to be whole multiples, or fixed."""
 
     def fits(self, slack: Index) -> None:
         """The node needs a window to fit in its input, which is longer by `slack`."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tvm import tirx
@@ -17,6 +15,7 @@ from apollo_tvm.targets.cpu.codegen.lanes import AcrossLanes, lane_axis
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.loops import vector_at
 from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
+from apollo_tvm.targets.cpu.schedule.sorting import LEAST_KEY, WIDTH, sort_falling
 from relay_passes.expr.index import ZERO, Axis, Index, as_index, greatest, least
 from relay_passes.expr.scalar import (
     FALSE,
@@ -104,23 +103,22 @@ class _Ranking:
     lines: Lines
     room: Index
     keys: Buffer
-    """Two halves of `room` keys each, which a merge reads and writes in turn."""
     state: Buffer
     bar: Buffer
     """The k-th best value so far."""
 
-    _HELD, _THRESHOLD, _HALF, _RUN, _LEFT, _RIGHT = map(as_index, range(6))
+    _HELD, _THRESHOLD = map(as_index, range(2))
 
     @staticmethod
     def of(writer: Writer, lines: Lines) -> _Ranking:
         room = least(lines.length, 2 * lines.count + CHUNK) + 1
-        keys, state = writer.scratch("keys", "int64", 2 * room), writer.scratch("state", "int64", 6)
+        keys, state = writer.scratch("keys", "int64", room + WIDTH), writer.scratch("state", "int64", 2)
         return _Ranking(writer, lines, room, keys, state, writer.scratch("bar", lines.source.dtype, 1))
 
     def write(self, line: Index) -> None:
         writer, s = self.writer, self.lines
         start = line // s.inner * s.length * s.inner + line % s.inner
-        self._set({self._HELD: ZERO, self._HALF: ZERO, self._THRESHOLD: constant(-(1 << 63), "int64")})
+        self._set({self._HELD: ZERO, self._THRESHOLD: LEAST_KEY})
         worst = Fold("max" if s.op == LARGEST else "min", load(self.bar, ZERO)).identity
         writer.assign([store(self.bar, ZERO, worst)])
         if (s.count.value or CHUNK) < CHUNK and (s.length.value or 0) >= 4 * CHUNK and s.inner.value == 1:
@@ -129,13 +127,12 @@ class _Ranking:
             self._gather(start, chunk * CHUNK)
             full = load(self.state, self._HELD) >= index_value(2 * s.count)
             with writer.when(apply("or", full, not_negative(chunk + 1 - chunks))):
-                self._sort()
-                last = load(self.keys, self._get(self._HALF, self.room + 1) + s.count - 1)
+                sort_falling(writer, self.keys, self._held())
+                last = load(self.keys, s.count - 1)
                 writer.assign([store(self.bar, ZERO, self._element(start, last)[0])])
                 self._set({self._HELD: s.count, self._THRESHOLD: last})
-        half = self._get(self._HALF, self.room + 1)
         with writer.loop(s.count) as n:
-            value, position = self._element(start, load(self.keys, half + n))
+            value, position = self._element(start, load(self.keys, n))
             at = (line // s.inner * s.count + n) * s.inner + line % s.inner
             writer.assign([store(s.results[0], at, value), store(s.results[1], at, position)])
 
@@ -168,12 +165,11 @@ class _Ranking:
         with writer.when(AcrossLanes("or", whole.of(~(x < bar if s.op == LARGEST else x > bar), along, {}))):
             vector, ranks = vector_at(first, s.length - first, CHUNK), writer.scratch("ranks", "int32", CHUNK)
             writer.assign([store(ranks, vector.lane.index, vector.of(self._rank(x), along, {}))])
-            half = self._get(self._HALF, self.room + 1)
             with writer.loop(least(CHUNK, s.length - first)) as n:
                 high = shifted("shift_left", cast(load(ranks, n), "int64"), 32)
                 key = apply("bitwise_or", high, index_value(_POSITIONS - 1 - first - n))
                 held = load(self.state, self._HELD) + cast(key > load(self.state, self._THRESHOLD), "int64")
-                slot = half + stored_index(self.state, self._HELD, self.room)
+                slot = stored_index(self.state, self._HELD, self.room)
                 writer.assign([store(self.keys, slot, key), store(self.state, self._HELD, held)])
 
     def _rank(self, x: Scalar) -> Scalar:
@@ -183,49 +179,8 @@ class _Ranking:
             x = select(apply("isnan", x), constant(_HIGHEST, "int32"), apply("bitwise_xor", bits, flips))
         return x if self.lines.op == LARGEST else apply("bitwise_not", x)
 
-    def _sort(self) -> None:
-        """By merging, with no branch on a key."""
-        writer, room = self.writer, self.room
-        held = self._get(self._HELD, room)
-        self._set({self._RUN: as_index(1)})
-        with self._doublings(held) as run:
-            half = self._get(self._HALF, room + 1)
-            with writer.loop(held.ceildiv(2 * run), kind=tirx.ForKind.SERIAL) as pair:
-                low = writer.let("low", pair * 2 * run, room)
-                middle, high = (writer.let("end", least(low + n * run, held), room) for n in (1, 2))
-                self._set({self._LEFT: low, self._RIGHT: middle})
-                with writer.loop(high - low) as n:
-                    i, j = (load(self.state, each) for each in (self._LEFT, self._RIGHT))
-                    a, b = (
-                        load(self.keys, half + stored_index(self.state, each, room))
-                        for each in (self._LEFT, self._RIGHT)
-                    )
-                    # In bits, since LLVM would turn a `select` into a branch that is mispredicted.
-                    more, spent = (
-                        shifted("shift_right", d, 63)
-                        for d in (i - index_value(middle), index_value(high) - j - 1)
-                    )
-                    left = apply("bitwise_or", spent, apply("bitwise_and", more, 0 - cast(a > b, "int64")))
-                    taken = apply("bitwise_xor", b, apply("bitwise_and", apply("bitwise_xor", a, b), left))
-                    writer.assign(
-                        [
-                            store(self.keys, room - half + low + n, taken),
-                            store(self.state, self._LEFT, i - left),
-                            store(self.state, self._RIGHT, j + left + 1),
-                        ]
-                    )
-            self._set({self._HALF: room - half, self._RUN: 2 * run})
-
-    @contextmanager
-    def _doublings(self, held: Index) -> Iterator[Index]:
-        most = min(self.room.interval[1], _POSITIONS)
-        with self.writer.loop(int(most).bit_length(), kind=tirx.ForKind.SERIAL):
-            run = self._get(self._RUN, 2 * self.room)
-            with self.writer.when(not_negative(held - run - 1)):
-                yield run
-
-    def _get(self, place: Index, limit: Index) -> Index:
-        return self.writer.let("kept", stored_index(self.state, place, limit), limit)
+    def _held(self) -> Index:
+        return self.writer.let("held", stored_index(self.state, self._HELD, self.room), self.room)
 
     def _set(self, values: dict[Index, Index | Scalar]) -> None:
         self.writer.assign(
