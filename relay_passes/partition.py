@@ -390,16 +390,13 @@ def _gathering(primitive: Primitive, kind: Kind) -> int:
     """
     if kind is Kind.CONV and any(each.varies_with for each in find(primitive.loads, Least)):
         return GATHER_WORK
-    if not (
-        jumps := [*find([primitive.value], Lookup), *find(primitive.loads, Least) * (kind is Kind.REDUCTION)]
-    ):
+    kinds: list[type[Term]] = [Lookup, *[Least] * (kind is Kind.REDUCTION)]
+    if not any(find([primitive.value], each) for each in kinds):
         return 0
     parts, offsets = split_axes([primitive.position], [read.offset for read in primitive.loads])
     last = set(parts[primitive.position][-1:])
-    kinds = set(map(type, jumps))
-    return GATHER_WORK * sum(
-        any(last & e.varies_with for k in kinds for e in find([at], k)) for at in offsets
-    )
+    jumps = ([jump for each in kinds for jump in find([at], each)] for at in offsets)
+    return GATHER_WORK * sum(any(last & jump.varies_with for jump in own) for own in jumps)
 
 
 def _tests_of_position(operation: Operation, kind: Kind) -> int:

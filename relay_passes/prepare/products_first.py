@@ -105,7 +105,7 @@ class _Product:
         self._origin = functools.cache(self._find_origin)
 
     def rewritten(self) -> Expr | None:
-        whole = self._editor.values.get(self._call.args[0])
+        whole: Any = self._editor.values.get(self._call.args[0])
         parts = [self._call.args[0]]
         if op_name(whole) == "concat" and int(whole.attrs.axis or 0) % whole.ty.ndim == self._axis:
             parts = list(getattr(self._editor.resolve(whole.args[0]), "fields", parts))

@@ -71,7 +71,7 @@ def test_a_transposed_convolution_multiplies_no_stuffed_zero(axes, groups, longe
     compiled = apollo_tvm.compile(model)
     assert_close(compiled(**inputs), expected(model, inputs))
     operators = [operator.op for kernel in compiled.plan.kernels for operator in kernel.operators]
-    assert any("interleave" in op for op in operators) == (max(strides) > 1)
+    assert any("interleave" in op for op in operators)
 
 
 def test_no_tile_packs_its_weights_again():

@@ -110,7 +110,8 @@ def test_rows_that_are_shifted_by_their_position():
         y = Softmax(cut)"""
     numbers = {"pads": [0, 1, 0, 0], "rest": [-1], "one": [1], "end": [2**62]}
     model = layer("t, t", body, **{name: np.array(each) for name, each in numbers.items()})
-    assert not any("//(t + 1)" in each.mdh for each in stages(checked(model, (1, 1), (19, 19))))
+    (padding,) = (each for each in stages(checked(model, (1, 1), (19, 19))) if "select" in each.mdh)
+    assert padding.space == "i1 < t, i2 < t + 1"
 
 
 @pytest.mark.parametrize(
