@@ -147,7 +147,7 @@ def test_independent_branches_and_ranges_with_open_dimensions():
     [
         ("s = Shape(x) t = Slice(table, zero, s) y = Add(t, x)", 4, 5, r"needs min\(.*\) == n, but n is 5"),
         ("y = Squeeze(x, zero)", 1, 3, "Squeeze 'y' needs n == 1, but n is 3"),
-        ("y = Reshape(x, pairs)", 6, 7, "reshape 'y' needs n == .*, but n is 7"),
+        ("y = Reshape(x, pairs)", 6, 7, "Reshape 'y' needs n == .*, but n is 7"),
         ("y = MatMul(x, table)", 4, 3, "matmul 'y' needs n == 4, but n is 3"),
     ],
 )

@@ -89,7 +89,7 @@ def test_a_length_that_is_cut_into_whole_parts_needs_no_division():
         layer("n, 3, h, w", UNSHUFFLE, a=(16, 3, 1, 1), front=np.array([0, 0, -1, 4])), (2, 3, 8, 5)
     )
     assert not any(re.search(r"\bi\d+[^(),]*\)?//", each.mdh) for each in stages(compiled))
-    with pytest.raises(InputError, match="whole parts"):
+    with pytest.raises(InputError, match="Reshape .* needs"):
         compiled(normal(2, 3, 9, 5))
 
 

@@ -224,7 +224,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
         if not self._branches:
-            self.derived.split(own, parts)
+            self.derived.split(own, parts, _describe(self._path[-1]))
         for length in (each for each in own if each.value is None and self.feeds_a_product()):
             # As when an exporter has written the length that it traced into the shape.
             others = product(own).exact_quotient(length)
@@ -237,10 +237,12 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             self.derived.multiples and isinstance(value, relax.Expr) and known_shape(value) is not None
         )
         own = shape_of(value) if is_tensor and not self._branches else []
-        if (shape := [self.derived.multiples.get(length, length) for length in own]) == own:
+        multiples = {n: self.derived.multiples[n] for n in own if n in self.derived.multiples}
+        if not multiples:
             return value
-        for pair in zip(own, shape, strict=True):
-            require_equal(self.bb, *pair, "a reshape into whole parts")
+        for length, (whole, reshape) in multiples.items():
+            require_equal(self.bb, length, whole, reshape)
+        shape = [multiples[n][0] if n in multiples else n for n in own]
         return self.bb.emit(views.window(self.bb, value, [0] * len(own), [1] * len(own), shape))
 
     def fits(self, slack: Index) -> None:

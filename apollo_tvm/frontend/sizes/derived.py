@@ -27,8 +27,8 @@ class DerivedSizes:
         """For lengths that are broadcast together, the one that the rest of the graph takes to win."""
         self.solved: dict[Index, Index] = {}
         """For a clamped length, the polynomial that a later reshape needs it to equal."""
-        self.multiples: dict[Index, Index] = {}
-        """For a length `n` that a later reshape splits into parts of 8, `8 * (n // 8)`."""
+        self.multiples: dict[Index, tuple[Index, str]] = {}
+        """For a length `n` that a later reshape splits into parts of 8, `8 * (n // 8)` and that reshape."""
 
     @property
     def facts(self) -> int:
@@ -78,7 +78,7 @@ class DerivedSizes:
         if all(length.value != -1 for length in (*first, *second)):
             self._solve(product(first), product(second))
 
-    def split(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
+    def split(self, own: Sequence[Index], parts: Sequence[Index], reshape: str) -> None:
         """A tensor of the shape `own` is reshaped. Perhaps only its whole multiples have as many elements."""
         if (count := product(parts)) is product(own):
             return
@@ -88,7 +88,7 @@ class DerivedSizes:
             if (whole := next((each for each in wholes if count.exact_quotient(each)), None)) is not None:
                 found[length] = whole
         if product(found.get(length, length) for length in own) is count:
-            self.multiples |= found
+            self.multiples |= {length: (whole, reshape) for length, whole in found.items()}
 
     def _solve(self, own: Index, other: Index) -> None:
         clamped = [size for size in find([own, other], Size) if size in self._definitions]
