@@ -13,14 +13,13 @@ SMALL_WEIGHT = 1 << 15  # elements, up to which reading it again costs less than
 
 
 def takes_any_batch(roles: Contraction) -> bool:
-    """A narrow weight is left out, since its schedule for a single row differs throughout."""
+    """A weight that is widened to floats is left out, since its schedule for a single row differs throughout."""
     rows = product(axis.extent for axis in roles.rows)
     if rows.value is not None or rows.hint > BATCH_HINT or not is_weight(roles.right):
         return False
     weight = product(axis.extent for axis in (*roles.columns, *roles.mdh.reduced))
-    return (
-        isinstance(roles.right, Load) and roles.right.buffer.dtype == "float32" and weight.hint > SMALL_WEIGHT
-    )
+    is_plain = isinstance(roles.right, Load) and roles.right.buffer.dtype == "float32"
+    return (is_plain or roles.right.dtype == "int32") and weight.hint > SMALL_WEIGHT
 
 
 def batch_rows(mdh: Mdh) -> tuple[Axis, ...]:

@@ -22,8 +22,10 @@ from relay_passes.bindings import (
 from relay_passes.expr.parse import dtype_of
 from relay_passes.phases import taps_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
+from relay_passes.prepare.levels import LONGEST_SPELLING
 
 _LAYOUTS = {f"nn.conv{len(s)}d_transpose": (f"NC{s}", f"IO{s}", f"NC{s}") for s in ("W", "HW", "DHW")}
+_WIDENING = ("astype", "subtract", "multiply")
 
 
 def ConvolvePhases() -> tvm.transform.Pass:
@@ -61,15 +63,27 @@ class _Phases:
         return (at + self.cropped) // self.stride - (len(self.taps[0]) - 1 - self.padding[0])
 
 
-def _applies(call: relax.Expr) -> bool:
-    if op_name(call) not in _LAYOUTS or not is_constant(call.args[1]) or known_shape(call) is None:
+def _is_fixed(editor: Editor, tensor: relax.Expr, steps: int = LONGEST_SPELLING) -> bool:
+    """Whether it is a constant, or is widened from some element by element, as a narrow filter is."""
+    call = editor.values.get(tensor, tensor)
+    return is_constant(call) or (
+        steps > 0 and op_name(call) in _WIDENING and all(_is_fixed(editor, x, steps - 1) for x in call.args)
+    )
+
+
+def _shape(tensor: relax.Expr) -> list[int]:
+    return list(map(int, tensor.ty.shape.values))
+
+
+def _applies(editor: Editor, call: relax.Expr) -> bool:
+    if op_name(call) not in _LAYOUTS or known_shape(call) is None or not _is_fixed(editor, call.args[1]):
         return False
     attrs = call.attrs
     return (
         (attrs.data_layout, attrs.kernel_layout, attrs.out_layout) == _LAYOUTS[str(op_name(call))]
         and set(map(int, attrs.dilation)) == {1}
         and min(map(int, attrs.padding)) >= 0
-        and 0 not in call.args[1].value.shape
+        and 0 not in _shape(call.args[1])
         and all(
             isinstance(n, tirx.IntImm) and int(n) > 0 for n in (call.ty.shape[1], call.args[0].ty.shape[1])
         )
@@ -78,7 +92,7 @@ def _applies(call: relax.Expr) -> bool:
 
 def _phases(call: relax.Call, axis: int) -> list[_Phases]:
     attrs, rank = call.attrs, call.ty.ndim - 2
-    taps, length = int(call.args[1].value.shape[2 + axis]), call.args[0].ty.shape[2 + axis]
+    taps, length = _shape(call.args[1])[2 + axis], call.args[0].ty.shape[2 + axis]
     is_single = isinstance(length, tirx.IntImm) and length.value == 1  # then each tap is a phase of its own
     stride = max(int(attrs.strides[axis]), (taps + int(attrs.output_padding[axis])) * is_single)
     cropped, used = int(attrs.padding[axis]), [taps_of(each, taps, stride) for each in range(stride)]
@@ -90,22 +104,42 @@ def _phases(call: relax.Call, axis: int) -> list[_Phases]:
     ]
 
 
+def _filter(editor: Editor, call: relax.Call, kind: tuple[_Phases, ...], tensor: relax.Expr) -> relax.Expr:
+    """That of these phases. Each constant is laid out anew, so a narrow filter stays narrow."""
+    step = editor.values.get(tensor, tensor)
+    if not is_constant(step):
+        operands = [_filter(editor, call, kind, each) for each in step.args]
+        return editor.emit(relax.Call(step.op, operands, step.attrs), "filter")
+    w, shape = array_of(step), _shape(call.args[1])
+    if not w.ndim:
+        return step
+    own = [1] * (len(shape) - w.ndim) + list(w.shape)
+    for axis, (length, wanted) in enumerate(zip(own, shape, strict=True)):
+        w = w.reshape(*shape[:axis], *own[axis:])
+        w = w.take(np.zeros(wanted, "int64"), axis) if length < wanted else w
+    w = w.reshape(int(call.attrs.groups), -1, *shape[1:])
+    for axis, phases in enumerate(kind):
+        w = w.take(np.array(phases.taps), 3 + 2 * axis)
+    w = w.transpose(0, *range(3, w.ndim, 2), 2, 1, *range(4, w.ndim, 2))
+    w = w.reshape(-1, *w.shape[-len(kind) - 1 :])
+    for axis, length in enumerate([own[0], *own[2:]], 1):  # a scale for each channel remains one
+        w = w.take(np.zeros(1, "int64"), axis) if length == 1 < w.shape[axis] else w
+    return as_constant(w)
+
+
 def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
-    if not _applies(call):
+    if not _applies(editor, call):
         return None
-    rank, groups, weights = call.ty.ndim - 2, int(call.attrs.groups), array_of(call.args[1])
-    filters, kinds = weights.shape[1], list(itertools.product(*(_phases(call, axis) for axis in range(rank))))
-    widths = [0, 0, 0, 0, *(width for each in kinds[0] for width in each.padding)]
-    image = editor.emit(relax.op.nn.pad(call.args[0], widths), f"{variable.name}/padded")
+    rank, groups, filters = call.ty.ndim - 2, int(call.attrs.groups), _shape(call.args[1])[1]
+    kinds = list(itertools.product(*(_phases(call, axis) for axis in range(rank))))
+    image, padding = call.args[0], [each.padding[side] for side in (0, 1) for each in kinds[0]]
+    if is_constant(call.args[1]):  # otherwise the image may be bytes, which each convolution pads as such
+        widths = [0, 0, 0, 0, *(width for each in kinds[0] for width in each.padding)]
+        image, padding = editor.emit(relax.op.nn.pad(image, widths), f"{variable.name}/padded"), [0]
 
     def convolved(kind: tuple[_Phases, ...]) -> relax.Expr:
-        w = weights.reshape(groups, -1, *weights.shape[1:])
-        for axis, phases in enumerate(kind):
-            w = w.take(np.array(phases.taps), 3 + 2 * axis)
-        w = w.transpose(0, *range(3, w.ndim, 2), 2, 1, *range(4, w.ndim, 2))
-        w = as_constant(w.reshape(-1, *w.shape[-rank - 1 :]))
-        convolve = getattr(relax.op.nn, f"conv{rank}d")
-        result = convolve(image, w, groups=groups, out_dtype=dtype_of(call))
+        convolve, w = getattr(relax.op.nn, f"conv{rank}d"), _filter(editor, call, kind, call.args[1])
+        result = convolve(image, w, padding=padding, groups=groups, out_dtype=dtype_of(call))
         return editor.emit(result, f"{variable.name}/phases")
 
     def interleave(shape: Any, *parts: te.Tensor) -> te.Tensor:

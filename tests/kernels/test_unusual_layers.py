@@ -148,3 +148,30 @@ def test_a_quantization_is_finished_before_its_product():
     compiled = apollo_tvm.compile(layer("t, 64", body, w=(normal(64, 48) * 20).astype(np.int8)))
     (product,) = (each for each in stages(compiled) if each.form == "contraction")
     assert "nearbyint" not in product.mdh
+
+
+def test_an_open_batch_shares_one_reading_of_an_integer_weight():
+    body = """m = ReduceMean<keepdims = 0>(x, axes) q, s, z = DynamicQuantizeLinear(m)
+        p = MatMulInteger(q, w, z) y = Cast<to = 1>(p)"""
+    model = layer("b, 1, 200", body, axes=np.array([1]), w=(normal(200, 170) * 15).astype("int8"))
+    compiled = checked(model, *((batch, 1, 200) for batch in (1, 2, 5, 53)))
+    assert any("24 of b" in kernel.tile for kernel in compiled.plan.kernels)
+
+
+@pytest.mark.parametrize(
+    ("axis", "groups", "taps", "in_integers"),
+    [(None, 1, 4, True), (1, 1, 3, True), (1, 2, 2, True), (0, 1, 3, False), (0, 2, 4, False)],
+)
+def test_a_quantized_transposed_convolution_multiplies_no_stuffed_zero(axis, groups, taps, in_integers):
+    body = f"""q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero)
+        w = DequantizeLinear<axis = {axis or 0}>(levels, scales)
+        y = ConvTranspose<strides = [2, 3], pads = [1, 0, 0, 1], group = {groups}>(d, w)"""
+    levels = (normal(6, 5, taps, taps) * 15).astype("int8")
+    scales = np.float32(0.5) ** np.arange(1, levels.shape[axis or 0] + 1, dtype="float32")
+    numbers = {"step": np.array(1 / 32, "float32"), "zero": np.array(100, "uint8"), "levels": levels}
+    model = layer("n, 6, h, w", body, scales=np.array(scales[0]) if axis is None else scales, **numbers)
+    compiled = checked(model, (1, 6, 1, 2), (2, 6, 5, 19))
+    operators = {each.op for kernel in compiled.plan.kernels for each in kernel.operators}
+    assert any("interleave" in each for each in operators)
+    products = [each.mdh for each in stages(compiled) if each.form == "contraction"]
+    assert products and all("int32(x1) * int32(" in each for each in products) == in_integers
