@@ -16,6 +16,7 @@ from apollo_tvm.frontend.limits import check_nodes, check_shape, check_tensors, 
 from apollo_tvm.frontend.onnx.checks import check_model
 from apollo_tvm.frontend.onnx.file import load_onnx, onnx_content, onnx_signature
 from apollo_tvm.frontend.onnx.importer import Constants, Flag, import_onnx
+from apollo_tvm.frontend.onnx.order import in_order
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
 from apollo_tvm.frontend.relax.source import relax_signature, specialize
 from apollo_tvm.frontend.sizes.checks import check_sizes
@@ -99,7 +100,7 @@ def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> Op
     signature = onnx_signature(model).fixed(examples, shapes)
     for each in signature.inputs:
         check_shape(each.name, each.shape or ())
-    return _onnx_source(model, signature, {})
+    return _onnx_source(in_order(model), signature, {})
 
 
 def _onnx_source(model: onnx.ModelProto, signature: Signature, constants: Constants) -> OpenSource:
