@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import tvm
 
@@ -175,3 +176,27 @@ def test_a_quantized_transposed_convolution_multiplies_no_stuffed_zero(axis, gro
     assert any("interleave" in each for each in operators)
     products = [each.mdh for each in stages(compiled) if each.form == "contraction"]
     assert products and all("int32(x1) * int32(" in each for each in products) == in_integers
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_interleaved_slices_are_joined_without_a_division(step):
+    cuts = [f"s{n} = Slice(x, from{n}, end, axis, step)" for n in range(step)]
+    body = " ".join(cuts) + f" all = Concat<axis = 1>({', '.join(f's{n}' for n in range(step))})"
+    numbers = {"end": 2**62, "axis": 3, "step": step} | {f"from{n}": n for n in range(step)}
+    numbers = {name: np.array([each]) for name, each in numbers.items()}
+    model = layer("n, 3, h, w", body + " y = Conv(all, a)", a=(8, 3 * step, 1, 3), **numbers)
+    compiled = checked(model, (1, 3, 1, 3 * step), (2, 3, 5, 37 * step))
+    assert not any(re.search(r"\bi\d+[^(),]*\)?//", each.mdh) for each in stages(compiled))
+    with pytest.raises(InputError, match="Concat 'all' needs"):
+        compiled(normal(1, 3, 5, 13))
+
+
+def test_a_half_precision_lstm_has_no_ragged_runs_of_gates():
+    body = "h = Cast<to = 10>(x) all = LSTM<hidden_size = 256>(h, w, r) y = Cast<to = 1>(all)"
+    w, r = ((normal(1, 1024, depth) / 16).astype("float16") for depth in (8, 256))
+    model = layer("t, b, 8", body, w=w, r=r)
+    compiled, x = apollo_tvm.compile(model), normal(3, 7, 8)
+    (want,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x})
+    np.testing.assert_allclose(compiled(x), want, atol=2e-3)
+    (loop,) = (kernel for kernel in compiled.plan.kernels if kernel.name.startswith("loop"))
+    assert all(256 % int(length) == 0 for length in re.findall(r"(\d+) of 256", loop.tile))

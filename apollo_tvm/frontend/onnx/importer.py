@@ -222,6 +222,11 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if not self._branches:
             self.derived.settle(first, second)
 
+    def joins(self, first: Sequence[Index], second: Sequence[Index]) -> None:
+        self.same_size(first, second)
+        for pair in zip(first, second, strict=False) if not self._branches else ():
+            self.derived.join(*pair, _describe(self._path[-1]))
+
     def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
         if not self._branches:
             self.derived.split(own, parts, _describe(self._path[-1]))
@@ -240,8 +245,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         multiples = {n: self.derived.multiples[n] for n in own if n in self.derived.multiples}
         if not multiples:
             return value
-        for length, (whole, reshape) in multiples.items():
-            require_equal(self.bb, length, whole, reshape)
+        for length, (whole, who) in multiples.items():
+            require_equal(self.bb, length, whole, who)
         shape = [multiples[n][0] if n in multiples else n for n in own]
         return self.bb.emit(views.window(self.bb, value, [0] * len(own), [1] * len(own), shape))
 

@@ -44,6 +44,9 @@ class Importer(Protocol):
     def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
         """The node needs the two shapes to hold equally many elements."""
 
+    def joins(self, first: Sequence[Index], second: Sequence[Index]) -> None:
+        """The node needs two shapes to be equal, which may make a length a whole multiple too."""
+
     def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
         """The node reshapes a tensor, and so may need some of its lengths to be whole multiples, or fixed."""
 

@@ -11,10 +11,10 @@ from tvm import relax, tirx
 from apollo_tvm.frontend.sizes.checks import where_sizes_are_known
 from apollo_tvm.frontend.sizes.lengths import shape_expr
 from relay_passes.effects import IDENTITY
-from relay_passes.expr.index import ZERO, Index, Least, Size, greatest, least, product
+from relay_passes.expr.index import ZERO, Index, Least, Quotient, Size, greatest, least, product
 from relay_passes.expr.term import find, substitute
 
-_LONGEST_NAME, _LARGEST_PART = 80, 64
+_LONGEST_NAME, _LARGEST_PART, _LARGEST_STEP = 80, 64, 8
 Members = frozenset[Index]
 
 
@@ -28,7 +28,7 @@ class DerivedSizes:
         self.solved: dict[Index, Index] = {}
         """For a clamped length, the polynomial that a later reshape needs it to equal."""
         self.multiples: dict[Index, tuple[Index, str]] = {}
-        """For a length `n` that a later reshape splits into parts of 8, `8 * (n // 8)` and that reshape."""
+        """For a length `n` that a later node splits into parts of 8, `8 * (n // 8)` and that node."""
 
     @property
     def facts(self) -> int:
@@ -89,6 +89,15 @@ class DerivedSizes:
                 found[length] = whole
         if product(found.get(length, length) for length in own) is count:
             self.multiples |= {length: (whole, reshape) for length, whole in found.items()}
+
+    def join(self, first: Index, second: Index, concatenation: str) -> None:
+        """Two lengths must be equal. Every other row from 0 and from 1 are as many only if the rows are even."""
+        for down, up in ((first, second), (second, first)):
+            for quotient in (each for each in find([down], Quotient) if each.index is down):
+                for step in (n for n in range(2, _LARGEST_STEP + 1) if quotient.denominator % n is ZERO):
+                    length = quotient.numerator // (quotient.denominator // step)
+                    if length.ceildiv(step) is up:
+                        self.multiples[length] = step * down, concatenation
 
     def _solve(self, own: Index, other: Index) -> None:
         clamped = [size for size in find([own, other], Size) if size in self._definitions]

@@ -141,7 +141,7 @@ def _concat(node: Node) -> Expr | None:
     axis = range(node.inputs[0].ty.ndim)[node.attrs.get("axis", 0)]
     first, *others = ([n for at, n in enumerate(shape_of(x)) if at != axis] for x in node.inputs)
     for other in others:
-        node.importer.same_size(first, other)
+        node.importer.joins(first, other)
     return R.concat(joinable(node.builder, node.inputs, axis, node.title), axis)
 
 

@@ -137,7 +137,7 @@ class VectorWriter(Writer):
                 return number(term.value, term.dtype)
             case Apply():
                 return self._apply(term, operands(), name)
-            case Load() if _is_run(term) and (guards := _by_lane(term.guard))[0] is not TRUE:
+            case Load() if lane_of(term.offset) and (guards := _by_lane(term.guard))[0] is not TRUE:
                 # What all lanes share of the guard is a branch. A masked load from a page that is not
                 # there, as above an image, takes hundreds of cycles, and AVX2 cannot mask narrow elements.
                 value = self._access(term.buffer, term.offset, guards[1]).load(lambda expr: expr)
@@ -269,11 +269,6 @@ class VectorWriter(Writer):
         if not step or offset.value is not None:
             return self._get(offset)
         return tirx.Add(self._get(offset - step), number(step, "int64", width_of(offset)))
-
-
-def _is_run(read: Load) -> bool:
-    lane = lane_of(read.offset)
-    return lane is not None and read.offset.stride(lane) is ONE
 
 
 def _by_lane(guard: Scalar) -> tuple[Scalar, Scalar]:

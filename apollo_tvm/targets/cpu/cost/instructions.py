@@ -15,7 +15,7 @@ from apollo_tvm.schedule.tiles import tile_count
 from apollo_tvm.targets.cpu.codegen.memory import WIDEST_STRIDE
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import blocking_of
-from relay_passes.expr.index import Axis
+from relay_passes.expr.index import ZERO, Axis
 from relay_passes.expr.scalar import Load, Scalar, Weight, own_work
 from relay_passes.expr.term import find, walk
 
@@ -125,6 +125,8 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
         len(roles.columns) > 1 and extents[roles.columns[-1]] % lanes
     ):  # a vector's lanes are stored one by one
         epilogue += 2 * STORE * lanes
+    if _has_ragged_runs(stage, roles, extents):  # each lane divides to find its column
+        packing += depth * vectors * 2 * LOAD * lanes * math.ceil(rows / blocking.rows)
     tiles = math.ceil(rows / blocking.rows) * math.ceil(columns / blocking.width)
     blocks = depth / blocking.block if blocking.block else 0
     runs = depth / blocking.left_run if blocking.left_run else 0
@@ -144,6 +146,16 @@ def _contraction(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, i
         * vectors
         * (epilogue + blocks * SCALING + (passes > 1) * passes * (LOAD + STORE)),
         entering=STAGE + batch * tiles * (passes * REGISTER_TILE + runs * RUN),
+    )
+
+
+def _has_ragged_runs(stage: TiledStage, roles: Contraction, extents: Mapping[Axis, int]) -> bool:
+    """Whether a tile has several runs of columns, whose length is not the same in every tile."""
+    return any(
+        cut.axis.extent % cut.length is not ZERO and any(extents[outer] > 1 for outer in roles.columns[:at])
+        for at, axis in enumerate(roles.columns)
+        for cut in stage.cuts
+        if cut.axis is axis and cut.length < axis.extent.interval[1]
     )
 
 
