@@ -29,7 +29,7 @@ REUSED_ROWS = 48  # from here on a right operand is packed in any case, since a 
 PAIRED_ROWS = 16  # from here on a float dot product gains more than interleaving its operand costs
 DECODED_BLOCKS = 1  # of rows, up to which a narrow weight is widened in the registers
 SHORTEST_RUN = 3  # of the depth, between two divisions in the address of a left operand
-SHALLOW, LONG_LINE = 160, 28
+SHALLOW, SHORT_RUN, LONG_LINE = 160, 48, 28
 FOLDING = 3  # slots to add one more lane into its column's sum
 WAITING_ROWS = 2  # up to here a product waits for its weight
 STREAMED_WIDTH = 32  # columns of a narrow weight for so few; a tile's first panel is not fetched ahead
@@ -120,8 +120,12 @@ def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
 
 
 def suits_lines(roles: Contraction) -> bool:
-    """In a shallow sum, such as a network's first, finding each row's place takes as long as its products."""
-    is_shallow = product(axis.extent for axis in roles.mdh.reduced).hint <= SHALLOW
+    """In a shallow sum, such as a network's first, finding each row's place takes as long as its products.
+
+    So it does in a narrow group's, which is read in short runs.
+    """
+    run = roles.mdh.reduced[-1].extent.hint if roles.batch and len(roles.mdh.reduced) > 1 else math.inf
+    is_shallow = product(axis.extent for axis in roles.mdh.reduced).hint <= SHALLOW or run <= SHORT_RUN
     return (
         is_shallow
         and is_weight(roles.right)
