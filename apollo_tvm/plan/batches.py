@@ -14,7 +14,7 @@ SMALL_WEIGHT = 1 << 15  # elements, up to which reading it again costs less than
 
 
 def takes_any_batch(roles: Contraction) -> bool:
-    """Integers that are widened to floats are left out, since their schedule for a single row differs throughout."""
+    """Integers that are widened to floats are left out: their schedule for one row differs throughout."""
     rows = product(axis.extent for axis in roles.rows)
     if rows.value is not None or rows.hint > BATCH_HINT or not is_weight(roles.right):
         return False

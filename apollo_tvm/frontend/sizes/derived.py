@@ -91,7 +91,7 @@ class DerivedSizes:
             self.multiples |= {length: (whole, reshape) for length, whole in found.items()}
 
     def join(self, first: Index, second: Index, concatenation: str) -> None:
-        """Two lengths must be equal. Every other row from 0 and from 1 are as many only if the rows are even."""
+        """Two lengths must be equal. If they count the even rows and the odd ones, all rows are pairs."""
         for down, up in ((first, second), (second, first)):
             for quotient in (each for each in find([down], Quotient) if each.index is down):
                 for step in (n for n in range(2, _LARGEST_STEP + 1) if quotient.denominator % n is ZERO):
