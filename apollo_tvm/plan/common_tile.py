@@ -64,13 +64,12 @@ def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
 def tile_lengths(axis: Axis) -> list[int]:
     extent = max(axis.extent.hint, 1)
     powers = [1 << n for n in range(extent.bit_length())]
+    sixes = [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows
     if axis.extent.value is None:
-        thirds = [length for length in (12, 24, 48, 96) if extent > 2 * length]
-        return sorted([*powers, *thirds])
+        return sorted(powers + sixes)
     even = [even_length(axis, length, min(length, 8)) for length in powers]
     balanced = [-(-extent // parts // 8) * 8 for parts in (2, 4, 8, 16)]
-    balanced += [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows
-    return sorted({length for length in powers + even + balanced if 0 < length < extent})
+    return sorted({length for length in powers + even + balanced + sixes if 0 < length < extent})
 
 
 def links_of(stages: Sequence[Mdh]) -> list[_Link]:

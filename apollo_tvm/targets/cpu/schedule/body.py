@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from apollo_tvm.codegen.writer import Writer
-from apollo_tvm.mdh.canonical import Form, form_of
+from apollo_tvm.mdh.canonical import Form
 from apollo_tvm.mdh.contraction import Contraction, as_matrices, find_contraction, is_weight
 from apollo_tvm.schedule.layout import TiledStage, TileGroup, tile_layout
 from apollo_tvm.schedule.packing import Packing, pack_weight
@@ -24,7 +24,7 @@ from apollo_tvm.targets.cpu.schedule.pointwise import pointwise
 from apollo_tvm.targets.cpu.schedule.reduce import reduce
 from apollo_tvm.targets.cpu.schedule.scaled import ScaledContractor
 from apollo_tvm.targets.cpu.schedule.streams import Stream, share_streams, with_fetches
-from apollo_tvm.targets.cpu.schedule.window import is_window, window
+from apollo_tvm.targets.cpu.schedule.window import scheduled_form, window
 from relay_passes.expr.index import flatten, product
 from relay_passes.expr.ranges import without_idle_casts
 
@@ -61,10 +61,7 @@ class CpuSchedule:
 def schedule_for_cpu(group: TileGroup, cpu: Cpu) -> list[CpuSchedule]:
     """Forms and roles are those of the whole stage, since an intermediate's view loses cut axes."""
     schedules: list[CpuSchedule] = []
-    stages, forms = (
-        tile_layout(group),
-        [Form.WINDOW if is_window(stage.mdh) else form_of(stage.mdh) for stage in group.stages],
-    )
+    stages, forms = (tile_layout(group), [scheduled_form(stage.mdh) for stage in group.stages])
     shares, marked = share_streams(stages, forms, cpu), with_decays([stage.mdh for stage in stages])
     for whole, form, mdh, streams in zip(group.stages, forms, marked, shares, strict=True):
         mdh = mdh.rewritten(without_idle_casts)

@@ -24,7 +24,7 @@ from apollo_tvm.targets.cpu.schedule.blocking import (
     register_tile,
     suits_lines,
 )
-from apollo_tvm.targets.cpu.schedule.window import is_window
+from apollo_tvm.targets.cpu.schedule.window import scheduled_form
 from relay_passes.expr.index import Axis, product
 
 LINE, MANY_LINES = 16, 128  # elements of a cache line, and rows of a tile
@@ -85,7 +85,7 @@ def splits_lines(stage: TiledStage) -> bool:
 
 
 def _memory_bound_cuts(mdh: Mdh, cpu: Cpu) -> Sequence[Cut]:
-    form, wanted = Form.WINDOW if is_window(mdh) else form_of(mdh), cpu.tile_elements
+    form, wanted = scheduled_form(mdh), cpu.tile_elements
     if mdh.block is not None:
         order = memory_order(mdh)
         outer = [axis for axis in order[: order.index(mdh.block[0])] if axis in mdh.kept]

@@ -22,14 +22,13 @@ MOST_TAPS = 200  # more, with their weights, would not stay in the first cache
 MOST_UNROLLED = 16  # points; the shared loads of more would not fit the registers
 
 
-def is_window(mdh: Mdh) -> bool:
+def scheduled_form(mdh: Mdh) -> Form:
     """Large windows that slide keep their totals in registers too, and not in a row of the cache."""
     form = form_of(mdh)
     is_plain = form is Form.Y_REDUCE and not mdh.swept_stores and mdh.block is None
     fits = 0 < (product(axis.extent for axis in mdh.reduced).value or 0) <= MOST_TAPS
-    return form is Form.WINDOW or (
-        is_plain and fits and memory_order(mdh)[-1] is mdh.kept[-1] and slides(mdh)
-    )
+    is_window = is_plain and fits and memory_order(mdh)[-1] is mdh.kept[-1] and slides(mdh)
+    return Form.WINDOW if is_window else form
 
 
 def window(writer: Writer, mdh: Mdh, cpu: Cpu) -> None:
