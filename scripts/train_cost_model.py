@@ -12,8 +12,8 @@ import typer
 from apollo_tvm.cost.records import Record, append, read_logs
 from apollo_tvm.errors import InputError
 from apollo_tvm.runtime.atomic import replacing
-from apollo_tvm.targets.cpu.cost.learned import SHIPPED, shipped_correction
 from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel
+from apollo_tvm.targets.cpu.cost.trees import SHIPPED, shipped_correction
 from devtools.cost_data import refreshed
 from devtools.cost_evaluation import held_out_scores
 
@@ -50,7 +50,7 @@ def main(
     typer.echo(f"{sum(map(len, kernels.values()))} candidates of {len(kernels)} kernels")
     if not (evaluate or on):
         with replacing(output) as file:
-            file.write(correction.to_bytes())
+            file.write(correction.content)
         typer.echo(f"wrote {output}")
         return
     if not (scores := held_out_scores(records, read_logs(on) if on else records)):

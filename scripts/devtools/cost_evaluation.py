@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 from apollo_tvm.cost.model import is_worth_stitching
 from apollo_tvm.cost.records import Record
-from apollo_tvm.targets.cpu.cost.learned import NEAR, Correction, deciding_times, safest
+from apollo_tvm.targets.cpu.cost.learned import NEAR, deciding_times, safest
 from apollo_tvm.targets.cpu.cost.training import Sample, fit, samples_by_kernel
+from apollo_tvm.targets.cpu.cost.trees import Correction
 
 LEAST_CANDIDATES = 4
 

@@ -1,9 +1,12 @@
 """The learned cost model: that it decides on every CPU, how well, and that it can be rebuilt."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+import xgboost
 from tvm.target import Target
 
 import apollo_tvm
@@ -14,8 +17,9 @@ from apollo_tvm.options import Options
 from apollo_tvm.schedule.layout import tile_extents
 from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cpu.cost.features import NAMES
-from apollo_tvm.targets.cpu.cost.learned import safest, shipped_correction
+from apollo_tvm.targets.cpu.cost.learned import safest
 from apollo_tvm.targets.cpu.cost.training import fit, samples_by_kernel
+from apollo_tvm.targets.cpu.cost.trees import shipped_correction
 from apollo_tvm.tuning.tuner import sites_of
 from devtools.cost_data import refreshed
 from devtools.cost_evaluation import held_out_scores
@@ -81,3 +85,18 @@ def test_a_near_tie_goes_to_the_choice_that_depends_least_on_a_rate():
     risky, safe = features(multiplying=0.7, l3=0.7), features(multiplying=1, l3=0.05)
     assert safest([1, 1.005], [risky, safe]) == 1
     assert safest([1, 1.1], [risky, safe]) == 0
+
+
+def test_our_walk_through_the_trees_gives_what_xgboost_predicts():
+    trees = shipped_correction()
+    booster = xgboost.Booster(model_file=bytearray(trees.content))
+    # Features are rounded, so many lie exactly on a threshold.
+    nodes = json.loads(trees.content)["learner"]["gradient_booster"]["model"]["trees"]
+    asked, thresholds = (
+        np.concatenate([each[key] for each in nodes]) for key in ("split_indices", "split_conditions")
+    )
+    rng = np.random.default_rng(0)
+    columns = [rng.choice([0, *thresholds[asked == n]], 300) for n in range(booster.num_features())]
+    rows = np.stack(columns, 1).astype(np.float32)
+    got = trees.factors(list(map(tuple, rows.tolist())))
+    np.testing.assert_allclose(got, np.exp(booster.inplace_predict(rows)), rtol=1e-5)

@@ -31,9 +31,10 @@ from apollo_tvm.targets.cpu.codegen.float_pairs import DefineFloatPairs
 from apollo_tvm.targets.cpu.codegen.lower_tiles import LowerCpuTiles
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.cost.features import features_of
-from apollo_tvm.targets.cpu.cost.learned import Correction, Learned, shipped_correction
+from apollo_tvm.targets.cpu.cost.learned import Learned
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.cost.streaming import stream_shape
+from apollo_tvm.targets.cpu.cost.trees import Correction, shipped_correction
 from apollo_tvm.targets.cpu.dots import BFLOAT16_PAIRS
 from apollo_tvm.targets.cpu.empty import SkipEmpty
 from apollo_tvm.targets.cpu.fallback import AcceptAnyAlignment
@@ -228,7 +229,7 @@ class CpuTarget(Target):
         return str(self.build_kernel(function).inspect_source("ll" if language == "llvm" else language))
 
     def fingerprint(self) -> list[str]:
-        own = [self._correction.to_bytes().decode()] if self._correction else []
+        own = [self._correction.content.decode()] if self._correction else []
         return [*super().fingerprint(), *own]
 
 

@@ -2,31 +2,21 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from apollo_tvm.cost.model import SHORTLIST, Times, is_worth_stitching
-from apollo_tvm.cost.records import FEATURE_SET
-from apollo_tvm.errors import InputError
 from apollo_tvm.schedule.layout import Parameters, TileGroup
 from apollo_tvm.schedule.tiles import tile_count
 from apollo_tvm.targets.cpu.cost.features import NAMES, features_of
 from apollo_tvm.targets.cpu.cost.instructions import stage_profile
 from apollo_tvm.targets.cpu.cost.roofline import Roofline
 from apollo_tvm.targets.cpu.cost.tile_cost import tile_cost
+from apollo_tvm.targets.cpu.cost.trees import Correction, shipped_correction
 from apollo_tvm.targets.cpu.hardware import Cpu
 
-if TYPE_CHECKING:
-    import xgboost
-
-SHIPPED = Path(__file__).with_name("model.json")
-FORMAT_VERSION = 1
 NEAR = 1.3  # the trees are not trusted to overturn more of the roofline than this
 TIE = 1.01  # nor to order what lies closer than this
 CLOSE = 1.1  # for two loops and their union
@@ -34,51 +24,6 @@ SHORT_LOOP = 1 << 14  # iterations, which take about as long as a launch
 MORE_WAITING = 0.1  # of a tile's time: the most that the trees may add in traffic with far memory
 LONG_LOOP = 10  # launches
 _DOUBTED = [NAMES.index(name) for name in ("packing", "sweeping", "entering", "l2", "l3", "memory")]
-_REMEMBERED = 1 << 15
-_TRAIN = "scripts/train_cost_model.py makes one from tuning logs"
-
-
-class Correction:
-    """The trees give the logarithm of a factor for the roofline's time."""
-
-    def __init__(self, booster: xgboost.Booster) -> None:
-        self.booster = booster
-        booster.set_param({"nthread": 1})  # its threads would spin beside the kernels' own
-        self._known: dict[tuple[float, ...], float] = {}
-
-    @staticmethod
-    def read(path: Path) -> Correction:
-        """Those of earlier releases have no attributes, and are told by their number of features."""
-        import xgboost
-
-        try:
-            content = path.read_bytes()
-            json.loads(content)  # xgboost would take anything else for a binary format, and may crash
-            booster = xgboost.Booster(model_file=bytearray(content))
-        except OSError as error:
-            raise InputError(f"cannot read the cost model {path}: {error.strerror}") from error
-        except ValueError as error:
-            raise InputError(f"{path} is no cost model; {_TRAIN}") from error
-        if (version := booster.attr("version") or str(FORMAT_VERSION)) != str(FORMAT_VERSION):
-            raise InputError(f"{path} has format version {version}; we read {FORMAT_VERSION}")
-        if booster.num_features() != len(NAMES) or booster.attr("feature_set") not in (
-            None,
-            str(FEATURE_SET),
-        ):
-            raise InputError(f"{path} was trained on other features than this release has; {_TRAIN}")
-        return Correction(booster)
-
-    def to_bytes(self) -> bytes:
-        self.booster.set_attr(version=str(FORMAT_VERSION), feature_set=str(FEATURE_SET))
-        return bytes(self.booster.save_raw("json"))
-
-    def factors(self, rows: Sequence[tuple[float, ...]]) -> list[float]:
-        """One call of xgboost takes as long for a hundred rows as for one."""
-        known = self._known = self._known if len(self._known) < _REMEMBERED else {}
-        if new := [row for row in dict.fromkeys(rows) if row not in known]:
-            trees = self.booster.inplace_predict(np.array(new, np.float32), validate_features=False)
-            known |= zip(new, np.exp(trees).tolist(), strict=True)
-        return [known[row] for row in rows]
 
 
 def deciding_times(prior: Times, corrected: Times) -> Times:
@@ -101,7 +46,7 @@ def safest(seconds: Sequence[float], features: Sequence[Sequence[float]]) -> int
 @dataclass(frozen=True)
 class Learned(Roofline):
     correction: Correction | None = None
-    """By default the shipped one. That is loaded only for a loop long enough to be worth the import."""
+    """By default the shipped one, which corrects only loops that take longer than a launch."""
     name: str = "learned"
     ranks_parameters = True
 
@@ -154,8 +99,3 @@ def _multiplies_one_row(group: TileGroup) -> bool:
 def _far_share(group: TileGroup, cpu: Cpu) -> float:
     cost = tile_cost(group, cpu)
     return (cost.l3 + cost.memory) / cost.seconds
-
-
-@cache
-def shipped_correction() -> Correction:
-    return Correction.read(SHIPPED)

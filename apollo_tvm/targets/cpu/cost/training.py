@@ -12,7 +12,7 @@ import xgboost
 
 from apollo_tvm.cost.records import FEATURE_SET, Measured, Record
 from apollo_tvm.targets.cpu.cost.features import NAMES
-from apollo_tvm.targets.cpu.cost.learned import Correction
+from apollo_tvm.targets.cpu.cost.trees import ATTRIBUTES, Correction
 
 ROUNDS, FURTHER_ROUNDS = 300, 40
 OUTLIER = 0.05  # an error counts as its square up to here; a disturbed measurement must not pull the fit
@@ -88,7 +88,10 @@ def fit(kernels: Iterable[Sequence[Sample]], start: Correction | None = None) ->
 
     features = np.array([row for each in samples for row in each.record.features], np.float32)
     data, rounds = xgboost.DMatrix(features, nthread=1), FURTHER_ROUNDS if start else ROUNDS
-    return Correction(xgboost.train(SETTINGS, data, rounds, obj=gradients, xgb_model=start and start.booster))
+    earlier = bytearray(start.content) if start else None
+    booster = xgboost.train(SETTINGS, data, rounds, obj=gradients, xgb_model=earlier)
+    booster.set_attr(**ATTRIBUTES)
+    return Correction(bytes(booster.save_raw("json")))
 
 
 def _is_of_a_cpu(sample: Sample) -> bool:
