@@ -14,7 +14,7 @@ from apollo_tvm.errors import ModelError
 from apollo_tvm.frontend.digest import digest
 from apollo_tvm.frontend.limits import check_nodes, check_shape, check_tensors, count_nodes
 from apollo_tvm.frontend.onnx.checks import check_model
-from apollo_tvm.frontend.onnx.file import load_onnx, onnx_content, onnx_signature
+from apollo_tvm.frontend.onnx.file import Arrays, load_apart, onnx_digest, onnx_signature
 from apollo_tvm.frontend.onnx.importer import Constants, Flag, import_onnx
 from apollo_tvm.frontend.onnx.order import in_order
 from apollo_tvm.frontend.relax.open_sizes import resolve_open_sizes
@@ -22,6 +22,7 @@ from apollo_tvm.frontend.relax.source import relax_signature, specialize
 from apollo_tvm.frontend.sizes.checks import check_sizes
 from apollo_tvm.frontend.torch.source import import_torch, is_torch_source, torch_fingerprint
 from apollo_tvm.runtime.signature import Dimension, Signature
+from relay_passes.bindings import as_constant
 from relay_passes.effects import CALLED_BY_MODEL
 
 if TYPE_CHECKING:
@@ -59,13 +60,13 @@ def open_source(source: Source, examples: Examples, shapes: Shapes) -> OpenSourc
         return _open_relax(source, examples, shapes)
     if is_torch_source(source):
         return _open_torch(source, examples, shapes)
-    model = load_onnx(source) if isinstance(source, str | os.PathLike | bytes) else source
+    model, arrays = load_apart(source) if isinstance(source, str | os.PathLike | bytes) else (source, {})
     if not isinstance(model, onnx.ModelProto):
         raise ModelError(
             f"cannot compile a {type(source).__name__}: give an ONNX path, model or bytes, a Relax IRModule, "
             "or a torch module or ExportedProgram"
         )
-    return _open_onnx(model, examples, shapes)
+    return _open_onnx(model, arrays, examples, shapes)
 
 
 def to_relax(
@@ -95,15 +96,18 @@ def _open_torch(source: Any, examples: Examples, shapes: Shapes) -> OpenSource:
     return OpenSource(lambda: torch_fingerprint(source, examples, shapes), imported)
 
 
-def _open_onnx(model: onnx.ModelProto, examples: Examples, shapes: Shapes) -> OpenSource:
+def _open_onnx(model: onnx.ModelProto, arrays: Arrays, examples: Examples, shapes: Shapes) -> OpenSource:
     check_model(model)
     signature = onnx_signature(model).fixed(examples, shapes)
     for each in signature.inputs:
         check_shape(each.name, each.shape or ())
-    return _onnx_source(in_order(model), signature, {})
+    constants: Constants = {name: as_constant(array, is_own=True) for name, array in arrays.items()}
+    return _onnx_source(in_order(model), arrays, signature, constants)
 
 
-def _onnx_source(model: onnx.ModelProto, signature: Signature, constants: Constants) -> OpenSource:
+def _onnx_source(
+    model: onnx.ModelProto, arrays: Arrays, signature: Signature, constants: Constants
+) -> OpenSource:
     def imported(lengths: Lengths, flag: Flag) -> tuple[tvm.IRModule, Signature]:
         variant = 1 if lengths else 2 if flag and not flag[1] else 0
         return import_onnx(model, narrow := signature.narrowed(lengths), constants, flag, variant), narrow
@@ -113,13 +117,15 @@ def _onnx_source(model: onnx.ModelProto, signature: Signature, constants: Consta
             replace(each, shape=tuple(names.get((n, axis), d) for axis, d in enumerate(each.shape or ())))
             for n, each in enumerate(signature.inputs)
         )
-        return _onnx_source(model, replace(signature, inputs=tuple(inputs)), constants)
+        return _onnx_source(model, arrays, replace(signature, inputs=tuple(inputs)), constants)
 
     conditions = {node.input[0] for node in model.graph.node if node.op_type == "If" and node.input}
     flags = (
         each.name for each in signature.inputs if each.name in conditions and set(each.shape or ()) <= {1}
     )
-    return OpenSource(lambda: _onnx_fingerprint(model, signature), imported, next(flags, None), renamed)
+    return OpenSource(
+        lambda: _onnx_fingerprint(model, arrays, signature), imported, next(flags, None), renamed
+    )
 
 
 def checked(module: tvm.IRModule) -> tvm.IRModule:
@@ -129,9 +135,9 @@ def checked(module: tvm.IRModule) -> tvm.IRModule:
     return module
 
 
-def _onnx_fingerprint(model: onnx.ModelProto, signature: Signature) -> bytes:
+def _onnx_fingerprint(model: onnx.ModelProto, arrays: Arrays, signature: Signature) -> bytes:
     """Of what was read, so a file that changes meanwhile cannot be filed under the wrong key."""
-    return digest([digest(onnx_content(model)), repr(signature)]).encode()
+    return digest([onnx_digest(model, arrays), repr(signature)]).encode()
 
 
 def _relax_fingerprint(module: tvm.IRModule) -> bytes | None:
