@@ -41,7 +41,7 @@ def counting_of(node: Node) -> Counting | None:
     symbols = {n: Size(tirx.Var("counter", "int64")) for n in states}
     node.builder._begin_binding_block()  # it is dropped, since only the lengths are wanted
     try:
-        with node.importer.may_not_run():
+        with node.facts.may_not_run():
             given = [counter_like(node, node.inputs[2 + n], symbols[n].index) for n in states]
             own = step_and_condition(node, step.index)
             going, *made = node.importer.run(deciding, [*own, *given])

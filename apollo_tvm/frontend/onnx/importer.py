@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 from unittest import mock
 
@@ -21,30 +21,24 @@ from apollo_tvm.frontend.onnx import functions
 from apollo_tvm.frontend.onnx.attributes import MICROSOFT_DOMAIN, attributes_of, check_attributes
 from apollo_tvm.frontend.onnx.folding import BROADCASTING, SMALL, broadcast_shape, evaluate
 from apollo_tvm.frontend.onnx.node import Converter, Node, results
-from apollo_tvm.frontend.onnx.open_dimensions import Meeting, meetings, unified
+from apollo_tvm.frontend.onnx.open_dimensions import meetings
 from apollo_tvm.frontend.onnx.ops import CONVERTERS, MICROSOFT
 from apollo_tvm.frontend.onnx.quantization import FOUR_BIT_TYPES, FourBits
 from apollo_tvm.frontend.onnx.refusals import refusal_of
 from apollo_tvm.frontend.onnx.sequences import with_stacked_sequences
 from apollo_tvm.frontend.onnx.size_arithmetic import DIVISIONS, is_symbolic, plain_if_fixed
-from apollo_tvm.frontend.ops import views
+from apollo_tvm.frontend.onnx.size_facts import SizeFacts
 from apollo_tvm.frontend.ops.broadcasting import aligned
 from apollo_tvm.frontend.quiet import ignoring
-from apollo_tvm.frontend.sizes.derived import DerivedSizes
-from apollo_tvm.frontend.sizes.least_sizes import LeastSizes
 from apollo_tvm.frontend.sizes.lengths import (
     emit_named,
     require,
-    require_equal,
-    shape_of,
     size_tensor,
     with_named_lengths,
 )
 from apollo_tvm.runtime.signature import Signature
 from relay_passes.bindings import as_constant, is_constant, known_shape, op_name
-from relay_passes.expr.index import Atom, Axis, Index, product
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
-from relay_passes.expr.term import substitute
 from relay_passes.limits import MAX_NODES
 from relay_passes.scopes import function_scope
 
@@ -61,7 +55,6 @@ _TVM_OPERATORS = frozenset(filter(onnx.defs.has, onnx_frontend._get_convert_map(
 }
 _PRODUCTS = re.compile("MatMul|Conv|Gemm|Einsum|Attention|LSTM|GRU|RNN|Loop|Scan|If")
 _TAKE_FOUR_BITS = ("DequantizeLinear", "GatherBlockQuantized")
-_LARGE_ENOUGH = "an input as large as the model's filters"
 _UNKNOWN = object()  # the value of whatever follows a refused node
 
 
@@ -79,17 +72,16 @@ def import_onnx(
     """`ModelError` lists every node that cannot be imported. Each `variant` draws other random numbers."""
     # TVM's importer prints and warns about things that we report, or have already handled.
     with ignoring(Warning), mock.patch.object(onnx_frontend, "print", lambda *_: None, create=True):
-        sizes, derived, least = {}, DerivedSizes(), LeastSizes()  # type: ignore[var-annotated]
+        facts = SizeFacts(signature)
         while True:  # again, as long as later nodes tell something about the sizes of earlier ones
-            importer = _Importer(model, signature, sizes, derived, least, variant, constants)
             try:
-                module = importer.module(flag)
-                if not importer.has_learned:
-                    return derived.defined_in(module)
+                module = _Importer(model, facts, variant, constants).module(flag)
             except ModelError:
-                if not importer.has_learned:
+                if not facts.take_news():
                     raise
-            signature = unified(signature, importer.meetings)
+            else:
+                if not facts.take_news():
+                    return facts.derived.defined_in(module)
 
 
 def emit_operator(
@@ -97,7 +89,7 @@ def emit_operator(
 ) -> list[relax.Expr]:
     """One of ONNX's operators, for another importer. An input may also be None, or an array of lengths."""
     model = onnx.helper.make_model(onnx.GraphProto(), opset_imports=[onnx.helper.make_opsetid("", 26)])
-    importer = _Importer(model, Signature((), ()), {}, DerivedSizes(), LeastSizes(), 0, {})
+    importer = _Importer(model, SizeFacts(Signature((), ())), 0, {})
     importer.bb = builder
     given = ["" if x is None else f"operand{n}" for n, x in enumerate(inputs)]
     made = [f"{operator}{n or ''}" for n in range(outputs)]
@@ -116,43 +108,22 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     _nodes: dict[str, Any]
     """What each name in scope stands for. An initializer that we cannot hold stands for the reason."""
 
-    def __init__(
-        self,
-        model: onnx.ModelProto,
-        signature: Signature,
-        sizes: dict[str, tirx.Var],
-        derived: DerivedSizes,
-        least: LeastSizes,
-        variant: int,
-        constants: Constants,
-    ) -> None:
+    def __init__(self, model: onnx.ModelProto, facts: SizeFacts, variant: int, constants: Constants) -> None:
         super().__init__({}, "float32", sanitize=False)
-        self._model, self._signature, self.variant = model, signature, variant
+        self._model, self.facts, self.variant = model, facts, variant
         self._opsets = {"": 1} | functions.opsets_of(model)
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._sizes: dict[Any, np.ndarray] = {}
         self._path: list[onnx.NodeProto] = []  # the node being imported, after those that it lies in
-        self._open_sizes, self.derived = sizes, derived
-        self._branches = 0  # how many lie around the node, of those that may not be taken
-        self._steps: dict[Atom, Axis] = {}  # of the loops around the node, with their bounds
-        self._least, self._settled_before = least, derived.facts
-        self._may_be_negative: set[Index] = set()
         self._opened_nodes = 0
         self._refusals: dict[str, None] = {}
         self._hint = ""
         self._made: dict[Hashable, Any] = {}
         self._constants = constants
-        self.meetings: list[Meeting] = []
-
-    @property
-    def has_learned(self) -> bool:
-        """Whether it found out something about the sizes that earlier nodes would have liked to know."""
-        has_settled = self.derived.facts > self._settled_before
-        return bool(self.meetings) or has_settled or any(map(self._least.imply, self._may_be_negative))
 
     def module(self, flag: Flag) -> tvm.IRModule:
-        graph, sizes = self._model.graph, self._open_sizes
-        for each in self._signature.inputs:
+        graph, sizes = self._model.graph, self.facts.variables
+        for each in self.facts.signature.inputs:
             shape = [
                 d if isinstance(d, int) else sizes.setdefault(d, tirx.Var(d, "int64"))
                 for d in each.shape or ()
@@ -166,7 +137,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         branches = any(node.op_type == "If" for owner in owners for node in functions.all_nodes(owner.node))
         with function_scope(self.bb, "main", parameters, {"num_input": len(parameters)}):
             with contextlib.nullcontext() if branches else self.bb.dataflow():
-                self._nodes |= {name: self._in_multiples(x) for name, x in self._nodes.items()}
+                self._nodes |= {name: self.facts.in_multiples(self.bb, x) for name, x in self._nodes.items()}
                 self._walk(graph)
                 outputs = [self._nodes.get(value.name) for value in graph.output]
                 complete = all(isinstance(value, relax.Expr) for value in outputs)
@@ -179,7 +150,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         # Only now that its blocks are closed, or TVM logs a warning after our message.
         if self._refusals:
             raise ModelError(f"cannot import {'; '.join(self._refusals)}{self._hint * bool(sizes)}")
-        for each in self._signature.inputs:
+        for each in self.facts.signature.inputs:
             if each.dtype not in VALUE_TYPES:
                 raise ModelError(f"input {each.name!r} is {each.dtype}, which is not supported")
         for value, output in zip(graph.output, outputs, strict=True):
@@ -218,72 +189,12 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
                 names.update(name for inner in functions.all_nodes([node]) for name in inner.input)
         return names
 
-    def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
-        if not self._branches:
-            self.derived.settle(first, second)
-
-    def joins(self, first: Sequence[Index], second: Sequence[Index]) -> None:
-        self.same_size(first, second)
-        for pair in zip(first, second, strict=False) if not self._branches else ():
-            self.derived.join(*pair, _describe(self._path[-1]))
-
-    def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
-        if not self._branches:
-            self.derived.split(own, parts, _describe(self._path[-1]))
-        for length in (each for each in own if each.value is None and self.feeds_a_product()):
-            # As when an exporter has written the length that it traced into the shape.
-            others = product(own).exact_quotient(length)
-            if others and (number := product(parts).exact_quotient(others)) and (number.value or 0) > 0:
-                self.fix(length, number.hint)
-
-    def _in_multiples(self, value: Any) -> Any:
-        """With each length that must be a multiple spelled as one, so that views of its parts cancel."""
-        is_tensor = (
-            self.derived.multiples and isinstance(value, relax.Expr) and known_shape(value) is not None
-        )
-        own = shape_of(value) if is_tensor and not self._branches else []
-        multiples = {n: self.derived.multiples[n] for n in own if n in self.derived.multiples}
-        if not multiples:
-            return value
-        for length, (whole, who) in multiples.items():
-            require_equal(self.bb, length, whole, who)
-        shape = [multiples[n][0] if n in multiples else n for n in own]
-        return self.bb.emit(views.window(self.bb, value, [0] * len(own), [1] * len(own), shape))
-
-    def fits(self, slack: Index) -> None:
-        if not self._branches:
-            self._least.learn(slack)
-
-    def unclamped(self, length: Index) -> Index:
-        if self._steps:
-            bounded = substitute([length], {size: axis.index for size, axis in self._steps.items()})
-            (length,) = substitute(bounded, {axis: size.index for size, axis in self._steps.items()})
-        if (plain := self._least.simplified(length)) is not length:
-            for size, least in self._least.least.items():
-                require(self.bb, least, size.index, _describe(self._path[-1]), _LARGE_ENOUGH)
-        solved = plain if self._branches else self.derived.solved.get(self.derived.expanded(plain), plain)
-        require_equal(self.bb, plain, solved, f"a reshape after {_describe(self._path[-1])}")
-        return solved
-
-    def _not_negative(self, length: Index) -> bool:
-        """A quotient of `n - 3` is then the very length that a convolution has, and views stay views."""
-        if implied := self._least.imply(length):
-            require(self.bb, 0, length, _describe(self._path[-1]), _LARGE_ENOUGH)
-        else:
-            self._may_be_negative.add(length)
-        return implied
-
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
-        if self._branches:
+        if not self.facts.always_runs:
             return make()
         if key not in self._made:
             self._made[key] = make()
         return self._made[key]  # type: ignore[no-any-return]
-
-    def fix(self, length: Index, number: int) -> None:
-        names = {d for each in self._signature.inputs for d in each.shape or ()}
-        if not self._branches and str(length) in names:
-            self.meetings.append((number, str(length)))
 
     def first_that_works(self, first: Callable[[], T], second: Callable[[], T]) -> T:
         before = dict(self._refusals)
@@ -296,24 +207,6 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
             except (_AlreadyRefused, NotImplementedError):
                 self._refusals = reasons
                 raise error from None
-
-    @contextlib.contextmanager
-    def may_not_run(self) -> Iterator[None]:
-        self._branches += 1
-        try:
-            yield
-        finally:
-            self._branches -= 1
-
-    @contextlib.contextmanager
-    def in_step(self, step: Index, count: Index) -> Iterator[None]:
-        (size,) = step.children
-        self._steps[size] = Axis(f"step{len(self._steps)}", self.derived.expanded(count))
-        try:
-            with self.may_not_run():
-                yield
-        finally:
-            del self._steps[size]
 
     def _count_opened(self, nodes: int) -> None:
         self._opened_nodes += nodes
@@ -431,8 +324,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         for name in filter(None, node.input):
             if not (isinstance(self._nodes[name], FourBits) and node.op_type in _TAKE_FOUR_BITS):
                 _check_type(self._nodes[name])
-        if not self._branches:
-            self.meetings += meetings(node, [self._nodes.get(name) for name in node.input], self._signature)
+        self.facts.meet(meetings(node, [self._nodes.get(name) for name in node.input], self.facts.signature))
         if _key(node) not in self._functions:
             first = getattr(self._nodes.get(node.input[0] if node.input else ""), "ty", None)
             check_attributes(node, self._opsets, first.ndim if isinstance(first, relax.TensorType) else -1)
@@ -447,7 +339,9 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         for name in filter(None, node.output):
             _check_type(self._nodes[name])
             _check_lengths(self._nodes[name])
-            self._nodes[name] = self._in_multiples(with_named_lengths(self.bb, self._nodes[name], name))
+            self._nodes[name] = self.facts.in_multiples(
+                self.bb, with_named_lengths(self.bb, self._nodes[name], name)
+            )
 
     def _convert_or_open(self, node: onnx.NodeProto) -> None:
         """Where a converter lacks an attribute or a type, the operator's definition may serve."""
@@ -506,7 +400,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def _scope(self, branch: onnx.GraphProto) -> relax.SeqExpr | None:
         self.bb._begin_binding_block()
         try:
-            with self.may_not_run():
+            with self.facts.may_not_run():
                 result = self.bb.emit(results(*self.run(branch, [])))
         except _AlreadyRefused:
             return None
@@ -516,10 +410,11 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
 
     def _fold(self, node: onnx.NodeProto) -> bool:
         """Shapes must be known by the time that a Reshape or a Slice is converted."""
+        not_negative = partial(self.facts.not_negative, self.bb, who=_describe(node))
         arrays = (
             None
             if node.domain == MICROSOFT_DOMAIN
-            else evaluate(node, self._nodes, self._sizes, self.opset, self._not_negative)
+            else evaluate(node, self._nodes, self._sizes, self.opset, not_negative)
         )
         if arrays is None:
             return False
@@ -540,7 +435,8 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
     def tensor_of(self, lengths: np.ndarray) -> relax.Expr:
         if not is_symbolic(plain := plain_if_fixed(lengths)):
             return as_constant(plain)
-        tensor = size_tensor(self.bb, lengths)  # it is dead code, unless the graph computes with it
+        # It is dead code, unless the graph computes with it.
+        tensor = self.once((size_tensor, lengths.shape, *lengths.flat), lambda: size_tensor(self.bb, lengths))
         self._sizes[tensor] = lengths
         return tensor
 
@@ -572,7 +468,7 @@ class _Importer(onnx_frontend.ONNXGraphImporter):
         if _grows(op_name, inputs):  # TVM's converters would fold it, whatever its size
             inputs = onnx_frontend.onnx_input(map(self.bb.emit, inputs))
         if op_name in (*BROADCASTING, "Sum", "Mean", "PRelu"):
-            inputs = aligned(self.bb, self.derived, inputs)
+            inputs = aligned(self.bb, self.facts.derived, inputs)
         node = Node(self.bb, list(inputs), attrs, opset, self._sizes, self, _describe(self._path[-1]))
         if op_name in converters and (result := converters[op_name](node)) is not None:
             return self.bb.normalize(result)

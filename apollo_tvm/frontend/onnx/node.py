@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +11,7 @@ import onnx
 from tvm import relax, tirx
 from tvm.relax import op as R
 
+from apollo_tvm.frontend.onnx.size_facts import SizeFacts
 from apollo_tvm.frontend.ops.broadcasting import equalized
 from apollo_tvm.frontend.sizes.derived import DerivedSizes
 from apollo_tvm.frontend.sizes.lengths import (
@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class Importer(Protocol):
-    derived: DerivedSizes
+    facts: SizeFacts
     variant: int
 
     @property
@@ -41,21 +41,6 @@ class Importer(Protocol):
     def feeds_a_product(self) -> bool:
         """Whether the node's result may reach a matmul or a convolution."""
 
-    def same_size(self, first: Sequence[Index], second: Sequence[Index]) -> None:
-        """The node needs the two shapes to hold equally many elements."""
-
-    def joins(self, first: Sequence[Index], second: Sequence[Index]) -> None:
-        """The node needs two shapes to be equal, which may make a length a whole multiple too."""
-
-    def splits(self, own: Sequence[Index], parts: Sequence[Index]) -> None:
-        """The node reshapes a tensor, and so may need some of its lengths to be whole multiples, or fixed."""
-
-    def fits(self, slack: Index) -> None:
-        """The node needs a window to fit in its input, which is longer by `slack`."""
-
-    def unclamped(self, length: Index) -> Index:
-        """Without the clamps that only such sizes would need as the rest of the model refuses."""
-
     def convert(
         self, operator: str, *inputs: Any, as_of: int | None = None, outputs: int = 1, **attrs: Any
     ) -> relax.Expr:
@@ -64,17 +49,8 @@ class Importer(Protocol):
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """What many nodes need alike, and no later pass would merge: a check at run time."""
 
-    def fix(self, length: Index, number: int) -> None:
-        """The node needs this. If the length is an input's open dimension, the import starts again."""
-
     def first_that_works(self, first: Callable[[], T], second: Callable[[], T]) -> T:
         """If both are refused, the first one's reason stands."""
-
-    def may_not_run(self) -> AbstractContextManager[None]:
-        """Nodes in here say nothing about the sizes outside."""
-
-    def in_step(self, step: Index, count: Index) -> AbstractContextManager[None]:
-        """Nodes in here run only while `step` is below `count`."""
 
     def tensor_of(self, lengths: np.ndarray) -> relax.Expr:
         """An array of lengths as a tensor whose elements later nodes know."""
@@ -98,8 +74,12 @@ class Node:
     """The operator and the node's name, for messages."""
 
     @property
+    def facts(self) -> SizeFacts:
+        return self.importer.facts
+
+    @property
     def derived(self) -> DerivedSizes:
-        return self.importer.derived
+        return self.facts.derived
 
     def computed_lengths(
         self, rule: Callable[..., Computed], needs: str, *tensors: relax.Expr

@@ -84,7 +84,7 @@ def _looped(
     node: Node, count: Index, states: Sequence[Expr], step: Any, ends_early: bool = False
 ) -> list[Expr]:
     def bounded(at: Index, before: Sequence[Expr]) -> Any:
-        with node.importer.in_step(at, count):
+        with node.facts.in_step(at, count):
             return step(at, before)
 
     return emit_loop(node.builder, node.derived, count, states, bounded, ends_early)

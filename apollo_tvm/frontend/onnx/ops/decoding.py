@@ -156,7 +156,7 @@ def _group_query_attention(node: Node) -> Expr:
     total, past = importer.once(("total", node.inputs[6]), lambda: _total_length(node)), ZERO
     if node.optional(3) is not None:
         _, _, past, width = shape_of(node.inputs[3])
-        importer.fix(width, depth.hint)
+        node.facts.fix(width, depth.hint)
     key = (node.inputs[5], batch, count, fresh, past, total)
     start, last = importer.once(key, lambda: _starts(node, *key[1:]))
     places = _from(node, start, batch, count)

@@ -51,8 +51,8 @@ def _slice(node: Node) -> relax.Expr | None:
     for start, end, axis, step in zip(starts, ends, (a.hint for a in axes), steps, strict=True):
         first, strides[axis], taken = views.clamped_range(start, end, step.hint, shape[axis])
         firsts[axis], shape[axis] = (
-            node.importer.unclamped(first),
-            node.derived.named(node.importer.unclamped(taken)),
+            node.facts.unclamped(node.builder, first, node.title),
+            node.derived.named(node.facts.unclamped(node.builder, taken, node.title)),
         )
     if node.is_symbolic and shape == shape_of(x) and set(firsts) == {ZERO} and set(strides) == {1}:
         return x

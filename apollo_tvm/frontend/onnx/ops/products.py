@@ -19,7 +19,7 @@ def _matmul(node: Node) -> None:
     node.inputs[:2] = aligned(node.builder, node.derived, node.inputs[:2], 2)
     if node.shapes_known:
         left, right = map(shape_of, node.inputs[:2])
-        node.importer.same_size(left[-1:], right[-2:][:1])
+        node.facts.same_size(left[-1:], right[-2:][:1])
 
 
 def _gemm(node: Node) -> None:
@@ -67,7 +67,7 @@ def _convolution(node: Node) -> None:
         node.attrs["auto_pad"] = b"VALID"
     elif node.static_shape(2) is None and not find(filters[2:], Size):
         for window in windows_of(node, [length.hint for length in filters[2:]]):
-            node.importer.fits(window.count - 1)
+            node.facts.fits(window.count - 1)
 
 
 def _transposed_convolution(node: Node) -> Expr | None:

@@ -29,6 +29,7 @@ from apollo_tvm.frontend.sizes.lengths import (
     shape_expr,
     shape_of,
 )
+from relay_passes.bindings import array_of, as_constant, is_constant
 from relay_passes.expr.index import ONE, ZERO, Index, Size, as_index, least, product
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.term import find
@@ -65,10 +66,10 @@ def _reshape(node: Node) -> Expr | None:
         wanted = [own[axis] if length is ZERO else length for axis, length in enumerate(wanted)]
         if as_index(-1) in wanted:
             wanted[: len(own)] = map(partial(_unless_empty, node), wanted, own)
-    node.importer.same_size(own, wanted)
+    node.facts.same_size(own, wanted)
     rest = _quotient(product(own), [length for length in wanted if length.value != -1])
     shape = [node.derived.named(rest if length.value == -1 else length) for length in wanted]
-    node.importer.splits(own, shape)
+    node.facts.splits(own, shape, node.title, node.importer.feeds_a_product())
     if ZERO not in shape:
         return R.reshape(node.inputs[0], shape_expr(shape))
     require(node.builder, product(own), 0, "an empty reshape")
@@ -141,7 +142,7 @@ def _concat(node: Node) -> Expr | None:
     axis = range(node.inputs[0].ty.ndim)[node.attrs.get("axis", 0)]
     first, *others = ([n for at, n in enumerate(shape_of(x)) if at != axis] for x in node.inputs)
     for other in others:
-        node.importer.joins(first, other)
+        node.facts.joins(first, other, node.title)
     return R.concat(joinable(node.builder, node.inputs, axis, node.title), axis)
 
 
@@ -290,7 +291,16 @@ def _pad(node: Node) -> Expr | None:
     return views.pad(node.builder, x, widths, attrs.get("mode", b"constant").decode(), fill)
 
 
+def _transpose(node: Node) -> Expr | None:
+    """TVM would copy a weight three times."""
+    x = node.inputs[0]
+    return (
+        as_constant(array_of(x).transpose(node.attrs.get("perm"))) if is_constant(x) and x.ty.ndim else None
+    )
+
+
 SHAPING: dict[str, Converter] = {
+    "Transpose": _transpose,
     "Reshape": first_of(_late_reshape, _reshape),
     "Expand": _expand,
     "Flatten": _flatten,
