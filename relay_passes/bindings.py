@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,11 @@ def array_of(constant: relax.Expr) -> np.ndarray:
     return array
 
 
+def operands_of(call: relax.Call) -> list[relax.Expr]:
+    """Its arguments, with tuples opened."""
+    return [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
+
+
 def dps_packed_name(expr: relax.Expr) -> str:
     """Of the function that `call_dps_packed` calls; empty for anything else."""
     callee = expr.args[0] if op_name(expr) == "call_dps_packed" else None
@@ -100,9 +106,15 @@ def known_shape(tensor: relax.Expr) -> list[Any] | None:
     ty = tensor.ty
     if not isinstance(ty, relax.TensorType) or not isinstance(shape := ty.shape, relax.ShapeExpr):
         return None
-    lengths = list(shape.values)
+    lengths = _lengths_of(shape)
     is_unknown = len(lengths) == 1 and isinstance(lengths[0], tvm.tirx.IntImm) and lengths[0].value == -1
-    return None if is_unknown else lengths
+    return None if is_unknown else list(lengths)
+
+
+@lru_cache(maxsize=1 << 14)
+def _lengths_of(shape: relax.ShapeExpr) -> tuple[Any, ...]:
+    """Every pass asks for these, and TVM's arrays are slow to walk."""
+    return tuple(shape.values)
 
 
 def all_bindings(body: relax.SeqExpr) -> Iterator[relax.Binding]:
@@ -149,20 +161,27 @@ def rewrite_blocks(
     """Replace every binding block. The replacements must bind the same variables."""
 
     def scope(body: relax.SeqExpr) -> relax.SeqExpr:
-        blocks = [new for block in body.blocks for new in rewrite(branches_first(block))]
-        return relax.SeqExpr(blocks, body.body)
+        old = list(body.blocks)
+        blocks = [new for block in old for new in rewrite(branches_first(block))]
+        return body if blocks == old else relax.SeqExpr(blocks, body.body)
 
     def branches_first(block: relax.BindingBlock) -> relax.BindingBlock:
-        bindings = list(block.bindings)
+        bindings, has_branches = list(block.bindings), False
         for at, binding in enumerate(bindings):
             if isinstance(branch := binding.value, relax.If):
                 value = relax.If(branch.cond, scope(branch.true_branch), scope(branch.false_branch))
-                bindings[at] = relax.VarBinding(binding.var, value)
-        return type(block)(bindings)
+                bindings[at], has_branches = relax.VarBinding(binding.var, value), True
+        return type(block)(bindings) if has_branches else block
 
-    for name, function in entry_functions(builder.get()):
-        builder.update_func(name, with_body(builder, function, scope(function.body)))
-    return builder.get()
+    changed = {
+        name: with_body(builder, function, body)
+        for name, function in entry_functions(builder.get())
+        if not (body := scope(function.body)).same_as(function.body)
+    }
+    module = builder.get().clone()  # the builder would hash each function that it is given
+    for name, function in changed.items():
+        module[name] = function
+    return module
 
 
 class Editor:
@@ -217,15 +236,17 @@ def rewrite_bindings(module: tvm.IRModule, rewrite: Rewrite) -> tvm.IRModule:
     editor = Editor(module)
 
     def block(old: relax.BindingBlock) -> list[relax.BindingBlock]:
-        editor.bindings = []
+        editor.bindings, is_same = [], True
         for binding in old.bindings:
-            if isinstance(binding, relax.VarBinding):
-                new = rewrite(editor, binding.var, binding.value)
-                editor.bind(
-                    binding.var, binding.value if new is None else editor.flatten(new, binding.var.name)
-                )
-            else:
+            variable, value = binding.var, binding.value
+            if not isinstance(binding, relax.VarBinding):
                 editor.bindings.append(binding)
-        return [type(old)(editor.bindings)]
+            elif (new := rewrite(editor, variable, value)) is None:
+                editor.values[variable] = value
+                editor.bindings.append(binding)
+            else:
+                editor.bind(variable, editor.flatten(new, variable.name))
+                is_same = False
+        return [old if is_same and len(editor.bindings) == len(old.bindings) else type(old)(editor.bindings)]
 
     return rewrite_blocks(editor.builder, block)

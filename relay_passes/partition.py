@@ -9,9 +9,10 @@ from functools import lru_cache
 
 from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
+from relay_passes.decoding import decoded_activations, decoded_weights
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient, Size, product
-from relay_passes.expr.scalar import TRUE, Apply, Buffer, Load, Lookup, Weight, bytes_of, is_float, work
+from relay_passes.expr.scalar import TRUE, Apply, Buffer, Load, Lookup, Weight, bytes_of, work
 from relay_passes.expr.term import Term, expand, find, substitute
 from relay_passes.operations import Operation
 from relay_passes.ordering import reorder_for_merge
@@ -25,7 +26,6 @@ PACKINGS = {Kind.MATMUL: 4, Kind.CONV: 16}
 STENCIL_TAPS = 4
 DEEP = 32  # products for each result
 GATHER_WORK = 8
-DECODING_WORK = 5  # instructions in one step
 
 
 @dataclass(frozen=True)
@@ -70,34 +70,12 @@ class Partition:
         self._owner: dict[Buffer, Group] = {}
         self._readers: dict[Buffer, dict[Group, None]] = defaultdict(dict)
         self._users: dict[Buffer, int] = defaultdict(int)
-        self._decoded: set[Buffer] = set()
-        """What is cheaply computed from weights alone, as a narrow one is widened and scaled."""
-        self._widened: set[Buffer] = set()
-        """What one step makes of bytes, or of such. Its readers had better take the bytes."""
+        self._decoded, self._widened = decoded_weights(operations), decoded_activations(operations)
         for rank, operation in enumerate(operations):
-            if self._widens_bytes(operation):
-                self._widened.add(operation.result)
-            fixed = [isinstance(b, Weight) or b in self._decoded for b in operation.inputs]
-            if (
-                fixed
-                and all(fixed)
-                and operation.primitive.work <= DECODING_WORK
-                and not operation.primitive.folds
-            ):
-                self._decoded.add(operation.result)
             self._owner[operation.result] = Group(rank, self._kind_of(operation), [operation])
             for buffer in operation.inputs:
                 self._readers[buffer][self._owner[operation.result]] = None
                 self._users[buffer] += 1
-
-    def _widens_bytes(self, operation: Operation) -> bool:
-        large = [buffer for buffer in operation.inputs if buffer.size is operation.result.size]
-        if len(large) != 1 or operation.primitive.work != 1 or not is_float(operation.result.dtype):
-            return False
-        scales = (
-            large[0] in self._widened and len(operation.inputs) == 2 and factors(operation.primitive.value)
-        )
-        return not operation.primitive.folds and (large[0].dtype in ("int8", "uint8") or bool(scales))
 
     def _kind_of(self, operation: Operation) -> Kind:
         """One row times a narrow weight reuses nothing, but is packed and multiplied like any matmul."""

@@ -21,15 +21,16 @@ from relay_passes.bindings import (
     is_deferred,
     known_shape,
     op_name,
+    operands_of,
     rewrite_bindings,
 )
+from relay_passes.decoding import widens_a_weight
 from relay_passes.deferred import Deferred, can_defer
 from relay_passes.effects import KeepEffects, exposed_variables, may_merge_calls
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.evaluate import evaluate
 from relay_passes.expr.index import Size
-from relay_passes.expr.parse import VALUE_TYPES, dtype_of
-from relay_passes.expr.scalar import bytes_of
+from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.term import find
 from relay_passes.legalize import legalize
 from relay_passes.limits import (
@@ -42,7 +43,7 @@ from relay_passes.limits import (
 from relay_passes.operations import Operation, Tensors, read_operation
 from relay_passes.scopes import function_scope
 
-WORTH_KEEPING_HALF = _WORTH_NUMBERING = 1 << 14  # elements
+_WORTH_NUMBERING = 1 << 14  # elements
 _REMEMBERED = 16  # results for each set of operands, which are searched one by one
 _RESHAPES = ("reshape", "broadcast_to", "squeeze", "flatten", "astype")
 
@@ -115,7 +116,7 @@ class _Folder:
 
     def fold(self, module: tvm.IRModule, call: relax.Call, ty: relax.TensorType) -> relax.Expr | None:
         elements = math.prod(map(int, ty.shape.values))
-        sizes = {each: math.prod(each.value.shape) for each in filter(is_constant, _leaves(call))}
+        sizes = {each: math.prod(each.value.shape) for each in filter(is_constant, operands_of(call))}
         # Layers that share a weight share what is made of it, and pay once.
         earlier = self._folded.setdefault(tuple(sizes), []) if sizes else []
         parts = [call.op, call.args, call.attrs, call.ty_args]
@@ -153,7 +154,7 @@ def _simplify(
         return editor.resolve(value.args[0])
     arguments = [_resolved(editor, argument) for argument in value.args]
     call = relax.Call(value.op, arguments, value.attrs, value.ty_args)
-    if _is_foldable(variable, call) and not _widens_a_weight(variable, call):
+    if _is_foldable(variable, call) and not widens_a_weight(variable, call):
         folded = folder.fold(editor.module, call, variable.ty)
         if folded is not None:
             return folded
@@ -177,30 +178,13 @@ def _is_foldable(variable: relax.Var, call: relax.Call) -> bool:
     shape = known_shape(variable)
     if shape is None or not all(isinstance(extent, tvm.tirx.IntImm) for extent in shape):
         return False
-    varies = any(isinstance(leaf, relax.Var) for leaf in _leaves(call))
+    varies = any(isinstance(leaf, relax.Var) for leaf in operands_of(call))
     return not varies and not relax.analysis.contains_impure_call(call)
-
-
-def _widens_a_weight(variable: relax.Var, call: relax.Call) -> bool:
-    """Its readers widen it, so that it stays as narrow as the file has it."""
-    weights = [
-        each for each in filter(is_constant, _leaves(call)) if sum(n > 1 for n in each.value.shape) > 1
-    ]
-    if not weights or not {dtype_of(variable), *map(dtype_of, weights)} <= VALUE_TYPES - {"bool"}:
-        return False
-    largest = max(weights, key=lambda each: math.prod(each.value.shape))
-    count, size = math.prod(largest.value.shape), bytes_of(dtype_of(largest))
-    grows = math.prod(map(int, variable.ty.shape.values)) >= count and bytes_of(dtype_of(variable)) > size
-    return grows and (size == 1 or (size == 2 and count >= WORTH_KEEPING_HALF))
-
-
-def _leaves(call: relax.Call) -> list[relax.Expr]:
-    return [f for a in call.args for f in (a.fields if isinstance(a, relax.Tuple) else [a])]
 
 
 def _deferred(module: tvm.IRModule, call: relax.Call, ty: relax.TensorType) -> relax.Expr | None:
     """The call is kept, for the function that will have the values."""
-    constants, callee = list(filter(is_constant, _leaves(call))), called_function(module, call)
+    constants, callee = list(filter(is_constant, operands_of(call))), called_function(module, call)
 
     def write(builder: relax.BlockBuilder, *operands: relax.Expr) -> relax.Expr:
         new = dict(zip(constants, operands, strict=True))

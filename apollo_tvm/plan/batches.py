@@ -10,7 +10,7 @@ from relay_passes.expr.scalar import Load, is_float
 from relay_passes.expr.term import find
 
 BATCH_TILE = 24  # samples that share one reading of a weight
-SMALL_WEIGHT = 1 << 15  # elements, up to which reading it again costs less than an idle core does
+WORTH_SHARING = 1 << 15  # elements, up to which reading it again costs less than an idle core does
 
 
 def takes_any_batch(roles: Contraction) -> bool:
@@ -20,7 +20,7 @@ def takes_any_batch(roles: Contraction) -> bool:
         return False
     weight = product(axis.extent for axis in (*roles.columns, *roles.mdh.reduced))
     is_plain = all(is_float(read.buffer.dtype) for read in find([roles.right], Load))
-    return (is_plain or roles.right.dtype == "int32") and weight.hint > SMALL_WEIGHT
+    return (is_plain or roles.right.dtype == "int32") and weight.hint > WORTH_SHARING
 
 
 def batch_rows(mdh: Mdh) -> tuple[Axis, ...]:

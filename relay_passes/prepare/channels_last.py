@@ -21,6 +21,7 @@ from relay_passes.bindings import (
     is_constant,
     rewrite_bindings,
 )
+from relay_passes.decoding import Decodings
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 from relay_passes.operations import Operation, Tensors, read_operation
@@ -72,15 +73,13 @@ class _Layouts:
         blocks = (block for _, function in entry_functions(module) for block in function.body.blocks)
         bindings = [binding for block in blocks for binding in block.bindings]
         self._outside_branches = {binding.var for binding in bindings}  # a twin must not leave its scope
-        self._decoded: set[relax.Var] = set()  # from constants alone, as a narrow filter is
+        self._is_filter = Decodings(module).is_fixed
         self._transposed: set[relax.Var] = set()  # what a transpose has taken the contiguous axis from
         self._after_filters: set[relax.Var] = set()  # whatever follows a sum over an image's channels
         for binding in bindings:
             operands = (
                 binding.value.args[1].fields if called_function(module, binding.value) is not None else ()
             )
-            if operands and all(map(self._is_filter, operands)):
-                self._decoded.add(binding.var)
             reads = _reads(called_function(module, binding.value)) if operands else None
             if not self._after_filters.isdisjoint(operands) or (reads and _mixes_channels(reads)):
                 self._after_filters.add(binding.var)
@@ -97,9 +96,6 @@ class _Layouts:
                 self._look_ahead(binding.var, function, reads, list(binding.value.args[1].fields))
             if binding.var in self.started or binding.var in self._convolved:
                 self._convolved.update(relax.analysis.free_vars(binding.value))
-
-    def _is_filter(self, tensor: relax.Expr) -> bool:
-        return is_constant(tensor) or tensor in self._decoded
 
     def _look_ahead(self, result: relax.Var, function: Any, reads: _Reads, arguments: Sequence[Any]) -> None:
         """Find the convolutions, and ask for their images with channels last.

@@ -11,11 +11,10 @@ from tvm.relax import Expr
 from tvm.relax import op as R
 
 from relay_passes.bindings import Editor, array_of, as_constant, is_known, known_shape, op_name
+from relay_passes.decoding import BYTES, VIEWS
 from relay_passes.expr.parse import dtype_of
 
-_BYTES = ("int8", "uint8")
 _EXACT = ("int16", "int32", "int64", "float32")  # for the difference of two bytes
-_VIEWS = ("reshape", "flatten", "squeeze", "expand_dims", "permute_dims")
 LONGEST_SPELLING = 12  # operators
 
 
@@ -42,7 +41,7 @@ class Levels:
 def widens_bytes(call: Expr) -> bool:
     source = call.args[0].ty if op_name(call) == "astype" else None
     return (
-        isinstance(source, relax.TensorType) and source.dtype is not None and dtype_of(call.args[0]) in _BYTES
+        isinstance(source, relax.TensorType) and source.dtype is not None and dtype_of(call.args[0]) in BYTES
     )
 
 
@@ -58,23 +57,21 @@ def levels_of(editor: Editor, tensor: Expr, steps: int = LONGEST_SPELLING) -> Le
     """It may emit views that nothing reads."""
     if not isinstance(tensor.ty, relax.TensorType) or known_shape(tensor) is None or not steps:
         return None
-    if dtype_of(tensor) in _BYTES:
+    if dtype_of(tensor) in BYTES:
         return Levels(tensor)
     if is_known(tensor):
         array = array_of(tensor) if dtype_of(tensor) == "int32" else np.array([])
         return Levels(tensor) if array.size and -255 <= array.min() <= array.max() <= 255 else None
     call = editor.values.get(tensor, tensor)
     name = op_name(call)
-    if name not in ("astype", "subtract", "multiply", *_VIEWS) or dtype_of(tensor) not in _EXACT:
+    if name not in ("astype", "subtract", "multiply", *VIEWS) or dtype_of(tensor) not in _EXACT:
         return None
     for source, other in (
         [call.args, call.args[::-1]] if name == "multiply" else [(call.args[0], call.args[-1])]
     ):
-        if (name in _VIEWS or _same_shape(source, tensor)) and (
-            inner := levels_of(editor, source, steps - 1)
-        ):
+        if (name in VIEWS or _same_shape(source, tensor)) and (inner := levels_of(editor, source, steps - 1)):
             return (
-                _through_view(editor, call, inner) if name in _VIEWS else _through(editor, call, inner, other)
+                _through_view(editor, call, inner) if name in VIEWS else _through(editor, call, inner, other)
             )
     return None
 
@@ -102,7 +99,7 @@ def _less(editor: Editor, levels: Levels, zero: Expr) -> Levels | None:
         found is None
         or found.zero is not None
         or found.scale is not None
-        or dtype_of(found.tensor) not in _BYTES
+        or dtype_of(found.tensor) not in BYTES
     ):
         return None
     wide = editor.emit(R.astype(found.tensor, "int32"), "zero")

@@ -6,11 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from relay_passes.bindings import Editor, is_constant, op_name, rewrite_bindings
-from relay_passes.expr.parse import dtype_of
-
-_NARROW = ("int8", "uint8", "float16", "bfloat16")
-_STEPS = ("astype", "add", "subtract", "multiply", "reshape", "permute_dims", "expand_dims", "squeeze")
+from relay_passes.bindings import Editor, op_name, operands_of, rewrite_bindings
+from relay_passes.decoding import Decodings
 
 
 def OwnDecoding() -> tvm.transform.Pass:
@@ -21,8 +18,7 @@ def OwnDecoding() -> tvm.transform.Pass:
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
-        chains: dict[relax.Var, set[relax.Var]] = {}  # each step, with those before it
-        taken: set[relax.Var] = set()
+        chains, taken = Decodings(module).steps, set[relax.Var]()
 
         def copied(editor: Editor, value: relax.Expr, copies: dict[relax.Var, relax.Var]) -> relax.Expr:
             def own(step: relax.Var) -> relax.Var:
@@ -33,20 +29,13 @@ def OwnDecoding() -> tvm.transform.Pass:
             return tvm_ffi.structural_map(value, (relax.Var, own), order="pre")
 
         def rewrite(editor: Editor, variable: relax.Var, value: relax.Expr) -> relax.Expr | None:
-            if (name := op_name(value)) is None:
+            if variable in chains or op_name(value) is None:
                 return None
-            operands = value.args[1].fields if name == "call_tir" else value.args
-            tensors = [each for each in operands if isinstance(each.ty, relax.TensorType)]
-            steps = {step for each in tensors for step in chains.get(each, ())}
-            if name in (*_STEPS, "call_tir") and all(is_constant(x) or x in chains for x in tensors):
-                starts = any(is_constant(each) and dtype_of(each) in _NARROW for each in tensors)
-                if (starts and len(tensors) == 1) or (steps and name in _STEPS):
-                    chains[variable] = steps | {variable}
-                    return None
+            steps = {step for each in operands_of(value) if each in chains for step in chains[each]}
             is_shared = not taken.isdisjoint(steps)
             taken.update(steps)
             return copied(editor, value, {}) if is_shared else None
 
-        return rewrite_bindings(module, rewrite)
+        return rewrite_bindings(module, rewrite) if chains else module
 
     return tvm.transform.module_pass(run, 0, "OwnDecoding")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,16 @@ from relay_passes.bindings import (
     as_constant,
     is_constant,
     known_shape,
+    module_bindings,
     op_name,
     rewrite_bindings,
 )
+from relay_passes.decoding import ARITHMETIC, Decodings
 from relay_passes.expr.parse import dtype_of
 from relay_passes.phases import taps_of
 from relay_passes.prepare.channels_last import CHANNEL_AXIS
-from relay_passes.prepare.levels import LONGEST_SPELLING
 
 _LAYOUTS = {f"nn.conv{len(s)}d_transpose": (f"NC{s}", f"IO{s}", f"NC{s}") for s in ("W", "HW", "DHW")}
-_WIDENING = ("astype", "subtract", "multiply")
 
 
 def ConvolvePhases() -> tvm.transform.Pass:
@@ -34,9 +35,13 @@ def ConvolvePhases() -> tvm.transform.Pass:
 
     Each remainder `r` by the stride has taps of its own. Those with equally many share a convolution.
     """
-    return tvm.transform.module_pass(
-        lambda module, _: rewrite_bindings(module, _rewrite), 0, "ConvolvePhases"
-    )
+
+    def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
+        if not any(op_name(each.value) in _LAYOUTS for each in module_bindings(module)):
+            return module
+        return rewrite_bindings(module, partial(_rewrite, Decodings(module)))
+
+    return tvm.transform.module_pass(run, 0, "ConvolvePhases")
 
 
 @dataclass(frozen=True)
@@ -63,20 +68,22 @@ class _Phases:
         return (at + self.cropped) // self.stride - (len(self.taps[0]) - 1 - self.padding[0])
 
 
-def _is_fixed(editor: Editor, tensor: relax.Expr, steps: int = LONGEST_SPELLING) -> bool:
-    """Whether it is a constant, or is widened from some element by element, as a narrow filter is."""
-    call = editor.values.get(tensor, tensor)
-    return is_constant(call) or (
-        steps > 0 and op_name(call) in _WIDENING and all(_is_fixed(editor, x, steps - 1) for x in call.args)
-    )
+def _can_lay_out(decodings: Decodings, tensor: relax.Expr) -> bool:
+    """Whether it is a constant, or is decoded from some element by element."""
+    steps = decodings.steps.get(tensor, {}).values()
+    return is_constant(tensor) or (bool(steps) and all(op_name(each) in ARITHMETIC for each in steps))
 
 
 def _shape(tensor: relax.Expr) -> list[int]:
     return list(map(int, tensor.ty.shape.values))
 
 
-def _applies(editor: Editor, call: relax.Expr) -> bool:
-    if op_name(call) not in _LAYOUTS or known_shape(call) is None or not _is_fixed(editor, call.args[1]):
+def _applies(decodings: Decodings, call: relax.Expr) -> bool:
+    if (
+        op_name(call) not in _LAYOUTS
+        or known_shape(call) is None
+        or not _can_lay_out(decodings, call.args[1])
+    ):
         return False
     attrs = call.attrs
     return (
@@ -127,8 +134,10 @@ def _filter(editor: Editor, call: relax.Call, kind: tuple[_Phases, ...], tensor:
     return as_constant(w)
 
 
-def _rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
-    if not _applies(editor, call):
+def _rewrite(
+    decodings: Decodings, editor: Editor, variable: relax.Var, call: relax.Expr
+) -> relax.Expr | None:
+    if not _applies(decodings, call):
         return None
     rank, groups, filters = call.ty.ndim - 2, int(call.attrs.groups), _shape(call.args[1])[1]
     kinds = list(itertools.product(*(_phases(call, axis) for axis in range(rank))))

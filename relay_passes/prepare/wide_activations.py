@@ -16,10 +16,10 @@ from relay_passes.bindings import (
     op_name,
     rewrite_bindings,
 )
+from relay_passes.decoding import WORTH_KEEPING_HALF
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.scalar import HALF_TYPES
-from relay_passes.simplify import WORTH_KEEPING_HALF
 
 _ARITHMETIC = frozenset(
     "add subtract multiply divide power sqrt rsqrt exp erf tanh sigmoid negative mean sum matmul "
