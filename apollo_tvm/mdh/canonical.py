@@ -11,7 +11,7 @@ from apollo_tvm.mdh.form import Mdh, Store
 from apollo_tvm.mdh.streaming.form import Streamed
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Axis, Index, Quotient, as_index, product
-from relay_passes.expr.scalar import Load, Resummed, guarded, not_negative
+from relay_passes.expr.scalar import Load, Lookup, Resummed, guarded, not_negative
 from relay_passes.expr.term import find, substitute
 
 WINDOW_POINTS = 64  # the most that are unrolled
@@ -88,12 +88,15 @@ def _contiguous_pair(mdh: Mdh) -> tuple[Axis, Axis] | None:
 
 
 def step(offset: Index, axis: Axis) -> int:
-    """About how far `offset` moves with each iteration of `axis`."""
+    """About how far `offset` moves with each iteration of `axis`. A gather moves by at least a row."""
     stride = offset.stride(axis)
     if stride is not None:
         return abs(stride.hint)
     moved = substitute([offset], {axis: axis.index + 1})[0]
-    return abs(moved.hint - offset.hint) or 2
+    gathers = (each for each in offset.children if isinstance(each, Lookup) and axis in each.varies_with)
+    return abs(moved.hint - offset.hint) or max(
+        [2, *(abs(offset.coefficient(each).hint) for each in gathers)]
+    )
 
 
 def memory_order(mdh: Mdh) -> list[Axis]:

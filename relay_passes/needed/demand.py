@@ -13,7 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from relay_passes.classify import Kind, relation
+from relay_passes.classify import Kind, kind_of, relation
 from relay_passes.expr.index import ONE, Axis, Index, Least, flatten, greatest, least, product
 from relay_passes.expr.parse import PUT
 from relay_passes.expr.scalar import TRUE, Apply, Buffer, Load, Lookup, NotNegative, load
@@ -32,6 +32,7 @@ from relay_passes.needed.nests import (
 from relay_passes.operations import Operation, Tensors
 
 LARGEST_SHARE = 0.75  # of a tensor, for which a smaller one is worth making
+LARGEST_PICKED_SHARE = 1 / 32  # of a product whose rows each pick their own columns, and so share no loads
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,8 @@ def _walk_backwards(
     for operation in reversed(operations):
         result, primitive = operation.result, operation.primitive
         region = None if result in whole else _union(wanted[result], tensors.shape_of(result))
+        if region and primitive.folds and _picks_too_many(region, operation):
+            region = None
         if region is None and not primitive.folds:
             whole |= {x.buffer for x in primitive.loads if relation(x, primitive.position) is not Kind.VIEW}
         if region is None and all(each in whole or each not in wanted for each in operation.inputs):
@@ -135,6 +138,14 @@ def _walk_backwards(
             reads[result][each] = _image(each, tensors.shape_of(each.buffer), nest.axes)
             wanted[each.buffer].append(reads[result][each])
     return nests, regions, reads
+
+
+def _picks_too_many(region: Sequence[_Part], operation: Operation) -> bool:
+    if all(set(axes_in(part.at)) <= set(part.axes) for part in region):
+        return False
+    count = product(axis.extent for part in region for axis in part.axes)
+    is_product = kind_of(operation.primitive) in (Kind.MATMUL, Kind.CONV)
+    return is_product and count.hint > LARGEST_PICKED_SHARE * operation.result.size.hint
 
 
 def _needed_whole(operations: Sequence[Operation], live: Collection[Buffer]) -> set[Buffer]:

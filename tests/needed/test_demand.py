@@ -2,10 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from tvm import relax
 from tvm.relax import op as R
 
 import apollo_tvm
@@ -79,6 +81,23 @@ def test_one_row_of_attention_takes_one_query_and_all_keys():
     spaces = [stage.space for kernel in plan.kernels for stage in kernel.stages]
     assert all(space.count("< 12") + space.count("< 36") <= 1 for space in spaces), spaces
     assert [note.split(" elements")[0] for note in plan.skipped] == ["only 48 of the 576"]
+
+
+@pytest.mark.parametrize(("picked", "is_narrowed"), [(1, True), (24, False)])
+def test_a_product_stays_whole_if_each_row_picks_many_columns(picked, is_narrowed):
+    x, w, columns = normal(20, 16), normal(16, 64), np.arange(20 * picked).reshape(20, -1) * 7 % 64
+    module = relax_module(lambda _, x, w, at: R.gather_elements(R.matmul(x, w), at, 1), x, w, columns)
+    model = apollo_tvm.compile(module)
+    assert_close(model(x, w, columns), np.take_along_axis(x.astype(float) @ w, columns, 1))
+    assert bool(model.plan.skipped) == is_narrowed
+
+
+def test_rows_that_each_pick_a_matrix_are_shared_among_the_cores():
+    x, table, picks = normal(200, 1, 64), normal(8, 64, 256), np.arange(200) * 5 % 8
+    module = relax_module(lambda _, x, at: R.matmul(x, R.take(relax.const(table), at, 0)), x, picks)
+    model = apollo_tvm.compile(module, threads=2, measure=False)
+    assert_close(model(x, picks), x.astype(float) @ table[picks])
+    assert [kernel.tile.endswith("of 200") for kernel in model.plan.kernels] == [True]
 
 
 def test_a_gather_that_has_moved_still_checks_its_indices():

@@ -124,7 +124,14 @@ def _across_tiles(group: TileGroup, parts: list[_Part], live: float, cpu: Cpu) -
     for part, times in zip(parts, distinct, strict=True):
         first = _effort(part, group) * times / covered
         is_far = isinstance(part.buffer, Weight) and part.buffer.byte_count > cpu.l1_bytes / 2
-        found += Transfers(memory=first) if is_far else _reused(first, 2 * recent + cpu.l1_bytes, cpu)
+        if not is_far:
+            found += _reused(first, 2 * recent + cpu.l1_bytes, cpu)
+        elif (rounds := part.size * times / part.buffer.byte_count) >= 2:  # a small table, gathered from
+            found += Transfers(memory=first / rounds) + _reused(
+                first - first / rounds, part.buffer.byte_count, cpu
+            )
+        else:
+            found += Transfers(memory=first)
     return found
 
 
