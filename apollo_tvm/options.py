@@ -63,7 +63,8 @@ class Options:
                 raise ValueError(f"{name} must be {', '.join(others)} or {last}, not {value!r}")
         if self.state_dtype and not self.state:
             raise ValueError("state_dtype needs a state")
-        thread_count(self.threads)
+        if self.threads is not None:
+            thread_count(self.threads)
 
     @staticmethod
     def given(entry: str, layers: int, named: Mapping[str, Any], **unfit: str) -> Options:

@@ -19,7 +19,7 @@ from tvm.te.tag import TagScope
 
 # It guards the warning filters too: two locks could be taken in either order, and deadlock.
 _lock = threading.RLock()
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_RARELY = 100_000  # objects between two collections of the youngest, and those between two of the next
 _c_math = ctypes.CDLL(None)
 _FE_DFL_ENV, _FENV_BYTES = ctypes.c_void_p(-1), 64  # C's default floating-point environment, and room for one
 
@@ -33,9 +33,12 @@ def one_at_a_time() -> Iterator[None]:
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Slow Python's collector down. It would walk a compile's millions of objects again and again."""
+    """Slow Python's collector down. It would walk a compile's millions of objects again and again.
+
+    They also stay in its young generations, so that they can be collected without a walk through all others.
+    """
     usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and max(usual[0], _OBJECTS_BETWEEN_COLLECTIONS), *usual[1:])
+    gc.set_threshold(usual[0] and max(usual[0], _RARELY), max(usual[1], _RARELY), usual[2])
     try:
         yield
     finally:

@@ -17,12 +17,13 @@ from apollo_tvm.targets.target import Target
 
 
 class ObjectFiles(ThreadPoolExecutor):
-    """LLVM's threads. They work on the first kernels while Python is still writing the next."""
+    """LLVM's threads. They work on the first kernels while Python, on a core of its own, writes the next."""
 
     def __init__(self, target: Target, cache: Cache | None) -> None:
-        super().__init__(core_count())
+        super().__init__(max(core_count() - 1, 1))
         self._target, self._cache = target, cache
         self._started: dict[str, Future[bytes]] = {}
+        self._waiting: dict[str, tirx.PrimFunc] = {}
 
     def __exit__(self, *_: object) -> None:
         self.shutdown(cancel_futures=True)
@@ -30,18 +31,22 @@ class ObjectFiles(ThreadPoolExecutor):
     def start(self, function: tirx.PrimFunc) -> str:
         """Begin to compile a kernel, and return its key."""
         if (key := kernel_key(function, self._target)) not in self._started:
-            self._started[key] = self.submit(self._code, function, key)
+            self._started[key], self._waiting[key] = self.submit(self._code, function, key), function
         return key
 
     def wait(self) -> None:
+        """Take the kernels that no thread has begun, from the last one back, and wait for the others."""
+        for key in counted("compiling kernels", list(reversed(self._waiting))):
+            function = self._waiting.pop(key)
+            if self._started[key].cancel():
+                self._started[key] = Future()
+                self._started[key].set_result(self._code(function, key))
         wait(self._started.values())
 
     def of(self, kernels: Sequence[tirx.PrimFunc]) -> list[KernelObject]:
         keys = {str(each.attrs["global_symbol"]): self.start(each) for each in kernels}
-        return [
-            KernelObject(name, _symbol(keys[name]), self._started[keys[name]].result())
-            for name in counted("compiling kernels", list(keys))
-        ]
+        self.wait()
+        return [KernelObject(name, _symbol(key), self._started[key].result()) for name, key in keys.items()]
 
     def _code(self, function: tirx.PrimFunc, key: str) -> bytes:
         code = self._cache.kernel(key) if self._cache else None

@@ -85,7 +85,7 @@ def forget_expressions() -> None:
             each.cache_clear()
 
 
-def return_freed_memory(resident_before: int) -> None:
+def return_freed_memory(resident_before: int, only_young: bool = False) -> None:
     """Give memory back to the system, if the process has grown much."""
     if resident_bytes() - resident_before > _WORTH_A_COLLECTION:
-        trim_heap()
+        trim_heap(1 if only_young else 2)

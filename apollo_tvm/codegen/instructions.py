@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import tvm
@@ -54,7 +54,12 @@ def number(value: Any, dtype: str, width: int = 1) -> Expr:
         return spread(tirx.FloatImm(dtype, value), width)
     if value >= 2**63:
         return spread(tirx.reinterpret(dtype, tirx.IntImm("int64", value - 2**64)), width)
-    return spread(tirx.IntImm(dtype, int(value)), width)
+    return _integer(int(value), dtype, width)
+
+
+@lru_cache(maxsize=4096)
+def _integer(value: int, dtype: str, width: int) -> Expr:
+    return spread(tirx.IntImm(dtype, value), width)
 
 
 def lanes(vector: Expr, picks: Sequence[int]) -> Expr:

@@ -135,7 +135,10 @@ class Writer(ABC):
     def _known(self, term: Term) -> Expr | None:
         if term in self._volatile:
             return self._volatile[term]
-        return next((scope.values[term] for scope in reversed(self._scopes) if term in scope.values), None)
+        for scope in reversed(self._scopes):
+            if term in scope.values:
+                return scope.values[term]
+        return None
 
     def _get(self, term: Term) -> Expr:
         known = self._known(term)

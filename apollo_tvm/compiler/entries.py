@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import tvm
 
-from apollo_tvm.build.cache import open_cache
+from apollo_tvm.build.cache import Cache, open_cache
 from apollo_tvm.build.compiled_mode import support_compiled_mode
 from apollo_tvm.build.kernel_objects import ObjectFiles
 from apollo_tvm.build.keys import model_key
@@ -17,10 +18,10 @@ from apollo_tvm.build.memory import resident_bytes, return_freed_memory
 from apollo_tvm.build.program import build_program, building_passes
 from apollo_tvm.compiler.passes import fuse, with_sizes_checked
 from apollo_tvm.compiler.planner import Hooks
-from apollo_tvm.compiler.variants import variants_of
+from apollo_tvm.compiler.variants import Variant, variants_of
 from apollo_tvm.frontend.relax.source import with_results
 from apollo_tvm.frontend.sizes.requirements import requirements_of
-from apollo_tvm.frontend.sources import Examples, OpenSource, Shapes, Source, open_source
+from apollo_tvm.frontend.sources import Examples, Shapes, Source, open_source
 from apollo_tvm.lower.own_passes import OnKernels
 from apollo_tvm.lower.own_schedules import read_schedulers
 from apollo_tvm.lower.weights import PackedWeights
@@ -28,11 +29,13 @@ from apollo_tvm.options import Options
 from apollo_tvm.progress import progress_bar
 from apollo_tvm.runtime.cuda import on_gpu_of
 from apollo_tvm.runtime.description import description_of
+from apollo_tvm.runtime.host import runtime
 from apollo_tvm.runtime.model import Model
 from apollo_tvm.runtime.program import DistinctWeights, Program, best_here
 from apollo_tvm.runtime.threads import give_tvm_all_cores, thread_count
 from apollo_tvm.targets import target_in_build, target_of
 from apollo_tvm.targets.target import Target
+from relay_passes.scopes import one_at_a_time
 
 STATE_NEEDS_A_MODEL = "a Model keeps it, so use apollo_tvm.compile"
 
@@ -69,11 +72,6 @@ def program_and_key(
     return _program(source, None, shapes, "cpu", checked_options("compile", layers, named))
 
 
-def _key_of(source: OpenSource, target: Target, options: Options) -> str | None:
-    fingerprint = not options.schedules and legalizations_are_stock() and source.fingerprint()
-    return model_key(fingerprint, target, options) if fingerprint else None
-
-
 def _program(
     source: Source,
     example_inputs: Examples,
@@ -81,39 +79,51 @@ def _program(
     target: str | tvm.target.Target,
     options: Options,
 ) -> tuple[Program, str | None]:
+    folder, resident = open_cache(options.cache), resident_bytes()
+    with ThreadPoolExecutor(1) as aside:
+        aside.submit(runtime)  # the target needs it, and clang may have to build it first
+        opened = open_source(source, example_inputs, shapes)
+        may_keep = folder and not options.schedules and legalizations_are_stock()
+        fingerprint = opened.fingerprint() if may_keep else None
     with on_gpu_of(example_inputs):
         chosen = target_of(target, options)
-    folder, resident = open_cache(options.cache), resident_bytes()
     chosen.store = folder
-    opened = open_source(source, example_inputs, shapes)
-    key = _key_of(opened, chosen, options) if folder else None
+    key = model_key(fingerprint, chosen, options) if fingerprint else None
     program = folder.model(key) if folder and key else None
-    # Each form of the model holds a copy of its weights, so each is dropped when the next is made.
     if program is None:
         pending = variants_of(opened, options.state, options.state_dtype)
         del opened
-        programs, known = list[Program](), DistinctWeights()
-        packed = PackedWeights() if options.state else None
-        for each in pending:
-            return_freed_memory(resident)
-            requirements, signature = requirements_of(each.module), with_results(each.signature, each.module)
-            with ObjectFiles(chosen, folder) as objects:
-                hooks = Hooks(objects=objects if chosen.has_object_files else None, packed=packed)
-                each.module = fuse(each.module, chosen, options, hooks)
-                built = build_program(each.module, signature, requirements, chosen, objects)
-            programs.append(replace(built, when=each.when, weights=tuple(map(known.same_as, built.weights))))
-            del each.module, built
-        del packed
-        program = replace(programs[0], variants=tuple(programs[1:]))
-        program = replace(program, description=description_of(program))
+        program = _built(pending, chosen, options, folder, resident)
         if folder:
             if key:
                 folder.add_model(key, program)
             folder.evict()
     else:
         del opened
-    return_freed_memory(resident)
+        return_freed_memory(resident, only_young=True)
     return program, key
+
+
+@one_at_a_time()
+def _built(
+    variants: Iterable[Variant], target: Target, options: Options, folder: Cache | None, resident: int
+) -> Program:
+    """Each form of the model holds a copy of its weights, so each is dropped when the next is made."""
+    programs, known = list[Program](), DistinctWeights()
+    packed = PackedWeights() if options.state else None
+    for each in variants:
+        return_freed_memory(resident, only_young=True)
+        requirements, signature = requirements_of(each.module), with_results(each.signature, each.module)
+        with ObjectFiles(target, folder) as objects:
+            hooks = Hooks(objects=objects if target.has_object_files else None, packed=packed)
+            each.module = fuse(each.module, target, options, hooks)
+            built = build_program(each.module, signature, requirements, target, objects)
+        programs.append(replace(built, when=each.when, weights=tuple(map(known.same_as, built.weights))))
+        del each.module, built, hooks
+    del packed
+    return_freed_memory(resident, only_young=True)
+    program = replace(programs[0], variants=tuple(programs[1:]))
+    return replace(program, description=description_of(program))
 
 
 def pipeline(

@@ -25,6 +25,7 @@ from relay_passes.refusal import Refusal
 Choice = tuple[TileGroup, ...]
 """One tile loop for a group's stages, or two that run in turn."""
 
+NEGLIGIBLE = 1 / 2000  # of a model's time; a shorter loop is not worth the search for its parameters
 _MEASURED = Refusal("tuning", "two kernels were measured to be faster than one")
 
 
@@ -120,7 +121,8 @@ class Chooser:
         groups = stitcher.groups
         working = [group for group in groups if group.stages[0].mdh.iterations and not group.tiling.is_stream]
         for group in working if self._cost.ranks_parameters else ():
-            if isinstance(loop := stitcher.best(group.stages, every=True), Loop):
+            matters = stitcher.seconds_of(group) >= NEGLIGIBLE * total
+            if matters and isinstance(loop := stitcher.best(group.stages, every=True), Loop):
                 group.tiling = loop.tiling
         if not (self._tuning or self._observe or self._referee):
             return groups

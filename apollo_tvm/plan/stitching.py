@@ -55,6 +55,10 @@ class Stitcher:
     def seconds(self) -> float:
         return sum(loop.seconds for loop in self._loops.values())
 
+    def seconds_of(self, group: Group) -> float:
+        """With the tile that it was stitched for."""
+        return self._loops[group].seconds
+
     def stitch(self) -> None:
         """Rules 7 and 8 and the tile rule: join stages to their producers, then to their siblings.
 

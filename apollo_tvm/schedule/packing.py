@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from apollo_tvm.mdh.contraction import Contraction, is_weight
 from apollo_tvm.mdh.form import Mdh, Store
+from apollo_tvm.runtime.threads import core_count
 from apollo_tvm.schedule.tiles import Cut
 from relay_passes.bindings import aligned_zeros
 from relay_passes.expr.evaluate import evaluate
@@ -29,6 +32,8 @@ from relay_passes.expr.scalar import (
     select,
 )
 from relay_passes.expr.term import find, substitute
+
+_SHARE_BYTES = 1 << 21  # what makes another thread worth starting
 
 
 @dataclass(frozen=True)
@@ -91,10 +96,17 @@ class Packing:
         batch, depth, columns = (_extent(axes).hint for axes in groups)
         values = evaluate(self.value, sum(groups, ()), (), arrays).reshape(batch, depth, columns)
         packed = aligned_zeros([n.hint for n in _shape(*groups, self.width, self.group)], self.buffer.dtype)
-        for panel, start in enumerate(range(0, columns, self.width)):
-            for n in range(self.group):
-                part = values[:, n :: self.group, start : start + self.width]
-                packed[:, panel, : part.shape[1], : columns - start, n] = part
+
+        def fill(panels: np.ndarray) -> None:
+            for panel, n in itertools.product(panels, range(self.group)):
+                part = values[:, n :: self.group, panel * self.width : (panel + 1) * self.width]
+                packed[:, panel, : part.shape[1], : part.shape[2], n] = part
+
+        shares = np.array_split(
+            np.arange(packed.shape[1]), min(packed.nbytes // _SHARE_BYTES + 1, core_count())
+        )
+        with ThreadPoolExecutor(len(shares)) as threads:
+            list((threads.map if shares[1:] else map)(fill, shares))
         return packed.reshape(-1)
 
 

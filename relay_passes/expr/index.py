@@ -6,16 +6,20 @@ it together again cancels by plain addition, whatever the shape, and symbolic sh
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from relay_passes.expr.term import Term
 
+F = TypeVar("F")
 Interval = tuple[float, float]
-_remembered = lru_cache(maxsize=1 << 14)
+_remembered: Callable[[F], F] = lru_cache(maxsize=1 << 14)  # type: ignore[assignment]
+_SERIAL, _COEFFICIENT = operator.attrgetter("serial"), operator.itemgetter(1)
 _MOST_ELIMINATED = 4  # quotients and minima in one proof
 SIZE_HINT = 128  # what a symbolic size is taken to be when choosing tiles
 
@@ -166,8 +170,14 @@ class Index(Term):
         return tuple(dict.fromkeys(atom for monomial, _ in self.terms for atom in monomial))
 
     def rebuild(self, children: Sequence[Any]) -> Term:
-        new = dict(zip(self.children, map(as_index, children), strict=True))
-        return total(product(new[atom] for atom in atoms) * c for atoms, c in self.terms)
+        new, terms = dict(zip(self.children, children, strict=True)), list[tuple[Monomial, int]]()
+        for atoms, c in self.terms:
+            factors = tuple(map(new.__getitem__, atoms))
+            if factors == atoms:
+                terms.append((atoms, c))
+            else:
+                terms += [(own, c * d) for own, d in product(map(as_index, factors)).terms]
+        return _collect(terms)
 
     @cached_property
     def value(self) -> int | None:
@@ -274,19 +284,23 @@ class Index(Term):
             quotient += share * Index(((moving, 1),))
         return quotient, self - quotient * divisor
 
+    @_remembered
     def __add__(self, other: Index | int) -> Index:
-        return _add(self, as_index(other))
+        return _collect(self.terms + as_index(other).terms)
 
+    @_remembered
     def __mul__(self, other: Index | int) -> Index:
-        return _multiply(self, as_index(other))
+        pairs = itertools.product(self.terms, as_index(other).terms)
+        return _collect((tuple(sorted(x + y, key=_SERIAL)), c * d) for (x, c), (y, d) in pairs)
 
     __radd__, __rmul__ = __add__, __mul__
 
     def __neg__(self) -> Index:
         return self * -1
 
+    @_remembered
     def __sub__(self, other: Index | int) -> Index:
-        return self + -as_index(other)
+        return _collect([*self.terms, *((atoms, -c) for atoms, c in as_index(other).terms)])
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
@@ -396,27 +410,15 @@ def _grouped(index: Index) -> str:
     return f"({text})" if " " in text or "*" in text else text
 
 
-def _degree(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
-    return len(term[0]), [atom.serial for atom in term[0]]
+def _degree(term: tuple[Monomial, int]) -> tuple[int, ...]:
+    return len(term[0]), *map(_SERIAL, term[0])
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Index:
     sums: dict[Monomial, int] = {}
     for atoms, coefficient in terms:
         sums[atoms] = sums.get(atoms, 0) + coefficient
-    return Index(tuple(sorted((term for term in sums.items() if term[1]), key=_degree)))
-
-
-@_remembered
-def _add(a: Index, b: Index) -> Index:
-    return _collect(a.terms + b.terms)
-
-
-@_remembered
-def _multiply(a: Index, b: Index) -> Index:
-    return _collect(
-        (tuple(sorted(x + y, key=lambda atom: atom.serial)), c * d) for x, c in a.terms for y, d in b.terms
-    )
+    return Index(tuple(sorted(filter(_COEFFICIENT, sums.items()), key=_degree)))
 
 
 @_remembered

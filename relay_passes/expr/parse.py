@@ -50,7 +50,7 @@ def parse_size(expr: Any) -> Index:
 
 
 def parse_shape(shape: Sequence[Any]) -> tuple[Index, ...]:
-    return tuple(parse_size(extent) for extent in shape)
+    return tuple(map(Parser({}, {}).index, shape))
 
 
 class Parser:
@@ -66,6 +66,8 @@ class Parser:
     def index(self, expr: Any) -> Index:
         if isinstance(expr, tirx.IntImm):
             return as_index(expr.value)
+        if type(expr) is tirx.Var and expr not in self._bound and dtype_of(expr) == "int64":
+            return self._variables.get(expr) or Size(expr).index
         index = scalar.index_of(self.scalar(expr))
         if index is None:  # lengths are checked to be positive, even where their formula does not show it
             index = scalar.index_of(rewrite([self.scalar(expr)], _as_quotient)[0])

@@ -89,7 +89,7 @@ def find(roots: Iterable[Term], kind: type[T]) -> list[T]:
     return list(_found(tuple(roots), kind))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _found(roots: tuple[Term, ...], kind: type) -> tuple[Any, ...]:
     return tuple(term for term in walk(roots) if isinstance(term, kind))
 
@@ -107,13 +107,19 @@ def substitute(roots: Sequence[T], replacements: Mapping[Any, Term]) -> list[T]:
     leaves = frozenset(replacements)
     only_leaves = all(term in term.varies_with for term in leaves)
 
-    def affected(term: Term) -> bool:
-        return term not in leaves and not (only_leaves and leaves.isdisjoint(term.varies_with))
-
     done: dict[Term, Any] = dict(replacements)
-    for term in walk(roots, affected):
-        if term not in done:
-            done[term] = _rebuilt(term, done) if affected(term) else term
+    stack: list[Term] = [*reversed(roots)]
+    entered: set[Term] = set()
+    while stack:
+        if (term := stack.pop()) in done:
+            continue
+        if term in entered:
+            done[term] = _rebuilt(term, done)
+        elif only_leaves and leaves.isdisjoint(term.varies_with):
+            done[term] = term
+        else:
+            entered.add(term)
+            stack += term, *reversed(term.children)
     return [done[root] for root in roots]
 
 
@@ -135,5 +141,5 @@ def expand(roots: Sequence[T], define: Callable[[Any], Term | None]) -> list[T]:
 
 def _rebuilt(term: Term, done: Mapping[Term, Term]) -> Term:
     old = term.children
-    new = [done[child] for child in old]
+    new = list(map(done.__getitem__, old))
     return term if all(map(operator.is_, old, new)) else term.rebuild(new)

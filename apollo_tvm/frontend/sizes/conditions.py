@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -71,16 +71,23 @@ def uncertain_conditions(module: tvm.IRModule, body: relax.SeqExpr) -> list[Requ
 
 def _all_conditions(module: tvm.IRModule, body: relax.SeqExpr, called: _Called) -> Iterator[Requirement]:
     """The branches of an `If` are left out: what one needs must hold only when it is taken."""
+    shapes: set[tuple[Index, ...]] = set()
     for binding in (binding for block in body.blocks for binding in block.bindings):
         try:
-            if packed_name(binding.value) == REQUIRE:
-                _, sides, text = binding.value.args
+            if packed_name(call := binding.value) == REQUIRE:
+                _, sides, text = call.args
                 (low, high), (exact, why, words) = parse_shape(sides.values), json.loads(text.value)
                 yield Requirement(low, high, exact, why, words)
-            elif op_name(binding.value) and known_shape(binding.value) is not None:
-                yield from _conditions(binding.value, f"{op_name(binding.value)} {binding.var.name!r} needs")
-            elif isinstance(getattr(binding.value, "op", None), tvm.ir.GlobalVar):
-                yield from _of_callee(module, binding.value, called)
+            elif (name := op_name(call)) and (lengths := known_shape(call)) is not None:
+                why = f"{name} {binding.var.name!r} needs"
+                if (result := parse_shape(lengths)) not in shapes:
+                    shapes.add(result)
+                    yield from (Requirement(as_index(0), extent, False, why) for extent in result)
+                    yield Requirement(product(result), as_index(MAX_ELEMENTS), False, why)
+                if name != "call_tir":
+                    yield from _of_operator(call, result, why)
+            elif isinstance(getattr(call, "op", None), tvm.ir.GlobalVar):
+                yield from _of_callee(module, call, called)
         except Unreadable:
             continue  # such a shape is left to TVM's own code
 
@@ -98,10 +105,7 @@ def _of_callee(module: tvm.IRModule, call: relax.Call, called: _Called) -> Itera
         yield replace(each, low=low, high=high)
 
 
-def _conditions(call: relax.Call, why: str) -> Iterator[Requirement]:
-    result = parse_shape(call.ty.shape.values)
-    yield from (Requirement(as_index(0), extent, False, why) for extent in result)
-    yield Requirement(product(result), as_index(MAX_ELEMENTS), False, why)
+def _of_operator(call: relax.Call, result: Sequence[Index], why: str) -> Iterator[Requirement]:
     operands = [parse_shape(shape) for shape in map(known_shape, call.args) if shape is not None]
     name = op_name(call)
     if name == "reshape" and operands:

@@ -7,18 +7,18 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import tvm
+import tvm_ffi
 from tvm import tirx
 
 from apollo_tvm.codegen.writer import Writer
 from apollo_tvm.cost.timer import in_turns, repeating
 from apollo_tvm.mdh.form import store
-from apollo_tvm.runtime.native import memory_of
 from apollo_tvm.runtime.threads import on_own_pool
 from apollo_tvm.schedule.function import write_kernel
 from apollo_tvm.targets.cpu.codegen.lanes import lane_axis
 from apollo_tvm.targets.cpu.hardware import Cpu, Rates
 from apollo_tvm.targets.target import Target
+from relay_passes.bindings import aligned_zeros
 from relay_passes.expr.index import Index, Size, as_index
 from relay_passes.expr.scalar import Buffer, fma, load
 
@@ -46,9 +46,10 @@ def measure_rates(target: Target, cpu: Cpu) -> Rates:
         return target.build_kernel(function.with_attr("global_symbol", "probe"))["probe"]
 
     computing, reading = kernel(False), kernel(True)
-    tensors = [tvm.runtime.empty([size], "float32") for size in (far * cpu.cores // 4, sink.size.hint)]
-    for tensor in tensors:
-        np.frombuffer(memory_of(tensor), np.float32)[:] = 1
+    arrays = [aligned_zeros([size], np.float32) for size in (far * cpu.cores // 4, sink.size.hint)]
+    for array in arrays:
+        array[:] = 1
+    tensors = list(map(tvm_ffi.from_dlpack, arrays))
 
     def streaming(held: int) -> tuple[Callable[[], object], float]:
         count, repeats = min(held, far) // step_bytes, max((32 << 20) // held, 1)

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import tvm_ffi
 from tvm import tirx
 
 from apollo_tvm.codegen import instructions as ins
@@ -40,6 +42,7 @@ from relay_passes.expr.term import Term, substitute
 CACHE_LINE = 64
 LASTING = "apollo.lasting"
 _FOR_READING_INTO_L2 = (0, 2, 1)  # llvm.prefetch's arguments
+_FIRST = tvm_ffi.convert([number(0, "int32")])
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,12 +118,12 @@ class VectorWriter(Writer):
             return variable
         if ins.split_type(expr)[0] == "bool":  # TVM stores and loads a vector of bool differently
             return ins.convert(self._name(ins.convert(expr, "int32"), scope), "bool")
-        return tirx.BufferLoad(self._register(expr, scope, name), [0])
+        return tirx.BufferLoad(self._register(expr, scope, name), _FIRST)
 
     @staticmethod
     def _register(expr: Expr, scope: Scope, name: str = "v") -> Any:
-        register = tirx.decl_buffer((1,), dtype_of(expr), name, scope="local", layout=None)
-        scope.statements += [tirx.AllocBuffer(register, ON_STACK), tirx.BufferStore(register, expr, [0])]
+        register = tirx.Var(name, _register_type(dtype_of(expr)))
+        scope.statements += [tirx.AllocBuffer(register, ON_STACK), tirx.BufferStore(register, expr, _FIRST)]
         return register
 
     def _emit(self, term: Term, scope: Scope) -> Expr:
@@ -254,7 +257,7 @@ class VectorWriter(Writer):
         width = lane.extent.hint if lane else 1
         stride = (offset.stride(lane) or offset).value if lane else 0
         if lane and stride is not None:
-            offset = substitute([offset], {lane: ZERO})[0]
+            offset -= lane.index * stride
         storage = self.storage[buffer]
         prefix = () if storage.row is None else (self._get(storage.row),)
         mask = None if guard is TRUE else spread(self._get(guard), width)
@@ -269,6 +272,11 @@ class VectorWriter(Writer):
         if not step or offset.value is not None:
             return self._get(offset)
         return tirx.Add(self._get(offset - step), number(step, "int64", width_of(offset)))
+
+
+@cache
+def _register_type(dtype: str) -> Any:
+    return tirx.decl_buffer((1,), dtype, scope="local", layout=None).ty
 
 
 def _by_lane(guard: Scalar) -> tuple[Scalar, Scalar]:

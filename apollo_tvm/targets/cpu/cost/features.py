@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass, fields
 from functools import lru_cache
 
+import numpy as np
+
 from apollo_tvm.mdh.contraction import is_weight
 from apollo_tvm.schedule.layout import TileGroup, tile_extents
 from apollo_tvm.targets.cpu.cost.instructions import slots_of, stage_profile
@@ -98,9 +100,7 @@ def features_of(group: TileGroup, cpu: Cpu) -> tuple[float, ...]:
         unroll=group.parameters.unroll,
         prefetch=group.parameters.prefetch,
     )
-    return tuple(
-        round(float(value), 2) for each in (loop, _longest(group, tuned)) for value in vars(each).values()
-    )
+    return tuple(np.round([*vars(loop).values(), *vars(_longest(group, tuned)).values()], 2).tolist())
 
 
 def _longest(group: TileGroup, cpu: Cpu) -> _Stage:

@@ -55,4 +55,9 @@ def slot_seconds(cpu: Cpu) -> float:
 
 def with_blocking(group: TileGroup, cpu: Cpu) -> Cpu:
     """With those of the group's parameters that the roofline can tell apart."""
-    return replace(cpu, parameters=Parameters(group.parameters.vectors, panels=group.parameters.panels))
+    return _blocked(cpu, group.parameters.vectors, group.parameters.panels)
+
+
+@lru_cache(maxsize=256)
+def _blocked(cpu: Cpu, vectors: int, panels: int) -> Cpu:
+    return replace(cpu, parameters=Parameters(vectors, panels=panels))

@@ -100,6 +100,7 @@ class Block:
         return int(self.panel.extent.interval[1]) * self.pitch
 
 
+@lru_cache(maxsize=4096)
 def blocking_of(stage: TiledStage, roles: Contraction, cpu: Cpu) -> Blocking:
     extents = tile_extents(stage)
     rows, columns = (math.prod(extents[axis] for axis in axes) for axes in (roles.rows, roles.columns))
