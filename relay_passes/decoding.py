@@ -6,7 +6,7 @@ They are never folded or stored. Each reader repeats them, so that it reads the 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import tvm
 from tvm import relax
@@ -14,7 +14,7 @@ from tvm import relax
 from relay_passes.bindings import is_constant, module_bindings, op_name, operands_of
 from relay_passes.classify import factors
 from relay_passes.expr.parse import VALUE_TYPES, dtype_of
-from relay_passes.expr.scalar import Buffer, Weight, bytes_of, is_float
+from relay_passes.expr.scalar import Apply, Buffer, Weight, bytes_of, is_float
 from relay_passes.operations import Operation, Tensors, read_operation
 
 BYTES = ("int8", "uint8")
@@ -87,6 +87,20 @@ def decoded_activations(operations: Iterable[Operation]) -> set[Buffer]:
             if large[0].dtype in BYTES or scales:
                 decoded.add(each.result)
     return decoded
+
+
+def widenings_of_stored_bytes(operations: Sequence[Operation]) -> set[Buffer]:
+    """The first steps of decoding bytes that something else reads as they are, as an integer product does."""
+    casts = [
+        each
+        for each in operations
+        if isinstance(value := each.primitive.value, Apply)
+        and value.op == "cast"
+        and each.primitive.work == 1
+        if [buffer.dtype in BYTES for buffer in each.inputs] == [True] and each.result.dtype not in BYTES
+    ]
+    stored = {buffer for each in set(operations).difference(casts) for buffer in each.inputs}
+    return {each.result for each in casts if each.inputs[0] in stored}
 
 
 def _is_cheap(operation: object) -> bool:

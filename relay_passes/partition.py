@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
-from relay_passes.decoding import decoded_activations, decoded_weights
+from relay_passes.decoding import decoded_activations, decoded_weights, widenings_of_stored_bytes
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient, Size, product
 from relay_passes.expr.scalar import TRUE, Apply, Buffer, Load, Lookup, Weight, bytes_of, work
@@ -105,8 +105,11 @@ class Partition:
 
     def aggregate(self) -> None:
         """Epilogues first, where work is done once; then prologues; then all that is left."""
+        # As an epilogue, such a step would have floats stored beside the bytes.
+        later = widenings_of_stored_bytes(self._operations)
         for operation in self._operations:
-            self._join_as_epilogue(operation)
+            if operation.result not in later:
+                self._join_as_epilogue(operation)
         for operation in reversed(self._operations):
             self._join_readers(operation)
         while sum([self._join_producers(group) for group in self.groups]):

@@ -56,12 +56,21 @@ def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
         fixed = {length for (n, axis), length in blocks.items() if axes[n] is axis}
         if not blocks:
             is_batch = any(axis in batch_rows(mdh) for axis, mdh in zip(axes, stages, strict=True))
-            yield from (tiled([1] * at + [n]) for n in [*tile_lengths(axes[0]), *[BATCH_TILE] * is_batch])
+            lengths = tile_lengths(axes[0], is_line=_is_line(stages, axes))
+            yield from (tiled([1] * at + [n]) for n in [*lengths, *[BATCH_TILE] * is_batch])
         elif len(fixed) == 1 and all(axes[n] is axis for n, axis in blocks):
             yield tiled([1] * at + [*fixed])
 
 
-def tile_lengths(axis: Axis) -> list[int]:
+def _is_line(stages: Sequence[Mdh], axes: SharedAxis) -> bool:
+    """Whether one step along it holds whole rows of a product, as a line of an image does."""
+    return any(
+        (roles := find_contraction(mdh)) and axis in roles.rows[:-1]
+        for mdh, axis in zip(stages, axes, strict=True)
+    )
+
+
+def tile_lengths(axis: Axis, is_line: bool) -> list[int]:
     extent = max(axis.extent.hint, 1)
     powers = [1 << n for n in range(extent.bit_length())]
     sixes = [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows
@@ -69,6 +78,7 @@ def tile_lengths(axis: Axis) -> list[int]:
         return sorted(powers + sixes)
     even = [even_length(axis, length, min(length, 8)) for length in powers]
     balanced = [-(-extent // parts // 8) * 8 for parts in (2, 4, 8, 16)]
+    balanced += [-(-extent // parts) for parts in (2, 4, 8, 16) if is_line]
     return sorted({length for length in powers + even + balanced + sixes if 0 < length < extent})
 
 
