@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from apollo_tvm.mdh.canonical import step
+from apollo_tvm.mdh.canonical import memory_order, step
 from apollo_tvm.mdh.contraction import find_contraction
 from apollo_tvm.mdh.form import Mdh
 from apollo_tvm.plan.batches import BATCH_TILE, batch_rows
@@ -56,21 +56,22 @@ def common_tilings(stages: Sequence[Mdh]) -> Iterator[tuple[TiledStage, ...]]:
         fixed = {length for (n, axis), length in blocks.items() if axes[n] is axis}
         if not blocks:
             is_batch = any(axis in batch_rows(mdh) for axis, mdh in zip(axes, stages, strict=True))
-            lengths = tile_lengths(axes[0], is_line=_is_line(stages, axes))
+            lengths = tile_lengths(axes[0], of_rows=_is_of_rows(stages, axes))
             yield from (tiled([1] * at + [n]) for n in [*lengths, *[BATCH_TILE] * is_batch])
         elif len(fixed) == 1 and all(axes[n] is axis for n, axis in blocks):
             yield tiled([1] * at + [*fixed])
 
 
-def _is_line(stages: Sequence[Mdh], axes: SharedAxis) -> bool:
-    """Whether one step along it holds whole rows of a product, as a line of an image does."""
-    return any(
-        (roles := find_contraction(mdh)) and axis in roles.rows[:-1]
-        for mdh, axis in zip(stages, axes, strict=True)
+def _is_of_rows(stages: Sequence[Mdh], axes: SharedAxis) -> bool:
+    """Whether it counts a product's rows or an image's lines, and no stage's vectors lie along it."""
+    pairs = list(zip(stages, axes, strict=True))
+    is_row = any((roles := find_contraction(mdh)) and axis in roles.rows for mdh, axis in pairs)
+    return is_row and not any(
+        axis is memory_order(mdh)[-1] for mdh, axis in pairs if not find_contraction(mdh)
     )
 
 
-def tile_lengths(axis: Axis, is_line: bool) -> list[int]:
+def tile_lengths(axis: Axis, of_rows: bool) -> list[int]:
     extent = max(axis.extent.hint, 1)
     powers = [1 << n for n in range(extent.bit_length())]
     sixes = [length for length in (12, 24, 48, 96) if extent > 2 * length]  # for register tiles of 6 rows
@@ -78,7 +79,7 @@ def tile_lengths(axis: Axis, is_line: bool) -> list[int]:
         return sorted(powers + sixes)
     even = [even_length(axis, length, min(length, 8)) for length in powers]
     balanced = [-(-extent // parts // 8) * 8 for parts in (2, 4, 8, 16)]
-    balanced += [-(-extent // parts) for parts in (2, 4, 8, 16) if is_line]
+    balanced += [-(-extent // parts) for parts in (2, 4, 8, 16) if of_rows]
     return sorted({length for length in powers + even + balanced + sixes if 0 < length < extent})
 
 

@@ -50,7 +50,7 @@ def halo_tilings(stages: Sequence[Mdh], outputs: Collection[Buffer]) -> Iterator
         return
     written, line = stages[-1].stores[0].offset, reaches[-1].axis
     outer = [axes for axes in shared_axes(stages) if step(written, axes[-1]) > step(written, line)]
-    for length in tile_lengths(line, is_line=True):
+    for length in tile_lengths(line, of_rows=True):
         lines = [each.cut(Cut(line, length)) for each in reaches]
         yield tuple(
             TiledStage(mdh, fixed_first([*(Cut(axes[n], 1) for axes in outer), lines[n]]))

@@ -137,6 +137,8 @@ def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
     tile_rows, vectors, _ = register_tile(rows, columns, lanes, cpu, dot_for(roles, cpu))
     batch = [Cut(axis, 1) for axis in _apart(roles, cpu)]
     heights = [BATCH_TILE] if takes_any_batch(roles) else _lengths(rows, tile_rows) if roles.rows else [1]
+    if (m.row.extent.value or 0) >= 4 * tile_rows * cpu.cores:
+        heights = sorted({*heights, -(-rows // cpu.cores)})
     for height in heights:
         for width in sorted({*_lengths(columns, vectors * lanes), *_even_shares(columns, lanes, cpu)}):
             cuts = [Cut(m.row, height)] * bool(roles.rows) + [Cut(m.column, width)]
