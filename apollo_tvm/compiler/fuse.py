@@ -81,9 +81,9 @@ def FuseKernels(
         if driver.shapeless:
             raise ModelError(f"cannot infer the shape of {', '.join(driver.shapeless)}; {FIX_SHAPES}")
         driver.own.check_all_used()
-        may_join = target.runs_loops_in_turn and not staged
+        cores = target.threads if target.runs_loops_in_turn and not staged else None
         fused, entries = close_loops(
-            fused, _still_launched(fused, driver.entries), driver.table.functions, may_join
+            fused, _still_launched(fused, driver.entries), driver.table.functions, cores
         )
         if given.launch:
             for entry in entries:

@@ -36,9 +36,9 @@ class Entry:
 
 
 def close_loops(
-    module: tvm.IRModule, entries: list[Entry], kernels: dict[str, tirx.PrimFunc], may_join: bool
+    module: tvm.IRModule, entries: list[Entry], kernels: dict[str, tirx.PrimFunc], cores: int | None
 ) -> tuple[tvm.IRModule, list[Entry]]:
-    """Adds to `kernels`."""
+    """Adds to `kernels`. A loop may become one kernel only if the `cores` that share its tiles are given."""
     if not loops_of(module):
         return module, entries
     module = allow_impure_calls(module)
@@ -51,7 +51,7 @@ def close_loops(
             return [binding]
         name, types = str(loop.body.name_hint), list(binding.var.ty.fields)
         inside = [each for each in entries if each.kernel.function == name]
-        whole = as_one_kernel(loop, module[loop.body], types, kernels) if may_join else _APART
+        whole = as_one_kernel(loop, module[loop.body], types, kernels, cores) if cores else _APART
         if isinstance(whole, Refusal):
             rule = f"loop: the virtual machine calls it in each step, since {whole.detail}"
             bodies[name] = [

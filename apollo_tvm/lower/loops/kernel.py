@@ -33,7 +33,7 @@ class LoopKernel:
 
 
 def as_one_kernel(
-    loop: Loop, body: relax.Function, results: Sequence[Any], kernels: Mapping[str, tirx.PrimFunc]
+    loop: Loop, body: relax.Function, results: Sequence[Any], kernels: Mapping[str, tirx.PrimFunc], cores: int
 ) -> LoopKernel | Refusal:
     """`results` are the types of the loop's."""
     if any(not isinstance(ty.shape, relax.ShapeExpr) for ty in results):
@@ -41,13 +41,13 @@ def as_one_kernel(
     step = LaunchList(body)
     if step.others or any(each.kernel not in kernels for each in step.launches):
         return Refusal("loop", "a step needs more than fused kernels")
-    return _Writer(loop, body, step.results).kernel(step.launches, kernels)
+    return _Writer(loop, body, step.results, cores).kernel(step.launches, kernels)
 
 
 class _Writer:
-    def __init__(self, loop: Loop, body: relax.Function, made: Sequence[relax.Expr]) -> None:
+    def __init__(self, loop: Loop, body: relax.Function, made: Sequence[relax.Expr], cores: int) -> None:
         """`made` has a step's new states, and then its rows."""
-        self._loop = loop
+        self._loop, self._cores = loop, cores
         own_step, *own_sizes = body.params[0].ty.values
         self._count, self._counter = tirx.Var("count", "int64"), declare("taken", "int64", [1], "local")
         self._step = tirx.Var("step", "int64")
@@ -137,7 +137,25 @@ class _Writer:
                 assert is_constant(operand)
                 self._read(operand, operand)
             places[parameter] = self._places[operand]
-        return tirx.stmt_seq(*sizes, moved(function.body, places))
+        return tirx.stmt_seq(*sizes, moved(_to_and_fro(function.body, self._step, self._cores), places))
+
+
+def _to_and_fro(body: tirx.Stmt, step: Any, cores: int) -> tirx.Stmt:
+    """In odd steps each core takes its tiles in reverse, and so starts with weights that it still holds."""
+
+    def turned(loop: tirx.Stmt) -> tirx.Stmt:
+        is_tiled = isinstance(loop, tirx.For) and loop.kind == tirx.ForKind.PARALLEL
+        if not is_tiled or not isinstance(loop.extent, tirx.IntImm) or loop.extent.value % cores:
+            return loop
+        if (share := loop.extent.value // cores) < 2:
+            return loop
+        turn = tirx.Var("turn", loop.loop_var.ty)
+        tile = turn + _half(step) * (share - 1 - 2 * tirx.truncmod(turn, share))
+        return tirx.For(
+            turn, loop.min, loop.extent, loop.kind, tirx.stmt_seq(tirx.Bind(loop.loop_var, tile), loop.body)
+        )
+
+    return tirx.stmt_seq(*map(turned, tirx.stmt_list(body)))
 
 
 def _half(step: Any) -> Any:

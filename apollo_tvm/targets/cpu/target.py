@@ -155,9 +155,8 @@ class CpuTarget(Target):
 
     def allows(self, stage: TiledStage) -> bool:
         keeps_panels = not self.hardware.shares_weights or parameters.keeps_panels_whole(stage)
-        return (
-            keeps_panels and parameters.keeps_batches_together(stage) and not parameters.splits_lines(stage)
-        )
+        suits = parameters.keeps_batches_together(stage) and parameters.fills_vectors(stage, self.hardware)
+        return keeps_panels and suits and not parameters.splits_lines(stage)
 
     def parameter_choices(self, group: TileGroup) -> Iterable[Parameters]:
         return parameters.parameter_choices(group, self.hardware)

@@ -64,6 +64,15 @@ def keeps_panels_whole(stage: TiledStage) -> bool:
     return all(cut.length % SHARED_WIDTH == 0 for cut in stage.cuts if cut.axis is last)
 
 
+def fills_vectors(stage: TiledStage, cpu: Cpu) -> bool:
+    """Where a product waits for its weight, the cost model sees no harm in a tile of half a vector."""
+    roles = find_contraction(stage.mdh)
+    if roles is None or not is_weight(roles.right):
+        return True
+    cuts = (cut for cut in stage.cuts if cut.axis is roles.columns[-1] and cut.count.hint > 1)
+    return all(cut.length >= lanes_for(roles, cpu) for cut in cuts)
+
+
 def keeps_batches_together(stage: TiledStage) -> bool:
     rows = batch_rows(stage.mdh)
     return all(cut.length >= BATCH_TILE for cut in stage.cuts if cut.axis in rows)
