@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import onnxruntime
 import pytest
 
 import apollo_tvm
+from apollo_tvm.plan import common_tile
 from tests.cuda.devices import emulated, needs_emulator
 from tests.frontend.test_onnx_operators import assert_as_onnx_runtime, untyped
 from tests.helpers import assert_close, normal, onnx_text
@@ -62,6 +64,18 @@ def test_a_recurrent_layer_takes_any_length_in_one_launch(layer):
         assert_as_onnx_runtime(model, compiled, **sequences(ways, steps, batch))
     assert rules(compiled) == {ONE_LAUNCH}
     assert not compiled.plan.fallbacks
+
+
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_large_recurrent_weight_is_shared_out_in_whole_vectors(threads):
+    """Each core has several tiles, which it takes in reverse in odd steps."""
+    model = onnx_text("(float[t, 1, 4] x) => (float[] y)", "y = LSTM<hidden_size = 384>(x, w, r)")
+    weights = {"w": normal(1, 1536, 4), "r": normal(1, 1536, 384) / 20}
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(x, name) for name, x in weights.items())
+    with mock.patch.object(common_tile, "tile_lengths", lambda axis, of_rows: [2, 32]):
+        compiled = apollo_tvm.compile(model, threads=threads, cache=False)
+    assert_as_onnx_runtime(model, compiled, x=normal(5, 1, 4))
+    assert [each.tile for each in compiled.plan.kernels if ONE_LAUNCH in each.rules] == ["32 of 384"]
 
 
 @needs_emulator

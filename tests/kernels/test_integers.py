@@ -93,6 +93,20 @@ def test_an_integer_convolution_is_exact(instruction, channels, groups, zero):
     np.testing.assert_array_equal(got, np.einsum("ngcpqrs,gkcrs->ngkpq", *grouped).reshape(got.shape))
 
 
+def test_a_residual_is_read_from_the_bytes_that_a_product_reads_too():
+    x, first, second = extremes("uint8", 8, 64), extremes("int8", 64, 64), extremes("int8", 64, 64)[::-1]
+
+    def block(builder, x):
+        levels = builder.emit(R.astype(R.matmul(centred(x, 3), centred(relax.const(first), 0)), "uint8"))
+        hidden = builder.emit(R.astype(centred(levels, 5), "float32") * relax.const(0.5))
+        return R.matmul(hidden, R.astype(relax.const(second.copy()), "float32")) + hidden
+
+    model = apollo_tvm.compile(relax_module(block, x), layers=1)
+    hidden = (((x.astype(int) - 3) @ first).astype("uint8") - 5.0) / 2
+    assert_close(model(x), hidden @ second + hidden)
+    assert [each.launch.writes for each in model.plan.kernels] == [("uint8",), ("float32",)]
+
+
 def test_int32_operands_wrap():
     a, b = extremes("int32", 9, 11), extremes("int32", 11, 20)
     np.testing.assert_array_equal(
