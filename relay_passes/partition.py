@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from relay_passes.backend import Backend
 from relay_passes.classify import FOLDING, Kind, factors, is_copy, kind_of, relation
-from relay_passes.decoding import decoded_activations, decoded_weights, widenings_of_stored_bytes
+from relay_passes.decoding import BYTES, decoded_activations, decoded_weights, widenings_of_stored_bytes
 from relay_passes.expr.axes import split_axes
 from relay_passes.expr.index import ONE, ZERO, Index, Least, Quotient, Size, product
 from relay_passes.expr.scalar import TRUE, Apply, Buffer, Load, Lookup, Weight, bytes_of, work
@@ -234,7 +234,7 @@ class Partition:
 
     def _quantizes(self, group: Group) -> bool:
         made = (each for each in group.operations if each.result not in self._decoded)
-        narrow = (each for each in made if each.result.dtype in ("int8", "uint8"))
+        narrow = (each for each in made if each.result.dtype in BYTES)
         return any(
             b.size is each.result.size and bytes_of(b.dtype) > 1 for each in narrow for b in each.inputs
         )

@@ -176,7 +176,8 @@ class Index(Term):
             if factors == atoms:
                 terms.append((atoms, c))
             else:
-                terms += [(own, c * d) for own, d in product(map(as_index, factors)).terms]
+                value = product(map(as_index, factors)) if factors[1:] else as_index(factors[0])
+                terms += [(own, c * d) for own, d in value.terms]
         return _collect(terms)
 
     @cached_property

@@ -21,6 +21,7 @@ class _Reference(weakref.ref[Any]):
 _live: dict[tuple[Any, ...], _Reference] = {}
 # A WeakValueDictionary would run Python when a term dies, and a Ctrl-C that arrives there is lost.
 _dead: list[_Reference] = []
+_note_death = _dead.append
 _serials, _lock = itertools.count(), threading.RLock()
 
 
@@ -38,7 +39,7 @@ class _Interned(type):
             if (known := _live.get(key)) is None or (term := known()) is None:
                 term = super().__call__(*fields)
                 vars(term).update(serial=next(_serials), varies_with=term.dependencies())
-                known = _Reference(term, _dead.append)
+                known = _Reference(term, _note_death)
                 known.key = key
                 _live[key] = known
             return term

@@ -108,7 +108,7 @@ def test_a_long_range_of_floats_is_computed_by_a_kernel():
 
 
 def test_folding_stops_at_its_budget_but_never_for_weights(monkeypatch):
-    monkeypatch.setattr("relay_passes.simplify.FOLDED_ELEMENTS", 2500)
+    monkeypatch.setattr("relay_passes.folding.FOLDED_ELEMENTS", 2500)
 
     def graph(_, x):
         made = [R.full([1000], relax.const(float(n))) for n in range(4)]
@@ -120,7 +120,7 @@ def test_folding_stops_at_its_budget_but_never_for_weights(monkeypatch):
 
 
 def test_a_shared_weight_is_folded_for_every_layer(monkeypatch):
-    monkeypatch.setattr("relay_passes.simplify.FOLDED_ELEMENTS", 0)
+    monkeypatch.setattr("relay_passes.folding.FOLDED_ELEMENTS", 0)
     weight = relax.const(normal(5, 5) / 3)
 
     def graph(builder, x):

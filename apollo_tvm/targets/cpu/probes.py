@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from relay_passes.expr.index import Index, Size, as_index
 from relay_passes.expr.scalar import Buffer, fma, load
 
 CHAINS = 12  # of FMAs, enough to fill two ports
-ROUNDS = 24
+ROUNDS = 16
 MOST_BYTES = 256 << 20
 GAP = 1024  # elements between two cores' totals
 
@@ -47,8 +48,10 @@ def measure_rates(target: Target, cpu: Cpu) -> Rates:
 
     computing, reading = kernel(False), kernel(True)
     arrays = [aligned_zeros([size], np.float32) for size in (far * cpu.cores // 4, sink.size.hint)]
-    for array in arrays:
-        array[:] = 1
+    with ThreadPoolExecutor(
+        cpu.cores
+    ) as threads:  # the first touch of each page takes longer than all probes
+        list(threads.map(lambda part: part.fill(1), [*np.array_split(arrays[0], cpu.cores), arrays[1]]))
     tensors = list(map(tvm_ffi.from_dlpack, arrays))
 
     def streaming(held: int) -> tuple[Callable[[], object], float]:
