@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -72,7 +73,7 @@ class Roofline:
         )
         if sum(of_one) < self.cpu.cores and any(map(_leaves_a_length_whole, branches)):
             slowest *= LONGER
-        if any(_is_open_length(cut.count) for branch in branches for cut in branch.stages[0].cuts):
+        if any(_ends_unevenly(branch, self.cpu.cores) for branch in branches):
             even = sum(map(operator.mul, counts, seconds)) / self.cpu.cores
             slowest = max(slowest, even + max(seconds) * (1 - 1 / self.cpu.cores) / 2)
         return slowest + (1 if sum(counts) > 1 else 0.1) / self.cpu.rates.launches + self.cpu.call_seconds
@@ -97,6 +98,13 @@ class Roofline:
 
 def _is_open_length(extent: Index) -> bool:
     return any(size.hint > BATCH_HINT for size in find([extent], Size))
+
+
+def _ends_unevenly(group: TileGroup, cores: int) -> bool:
+    """Where the leading cuts of fixed axes divide among the cores, each core gets all of an open length."""
+    counts = [cut.count for cut in group.stages[0].cuts]
+    leading = math.prod(count.hint for count in itertools.takewhile(lambda n: n.value is not None, counts))
+    return leading % cores != 0 and any(map(_is_open_length, counts))
 
 
 def _leaves_a_length_whole(group: TileGroup) -> bool:

@@ -28,6 +28,7 @@ from apollo_tvm.targets.cpu.schedule.window import scheduled_form
 from relay_passes.expr.index import Axis, product
 
 LINE, MANY_LINES = 16, 128  # elements of a cache line, and rows of a tile
+FETCHING_ROWS = 48  # a weight arrives during its first tile, so a short text waits for it if that has fewer
 LONGEST_LINE = 960  # rows of one tile
 WINDOWS_TOGETHER = 16  # along the axis before the last, so that they share their loads and their masks
 
@@ -148,8 +149,11 @@ def _contraction_tilings(roles: Contraction, cpu: Cpu) -> Iterator[TiledStage]:
     heights = [BATCH_TILE] if takes_any_batch(roles) else _lengths(rows, tile_rows) if roles.rows else [1]
     if (m.row.extent.value or 0) >= 4 * tile_rows * cpu.cores:
         heights = sorted({*heights, -(-rows // cpu.cores)})
+    may_be_short = is_weight(roles.right) and m.row.extent.value is None
     for height in heights:
         for width in sorted({*_lengths(columns, vectors * lanes), *_even_shares(columns, lanes, cpu)}):
+            if may_be_short and columns >= width * cpu.cores and height < min(FETCHING_ROWS, heights[-1]):
+                continue
             cuts = [Cut(m.row, height)] * bool(roles.rows) + [Cut(m.column, width)]
             needed = (cut for cut in cuts if cut.length < cut.axis.extent.interval[1])
             yield TiledStage(m.mdh, fixed_first([*batch, *needed]))
