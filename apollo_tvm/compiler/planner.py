@@ -17,7 +17,7 @@ from apollo_tvm.measure.measuring import calibrated
 from apollo_tvm.measure.races import Referee
 from apollo_tvm.options import Options
 from apollo_tvm.plan.choices import Chooser, Site
-from apollo_tvm.plan.packing import pack
+from apollo_tvm.plan.packing import levels_of, pack
 from apollo_tvm.plan.stages import stages_of
 from apollo_tvm.plan.stitching import Group, Stitcher
 from apollo_tvm.plan.tiler import Tiler
@@ -71,11 +71,14 @@ class Planner:
         }
         tilings = [group.tiling for each in planned.values() for group in each.groups]
         self._table.passed |= numbers_to_pass(tilings)
-        launches = [(x, groups) for x, each in planned.items() for groups in self.launches(each, each.groups)]
-        for sub_graph, groups in counted("writing kernels", launches):
-            function = self._table.function([self._table.lower(g.tiling) for g in groups], sub_graph.packed)
-            if self._hooks.objects and not isinstance(function, Refusal):
-                self._hooks.objects.start(function)
+        levels = [(x, level) for x, each in planned.items() for level in levels_of(each.groups, self._target)]
+        for sub_graph, level in counted("writing kernels", levels):
+            self._finish(level, stitched[sub_graph][2])
+            for groups in self.launches(planned[sub_graph], level):
+                branches = [self._table.lower(group.tiling) for group in groups]
+                function = self._table.function(branches, sub_graph.packed)
+                if self._hooks.objects and not isinstance(function, Refusal):
+                    self._hooks.objects.start(function)
         for each in planned.values():
             self._lower(each)
         return planned
@@ -95,6 +98,14 @@ class Planner:
         if stitches:
             stitcher.stitch()
         return stitcher, tiler.cost, chooser
+
+    def _finish(self, groups: Sequence[Group], chooser: Chooser) -> None:
+        """This search comes as late as it can, so that LLVM has the earlier kernels to work on meanwhile."""
+        for group in groups:
+            passed = self._table.passed.get(group.tiling)
+            chooser.finish(group)
+            if passed:
+                self._table.passed[group.tiling] = passed
 
     def _lower(self, planned: Planned) -> None:
         """Upward feedback: a group that a lower layer refuses is split, and tried again."""

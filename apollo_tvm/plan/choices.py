@@ -26,6 +26,7 @@ Choice = tuple[TileGroup, ...]
 """One tile loop for a group's stages, or two that run in turn."""
 
 NEGLIGIBLE = 1 / 2000  # of a model's time; a shorter loop is not worth the search for its parameters
+MAY_RACE = 1 / 4  # likewise, and less than any referee asks for
 _MEASURED = Refusal("tuning", "two kernels were measured to be faster than one")
 
 
@@ -115,16 +116,24 @@ class Chooser:
     ) -> None:
         self._hardware, self._cost, self._tuning = hardware, cost, tuning
         self._observe, self._referee = observe, referee
+        self._unfinished: dict[Group, Stitcher] = {}
 
     def settle(self, stitcher: Stitcher, total: float) -> list[Group]:
-        """The groups, each with its final tile loop. `total` is the estimated time of the whole model."""
+        """The final groups. `total` is the estimated time of the whole model.
+
+        The search for the parameters of those that neither race nor are tuned is left to `finish`.
+        """
         groups = stitcher.groups
         working = [group for group in groups if group.stages[0].mdh.iterations and not group.tiling.is_stream]
-        for group in working if self._cost.ranks_parameters else ():
-            matters = stitcher.seconds_of(group) >= NEGLIGIBLE * total
-            if matters and isinstance(loop := stitcher.best(group.stages, every=True), Loop):
-                group.tiling = loop.tiling
-        if not (self._tuning or self._observe or self._referee):
+        if self._cost.ranks_parameters:
+            self._unfinished |= {g: stitcher for g in working if stitcher.seconds_of(g) >= NEGLIGIBLE * total}
+        is_tuned = self._tuning or self._observe
+        urgent = {
+            g for g in working if is_tuned or (self._referee and stitcher.seconds_of(g) >= MAY_RACE * total)
+        }
+        for group in filter(urgent.__contains__, working):
+            self.finish(group)
+        if not urgent:
             return groups
         sites = {group: self._site(stitcher, group) for group in working}
         winners = self._referee(list(sites.values()), self._is_settled, total) if self._referee else {}
@@ -133,10 +142,16 @@ class Chooser:
             for group in groups
             for part in (
                 self._parts(group, sites[group], winners.get(sites[group].key) if winners else None)
-                if group in sites
+                if group in urgent
                 else [group]
             )
         ]
+
+    def finish(self, group: Group) -> None:
+        """Give a group the best of all tiles and parameters, unless it has its final ones."""
+        stitcher = self._unfinished.pop(group, None)
+        if stitcher and isinstance(loop := stitcher.best(group.stages, every=True), Loop):
+            group.tiling = loop.tiling
 
     def _site(self, stitcher: Stitcher, group: Group) -> Site:
         return Site(group.stages, stitcher, self._hardware, (group.tiling,))

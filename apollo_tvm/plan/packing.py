@@ -15,7 +15,13 @@ MAX_STAGES = 64  # LLVM's time grows faster than a function's length
 
 
 def pack(groups: Sequence[Group], hardware: Hardware, cost: CostModel) -> list[list[Group]]:
-    """Launches, in an order in which they can run. Groups of equal depth are independent."""
+    """Launches, in an order in which they can run."""
+    launches = [launch for level in levels_of(groups, hardware) for launch in _launches(level, cost)]
+    return _on_demand(launches, groups)
+
+
+def levels_of(groups: Sequence[Group], hardware: Hardware) -> list[list[Group]]:
+    """Those that may share a launch. Groups of equal depth are independent."""
     depth_of: dict[Buffer, int] = {}
     levels: dict[tuple[int, int], list[Group]] = {}
     for group in groups:
@@ -23,9 +29,7 @@ def pack(groups: Sequence[Group], hardware: Hardware, cost: CostModel) -> list[l
         depth_of |= dict.fromkeys(group.tiling.outputs, depth)
         kind = -1 - group.rank if group.tiling.is_stream else hardware.tile_threads(group.tiling)
         levels.setdefault((depth, kind), []).append(group)
-    return _on_demand(
-        [launch for level in sorted(levels) for launch in _launches(levels[level], cost)], groups
-    )
+    return [levels[level] for level in sorted(levels)]
 
 
 def _on_demand(launches: Sequence[list[Group]], groups: Sequence[Group]) -> list[list[Group]]:

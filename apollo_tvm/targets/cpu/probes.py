@@ -24,7 +24,7 @@ from relay_passes.expr.index import Index, Size, as_index
 from relay_passes.expr.scalar import Buffer, fma, load
 
 CHAINS = 12  # of FMAs, enough to fill two ports
-ROUNDS = 16
+ROUNDS = 24
 MOST_BYTES = 256 << 20
 GAP = 1024  # elements between two cores' totals
 
