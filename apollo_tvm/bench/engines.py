@@ -300,7 +300,10 @@ def reference_outputs(job: Job) -> Sequence[np.ndarray]:
 
 
 def peer_switches(lanes: int) -> dict[str, str]:
-    """The variables that hold peers to vectors of so many float32. ONNX Runtime has none."""
+    """The variables that hold peers to vectors of so many float32.
+
+    ONNX Runtime has none, and OpenVINO's products of constant matrices ignore them.
+    """
     if lanes >= 16:
         return {}
     onednn, aten, others = ("AVX2", "avx2", "AVX2") if lanes == 8 else ("SSE41", "default", "SSE4_2")

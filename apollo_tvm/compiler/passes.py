@@ -107,7 +107,7 @@ def preparing_passes(target: Target, weights: str | None = None) -> Passes:
         BindLoopConstants(),
         RaiseProducts(),
         ConvolvePhases(),
-        IntegerProducts(target.activation_type),
+        IntegerProducts(target.activation_type, target.multiplies_pairs),
         FoldScales(),
         ProductsFirst(),
         TieWeights(),

@@ -155,6 +155,11 @@ class Target(Hardware, ABC):
         """The bytes that it multiplies with signed ones fastest, if it cares."""
         return None
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether it multiplies 16-bit integers faster than floats."""
+        return False
+
     def graph_passes(self) -> Passes:
         """Rewrites that pay on this target alone, before the partition."""
         return []

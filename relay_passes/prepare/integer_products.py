@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 import tvm
-from tvm import relax, te, topi
+from tvm import relax, te, tirx, topi
 from tvm.relax import Expr
 from tvm.relax import op as R
 
@@ -17,8 +17,10 @@ from relay_passes.bindings import (
     is_known,
     module_bindings,
     op_name,
+    operands_of,
     rewrite_bindings,
 )
+from relay_passes.decoding import BYTES
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.ranges import SMALL_WEIGHT
@@ -29,18 +31,20 @@ ActivationType = Callable[[int], str | None]
 LARGEST_LEVEL = 383  # of a byte less a zero point of either sign
 
 
-def IntegerProducts(activation_type: ActivationType) -> tvm.transform.Pass:
+def IntegerProducts(activation_type: ActivationType, multiplies_pairs: bool) -> tvm.transform.Pass:
     """Before: `y = ((x - zx) * sx) @ ((w - zw) * sw)`
     After:  `y = (x @ v - zx * sum(v)) * (sx * sw)`, where the constant `v` is `w - zw`
 
     A factor that does not vary along the depth leaves the sum. The same serves convolutions.
     `x` is moved by 128 if that makes it of the `activation_type` for the largest weight.
+    If the target `multiplies_pairs`, two activations, such as queries and keys, meet as 16-bit integers.
     """
 
     def run(module: tvm.IRModule, _: tvm.transform.PassContext) -> tvm.IRModule:
         calls = (each.value for each in module_bindings(module))
         if not any(map(widens_bytes, calls)) or exposed_variables(module):  # operands would be read later
             return module
+        streamed = _scores_in_floats(module)
 
         def rewrite(editor: Editor, variable: relax.Var, call: relax.Expr) -> relax.Expr | None:
             if op_name(call) not in ("matmul", *_CONVOLUTIONS):
@@ -49,8 +53,12 @@ def IntegerProducts(activation_type: ActivationType) -> tvm.transform.Pass:
                 return None
             wanted = dtype_of(call) in ("float32", "int32") and dtype_of(call.args[0]) == dtype_of(call)
             weight = levels_of(editor, call.args[1]) if wanted else None
-            x = levels_of(editor, call.args[0]) if weight and is_known(weight.tensor) else None
-            return _integer_product(editor, call, x, weight, activation_type) if x and weight else None
+            if weight is None or (x := levels_of(editor, call.args[0])) is None:
+                return None
+            if is_known(weight.tensor):
+                return _integer_product(editor, call, x, weight, activation_type)
+            pays = multiplies_pairs and variable not in streamed
+            return _product_of_activations(editor, call, x, weight) if pays else None
 
         return relax.transform.DeadCodeElimination()(rewrite_bindings(module, rewrite))
 
@@ -90,8 +98,46 @@ def _integer_product(
             )
     if x.zero is not None and not (is_known(x.zero) and not array_of(x.zero).any()):
         total = R.subtract(total, times(editor, x.zero, as_constant(sums)))
-    total = total if dtype_of(call) == "int32" else R.astype(total, dtype_of(call))
-    scale = times(editor, x.scale, scale)
+    return _scaled(total, dtype_of(call), times(editor, x.scale, scale))
+
+
+def _scores_in_floats(module: tvm.IRModule) -> set[Expr]:
+    """The products whose exponentials meet the next one unquantized. A stream needs them in floats."""
+    found, plain, raised = set[Expr](), dict[Expr, set[Expr]](), dict[Expr, set[Expr]]()
+    for binding in module_bindings(module):
+        variable, name = binding.var, op_name(binding.value)
+        operands = operands_of(binding.value) if name else [binding.value]
+        before, after = (set[Expr]().union(*(each.get(x, ()) for x in operands)) for each in (plain, raised))
+        dtype = str(getattr(variable.ty, "dtype", None))
+        if name in ("matmul", *_CONVOLUTIONS):
+            found |= after
+            before, after = {variable} if dtype == "float32" else set(), set()
+        plain[variable] = before
+        raised[variable] = before if name == "exp" else set() if dtype in BYTES else after
+    return found
+
+
+def _product_of_activations(editor: Editor, call: relax.Call, left: Levels, right: Levels) -> Expr | None:
+    """A sum of floats needs a fixed depth, since one of integers might overflow over an open one."""
+    if op_name(call) != "matmul" or any(
+        x.tensor.ty.ndim < 2 or dtype_of(x.tensor) not in BYTES for x in (left, right)
+    ):
+        return None
+    depth = left.tensor.ty.shape.values[-1]
+    is_short = isinstance(depth, tirx.IntImm) and depth.value * LARGEST_LEVEL**2 < 2**31
+    if not (is_short or dtype_of(call) == "int32") or left.varies_along(-1) or right.varies_along(-2):
+        return None
+
+    def centred(x: Levels) -> Expr:
+        wide = R.astype(x.tensor, "int32")
+        return R.astype(wide if x.zero is None else R.subtract(wide, x.zero), "int16")
+
+    total = R.matmul(centred(left), centred(right), "int32")
+    return _scaled(total, dtype_of(call), times(editor, left.scale, right.scale))
+
+
+def _scaled(total: Expr, dtype: str, scale: Expr | None) -> Expr:
+    total = total if dtype == "int32" else R.astype(total, dtype)
     return total if scale is None else R.multiply(total, scale)
 
 

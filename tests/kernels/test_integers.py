@@ -17,6 +17,7 @@ import apollo_tvm
 from apollo_tvm.lower.tied import gathering_from
 from apollo_tvm.schedule.layout import TiledStage, TileGroup
 from apollo_tvm.schedule.tiles import Cut
+from apollo_tvm.targets import target_of
 from apollo_tvm.targets.cpu.dots import DOTS
 from apollo_tvm.targets.cpu.schedule import body
 from tests.frontend.test_onnx_quantized import MS, Given, graph_of
@@ -93,6 +94,47 @@ def test_an_integer_convolution_is_exact(instruction, channels, groups, zero):
     np.testing.assert_array_equal(got, np.einsum("ngcpqrs,gkcrs->ngkpq", *grouped).reshape(got.shape))
 
 
+def dequantized(x, zero, scale):
+    return R.astype(centred(x, zero), "float32") * relax.const(np.float32(scale))
+
+
+@pytest.mark.parametrize("types", [("uint8", "uint8"), ("int8", "uint8")])
+@pytest.mark.parametrize(("depth", "is_whole"), [(33, True), (40000, False), (None, False)])
+def test_two_quantized_activations_multiply_as_integers_unless_the_sum_could_overflow(types, depth, is_whole):
+    a, b = (
+        np.full(shape, 127, t)
+        for shape, t in zip([(9, depth or 40000), (depth or 40000, 20)], types, strict=True)
+    )
+    a[1:], b[:, 1:] = extremes(types[0], 8, len(b)), extremes(types[1], len(b), 19)
+    scales, length = np.linspace(1, 2, 20, dtype="float32"), depth or tirx.Var("k", "int64")
+    given = [relax.Var("a", relax.TensorType([9, length], types[0]))]
+    given.append(relax.Var("b", relax.TensorType([length, 20], types[1])))
+    builder = relax.BlockBuilder()
+    with builder.function("main", given):
+        builder.emit_func_output(
+            R.matmul(dequantized(given[0], -128, 0.5), dequantized(given[1], -128, scales))
+        )
+    model = apollo_tvm.compile(builder.get())
+    assert_close(model(a, b), (a + 128.0) @ (b + 128.0) * 0.5 * scales)
+    sums_integers = any("md_hom((int32(" in s.mdh for each in model.plan.kernels for s in each.stages)
+    assert sums_integers == (is_whole and target_of("cpu").multiplies_pairs)
+
+
+def test_attention_with_quantized_queries_and_keys_is_still_a_stream():
+    n, (q, k), v = tirx.Var("n", "int64"), extremes("uint8", 2, 150, 32), normal(150, 32)
+    given = [
+        relax.Var(name, relax.TensorType([n, 32], str(x.dtype)))
+        for name, x in zip("qkv", (q, k, v), strict=True)
+    ]
+    builder = relax.BlockBuilder()
+    with builder.function("main", given):
+        scores = R.matmul(dequantized(given[0], 120, 0.01), R.permute_dims(dequantized(given[1], 130, 0.01)))
+        builder.emit_func_output(R.matmul(R.nn.softmax(scores), given[2]))
+    model, weights = apollo_tvm.compile(builder.get()), np.exp((q - 120.0) @ (k - 130.0).T * 1e-4)
+    assert_close(model(q, k, v), weights / weights.sum(1, keepdims=True) @ v)
+    assert any("stream" in each.name for each in model.plan.kernels)
+
+
 def test_a_residual_is_read_from_the_bytes_that_a_product_reads_too():
     x, first, second = extremes("uint8", 8, 64), extremes("int8", 64, 64), extremes("int8", 64, 64)[::-1]
 
@@ -133,6 +175,15 @@ def test_each_cpu_gets_its_instruction(target, wanted):
     code = str(apollo_tvm.explain(module, target=tvm.target.Target({"kind": "llvm", **target}), code="asm"))
     assert re.search(wanted, code)
     assert "pmaddubsw" not in code
+
+
+@on_x86
+@pytest.mark.parametrize(("cpu", "wanted"), [("znver4", "vpdpwssd.*zmm"), ("alderlake", "vpdpwssd.*ymm")])
+def test_two_activations_get_the_instruction_for_pairs(cpu, wanted):
+    a, b = extremes("uint8", 12, 64), extremes("uint8", 64, 32)
+    module = relax_module(lambda _, a, b: R.matmul(dequantized(a, 5, 0.5), dequantized(b, 7, 0.5)), a, b)
+    target = tvm.target.Target({"kind": "llvm", "mcpu": cpu})
+    assert re.search(wanted, str(apollo_tvm.explain(module, target=target, code="asm")))
 
 
 def saved_bytes(model, tmp_path):

@@ -88,6 +88,8 @@ DOTS = (
     Dot("sdot", "int8", "int8", "int32", 4, "dotprod", 4, "llvm.aarch64.neon.sdot"),
     _small_bytes(_PAIRS_512, "llvm.x86.avx512.pmaddubs.w.512"),
     _small_bytes(_PAIRS_256, "llvm.x86.avx2.pmadd.ub.sw"),
+    Dot("vpdpwssd", "int16", "int16", "int32", 2, "avx512vnni", 16, "llvm.x86.avx512.vpdpwssd.512"),
+    Dot("vpdpwssd", "int16", "int16", "int32", 2, "avxvnni", 8, "llvm.x86.avx512.vpdpwssd.256"),
     _PAIRS_512,
     _PAIRS_256,
     _pairs("sse2", 4, "llvm.x86.sse2.pmadd.wd"),

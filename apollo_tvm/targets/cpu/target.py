@@ -132,6 +132,10 @@ class CpuTarget(Target):
         dots = (dot for dot in self.hardware.dots if dot.lanes == self.hardware.lanes and dot.right == "int8")
         return next((dot.left for dot in dots if largest_weight <= SMALL_WEIGHT or not dot.pairs_first), None)
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        return any(dot.left == "int16" and dot.lanes == self.hardware.lanes for dot in self.hardware.dots)
+
     def graph_passes(self) -> Passes:
         return [Winograd(typical_sizes)]
 
