@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from relay_passes.expr.index import Interval
-from relay_passes.expr.scalar import Apply, Constant, Passed, Scalar, cast, is_float
+from relay_passes.expr.scalar import Apply, Constant, Passed, Scalar, apply, cast, constant, is_float
 from relay_passes.expr.term import Term, walk
 
 SMALL_WEIGHT = 64  # up to here, two products with a byte fit 16 bits
@@ -40,15 +40,20 @@ def value_range(value: Scalar) -> Interval:
             found = term.low, term.high
         elif isinstance(term, Apply):
             found = _of_operation(term, [known[each] for each in term.operands])
-            test = term.operands[0]
-            if found and term.op == "select" and isinstance(test, Apply) and test.op == "lt":
-                found = (
-                    (known[test.operands[0]][0], found[1])
-                    if test.operands[::-1] == term.operands[1:]
-                    else found
-                )
+            if found and (bound := floor_of(term)):
+                found = known[bound][0], found[1]
         known[term] = found if found and _is_inside(found, term.dtype) else type_range(term.dtype)
     return known[value]
+
+
+def floor_of(term: Term) -> Scalar | None:
+    """The `low` of `x if low < x else low`, which is a maximum that replaces NaN too."""
+    if not isinstance(term, Apply) or term.op != "select":
+        return None
+    test, x, low = term.operands
+    above = apply("lt", low, x)
+    as_tvm_writes_it = apply("lt", constant(0, "int64"), cast(above, "int64"))
+    return low if test in (above, as_tvm_writes_it) else None
 
 
 def _of_operation(term: Apply, operands: Sequence[Interval]) -> Interval | None:

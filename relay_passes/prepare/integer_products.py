@@ -24,10 +24,12 @@ from relay_passes.decoding import BYTES
 from relay_passes.effects import exposed_variables
 from relay_passes.expr.parse import dtype_of
 from relay_passes.expr.ranges import SMALL_WEIGHT
+from relay_passes.prepare.channels_last import WIDE_GROUP
 from relay_passes.prepare.levels import Levels, levels_of, times, widens_bytes
 
 _CONVOLUTIONS = {"nn.conv1d": R.nn.conv1d, "nn.conv2d": R.nn.conv2d, "nn.conv3d": R.nn.conv3d}
 ActivationType = Callable[[int], str | None]
+WORD = 4  # bytes that one instruction multiplies and adds
 LARGEST_LEVEL = 383  # of a byte less a zero point of either sign
 
 
@@ -83,14 +85,16 @@ def _integer_product(
     if not values.size or np.abs(values).sum(depth, "int64").max() * LARGEST_LEVEL >= 2**31:
         return None
     dense = is_matmul or call.attrs.groups == 1
-    x = _as_type(editor, x, activation_type(int(np.abs(values).max())) if dense else None)
-    narrow = _narrowest(values, weight.tensor, zero, dense)
+    best_type = activation_type(int(np.abs(values).max())) if dense else None
+    if extra := _taps_to_fill_words(call, values) if best_type and not is_matmul else 0:
+        values = np.pad(values, [*[(0, 0)] * (rank - 1), (0, extra)])
+    x, narrow = _as_type(editor, x, best_type), _narrowest(values, weight.tensor, zero, dense)
     sums, scale = values.sum(depth, "int32", keepdims=True), weight.scale
     if is_matmul:
         total = R.matmul(x.tensor, narrow, "int32")
     else:  # the filter's first axis is the result's second
         along = [-1, *[1] * (rank - 2)]
-        total, x = _convolution(editor, call, x, narrow)
+        total, x = _convolution(editor, call, x, narrow, extra)
         sums = sums.reshape(along)
         if scale is not None and scale.ty.ndim:
             scale = (
@@ -141,6 +145,14 @@ def _scaled(total: Expr, dtype: str, scale: Expr | None) -> Expr:
     return total if scale is None else R.multiply(total, scale)
 
 
+def _taps_to_fill_words(call: relax.Call, values: np.ndarray) -> int:
+    """A filter of few channels runs along its image's lines. Taps of 0 let it read whole words in place."""
+    channels, taps = values.shape[1], values.shape[-1]
+    is_copied = any(map(int, call.attrs.padding)) and int(call.attrs.dilation[-1]) == 1
+    is_narrow = channels < WIDE_GROUP and -128 <= values.min() <= values.max() <= 127
+    return -taps % WORD if is_copied and is_narrow and 3 * (-taps % WORD) <= taps else 0
+
+
 def _narrowest(values: np.ndarray, stored: Expr, zero: np.ndarray | int, dense: bool) -> Expr:
     if dense and np.abs(values).max() <= SMALL_WEIGHT:  # the bounds change nothing, but let a schedule know
         return R.clip(as_constant(values.astype("int8")), -SMALL_WEIGHT, SMALL_WEIGHT)
@@ -162,10 +174,13 @@ def _as_type(editor: Editor, x: Levels, dtype: str | None) -> Levels:
     return Levels(moved, editor.emit(R.add(x.zero, as_constant(shift)), "zero"), x.scale, zero_dtype)
 
 
-def _convolution(editor: Editor, call: relax.Call, x: Levels, weight: Expr) -> tuple[Expr, Levels]:
-    """With what is left to correct. An image is padded with its zero point."""
+def _convolution(
+    editor: Editor, call: relax.Call, x: Levels, weight: Expr, extra: int
+) -> tuple[Expr, Levels]:
+    """With what is left to correct. An image is padded with its zero point, also for `extra` taps."""
     attrs, image = call.attrs, x.tensor
     padding, limits = list(map(int, attrs.padding)), np.iinfo(dtype_of(image))
+    padding[-1] += extra
     if any(padding) and x.zero is not None:
         fill = array_of(x.zero).item() if is_known(x.zero) else None
         if fill is None and x.zero_dtype == dtype_of(image):
@@ -174,13 +189,8 @@ def _convolution(editor: Editor, call: relax.Call, x: Levels, weight: Expr) -> t
             image, x = R.subtract(R.astype(image, "int32"), x.zero), Levels(image, None, x.scale)
         elif fill:
             half = len(padding) // 2
-            widths = [
-                0,
-                0,
-                0,
-                0,
-                *(n for pair in zip(padding[:half], padding[half:], strict=True) for n in pair),
-            ]
+            sides = zip(padding[:half], padding[half:], strict=True)
+            widths = [0] * 4 + [n for pair in sides for n in pair]
             image, padding = R.nn.pad(image, widths, "constant", fill), [0] * len(padding)
     strides, dilation = (list(map(int, each)) for each in (attrs.strides, attrs.dilation))
     layouts = attrs.data_layout, attrs.kernel_layout, attrs.out_layout

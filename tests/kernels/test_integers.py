@@ -10,6 +10,7 @@ import pytest
 import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 from tvm import relax, tirx
 from tvm.relax import op as R
 
@@ -92,6 +93,41 @@ def test_an_integer_convolution_is_exact(instruction, channels, groups, zero):
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2]
     grouped = windows.reshape(2, groups, -1, *windows.shape[2:]), w.reshape(groups, -1, *w.shape[1:])
     np.testing.assert_array_equal(got, np.einsum("ngcpqrs,gkcrs->ngkpq", *grouped).reshape(got.shape))
+
+
+@pytest.mark.parametrize(
+    ("taps", "read", "image_zero", "filter_zero"),
+    [
+        ((7, 7), 8, np.uint8(114), 0),
+        ((3,), 4, Given(np.uint8(9)), 0),
+        ((2, 2, 3), 4, np.uint8(0), 0),
+        ((5, 5), 5, np.uint8(114), 0),
+        ((3, 3), 3, np.uint8(114), 100),
+    ],
+)
+def test_a_first_filter_is_filled_up_to_whole_words(taps, read, image_zero, filter_zero):
+    x, w = extremes("uint8", 2, 3, *[11] * len(taps)), extremes("int8", 20, 3, *taps)
+    attributes = {"pads": [1] * len(taps) + [0] * len(taps), "strides": [2] * len(taps)}
+    model, inputs = graph_of(("ConvInteger", [Given(x), w, image_zero, np.int8(filter_zero)], attributes))
+    compiled, has_words = apollo_tvm.compile(model), target_of("cpu").activation_type(128) is not None
+    np.testing.assert_array_equal(compiled(**inputs), ReferenceEvaluator(model).run(None, inputs)[0])
+    spaces = [s.space for each in compiled.plan.kernels for s in each.stages if s.form == "contraction"]
+    assert spaces[0].endswith(f"< {read if has_words else taps[-1]}")
+
+
+@on_x86
+def test_a_sum_is_quantized_again_with_one_fma_and_no_rounding_instruction():
+    x, w, scale = extremes("uint8", 32, 16), extremes("int8", 16, 32), np.float32(0.02)
+    model, _ = graph_of(
+        ("DequantizeLinear", [Given(x), scale, np.uint8(3)], {}),
+        ("DequantizeLinear", [w, np.linspace(0.1, 0.2, 32, dtype="float32")], {"axis": 1}),
+        ("Gemm", [0, 1, normal(32)], {}),
+        ("QuantizeLinear", [..., np.float32(0.7), np.uint8(120)], {}),
+    )
+    target = tvm.target.Target({"kind": "llvm", "mcpu": "znver4"})
+    code = str(apollo_tvm.explain(model, target=target, code="asm"))
+    assert "vfmadd" in code
+    assert not re.search("vrndscale|vmulps|vcvttps2dq", code)
 
 
 def dequantized(x, zero, scale):

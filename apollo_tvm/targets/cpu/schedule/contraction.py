@@ -46,7 +46,8 @@ from relay_passes.expr.scalar import (
 )
 from relay_passes.expr.term import substitute
 
-LIGHT_EPILOGUE = 4  # instructions, up to which it is applied to the registers, unrolled
+LIGHT_EPILOGUE, REQUANTIZING = 4, 20  # instructions, up to which it is applied to the registers, unrolled
+FEW_WORDS = 40
 LINES_AT_ONCE, LINES_IN_A_STEP = 12, 4  # more requests would stall the FMAs
 
 
@@ -73,6 +74,12 @@ class Contractor:
         LLVM would spill.
         """
         return 4 if self.blocking.dot.accumulates and 2 * row.extent.hint > self.blocking.rows else 1
+
+    def _unrolled_work(self, depth: Axis) -> int:
+        """After a few words of integers, a trip through the cache would take as long as the products."""
+        dot = self.blocking.dot
+        is_shallow = dot.total == "int32" and depth.extent.hint <= FEW_WORDS * dot.group
+        return REQUANTIZING if is_shallow else LIGHT_EPILOGUE
 
     def write(self, m: Matrices, series: Index) -> None:
         """Consecutive tiles of one `series` have the same right operand."""
@@ -214,7 +221,7 @@ class Contractor:
                     here += within(list(map(Fetch, ahead)), step, steps)
                     tile = Matrices(placed, (), row, block.column, depth, few, substitute([right], at)[0])
                     registers = self._multiply(tile, block.pitch, here)
-                    if direct := passes is ONE and epilogue.is_light:
+                    if direct := passes is ONE and epilogue.is_within(self._unrolled_work(depth)):
                         self._finish(epilogue, registers, first, block)
                     else:
                         self._keep(registers, sums, slot + first, row, block, number)
@@ -348,11 +355,10 @@ class _Epilogue:
     def of(self, result: Scalar) -> Mdh:
         return Mdh((self.row, self.column), (), self.mdh.substituted({self.mdh.folds[0]: result}).stores)
 
-    @property
-    def is_light(self) -> bool:
+    def is_within(self, most: int) -> bool:
         fold = self.mdh.folds[0]
         alone = self.of(load(Buffer("sum", fold.dtype, ONE), ZERO))
-        return work([each.value for each in alone.stores]) <= LIGHT_EPILOGUE and not transposed_loads(alone)
+        return work([each.value for each in alone.stores]) <= most and not transposed_loads(alone)
 
 
 def _interleaved(

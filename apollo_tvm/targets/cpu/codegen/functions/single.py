@@ -18,9 +18,9 @@ from apollo_tvm.targets.cpu.codegen.functions.steps import (
 )
 from apollo_tvm.targets.cpu.codegen.lanes import Table, width_of
 from relay_passes.expr.bounds import VANISHES
-from relay_passes.expr.ranges import value_range
+from relay_passes.expr.ranges import floor_of, value_range
 from relay_passes.expr.scalar import Apply, Scalar, apply, cast, constant, fma, select
-from relay_passes.expr.term import Term
+from relay_passes.expr.term import Term, substitute
 
 # fmt: off
 # (e^r - 1) / r, for |r| < ln(2) / 2
@@ -140,4 +140,14 @@ def small_rounding(term: Term) -> Term:
         return term
     if max(map(abs, value_range(whole))) >= 2**22:
         return term
-    return seen_as(whole.operands[0] + 1.5 * 2**23, "int32") - int(np.float32(1.5 * 2**23).view(np.int32))
+    rounded = seen_as(_rescaled_at_once(whole.operands[0]) + 1.5 * 2**23, "int32")
+    return rounded - int(np.float32(1.5 * 2**23).view(np.int32))
+
+
+def _rescaled_at_once(steps: Scalar) -> Scalar:
+    """An integer sum that is quantized again takes its scale and its bias in one FMA."""
+    floored = steps.operands[0] if isinstance(steps, Apply) and steps.op == "min" else None
+    match scaled := floored.operands[1] if isinstance(floored, Apply) and floor_of(floored) else None:
+        case Apply(op="add", operands=(Apply(op="mul", operands=(Apply(op="cast") as total, scale)), bias)):
+            return substitute([steps], {scaled: fma(total, scale, bias)})[0]
+    return steps
