@@ -202,6 +202,8 @@ class VectorWriter(Writer):
         if op in ("min", "max") and bounds and scalar.is_float(term.dtype):
             op = "clamp_low" if op == "max" else "clamp_high"
             operands = [operands[bounds[0]], operands[1 - bounds[0]]]
+        if op == "fence":
+            return ins.rounded(operands[0])
         if op == "fma":
             return ins.llvm_intrinsic("llvm.fmuladd", dtype_of(operands[0]), *operands)
         wraps = term.dtype != "int32" or may_overflow(term)  # LLVM does not always narrow what wraps

@@ -19,7 +19,7 @@ from apollo_tvm.mdh.canonical import transposed_loads
 from apollo_tvm.mdh.contraction import Matrices
 from apollo_tvm.mdh.form import Mdh, store
 from apollo_tvm.schedule.tile_loop import nest
-from apollo_tvm.targets.cpu.codegen.lanes import Dotted, lane_axis, width_of
+from apollo_tvm.targets.cpu.codegen.lanes import Dotted, Permute, lane_axis, width_of
 from apollo_tvm.targets.cpu.codegen.vector_writer import VectorWriter
 from apollo_tvm.targets.cpu.hardware import Cpu
 from apollo_tvm.targets.cpu.schedule.blocking import WAITING_ROWS, Block, Blocking, even_parts
@@ -35,7 +35,6 @@ from relay_passes.expr.scalar import (
     Buffer,
     Scalar,
     apply,
-    combine,
     constant,
     fma,
     guarded,
@@ -267,9 +266,13 @@ class Contractor:
             self._accumulate(m, wide, fetches),
             writer.scratch("registers", dot.total, len(cells) * lanes),
         )
-        for at in cells.values():
-            members = [load(parts, at * dot.group + n) for n in range(dot.group)]
-            writer.assign([store(sums, at, combine("add", members))])
+        for place, at in cells.items():
+            total = load(parts, wide[place])
+            for apart in (1, 2)[: dot.group // 2]:
+                total += Permute(total, total, tuple(n ^ apart for n in range(lanes * dot.group)))
+            # LLVM would use a horizontal addition, which keeps the sums out of AVX-512's upper registers.
+            writer.assign([store(parts, wide[place], apply("fence", total))])
+            writer.assign([store(sums, at, load(parts, at * dot.group))])
         return sums
 
     def _accumulate(
