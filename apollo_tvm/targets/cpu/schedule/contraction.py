@@ -70,9 +70,11 @@ class Contractor:
         """How many groups of the depth one step takes. With two, thin products took a tenth longer.
 
         The few rows that are left over are not worth the code. Where products need a register of their own,
-        LLVM would spill.
+        LLVM would spill. So it would along an image's line, to keep the points that windows share.
         """
-        return 4 if self.blocking.dot.accumulates and 2 * row.extent.hint > self.blocking.rows else 1
+        blocking = self.blocking
+        spills = not blocking.dot.accumulates or (blocking.by_lines and blocking.left_run)
+        return 4 if not spills and 2 * row.extent.hint > blocking.rows else 1
 
     def _unrolled_work(self, depth: Axis) -> int:
         """After a few words of integers, a trip through the cache would take as long as the products."""
