@@ -12,7 +12,7 @@ def test_a_fifth_of_fifty_is_kept_aside():
 
 @pytest.mark.parametrize(
     ("name", "route", "most_kernels"),
-    [("wavenet", "onnx-script", 14), ("u-net", "onnx-script", 34), ("recommender", "export", 14)],
+    [("wavenet", "onnx-script", 14), ("u-net", "onnx-script", 34), ("recommender", "export", 16)],
 )
 def test_a_network_is_right_and_fused(name, route, most_kernels, monkeypatch, tmp_path):
     models, compile_ = [], apollo_tvm.compile

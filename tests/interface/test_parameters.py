@@ -52,7 +52,7 @@ CASES = {
     "convolutions": (convolutions, [normal(1, 32, 12, 13), *FILTERS, *NORM], None),
     "tied": (tied, [np.array([3, 0, 69]), normal(70, 64), normal(70)], None),
     "bytes": (decoded, [normal(2, 96), (normal(96, 50) * 30).astype("int8"), normal(50)], None),
-    **{kind: (R.linear, [normal(3, 96), normal(50, 96)], kind) for kind in ("float16", "int8", "int4")},
+    **{kind: (R.linear, [normal(3, 96), normal(190, 96)], kind) for kind in ("float16", "int8", "int4")},
 }
 
 

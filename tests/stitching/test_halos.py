@@ -97,7 +97,7 @@ def test_a_wide_image_stays_in_the_tile_down_to_its_smallest_size(stride):
         d = Conv<group = 96, pads = [1, 1, 1, 1], strides = [{stride}, {stride}]>(r, k) y = Conv(d, p)"""
     shapes = {"f": (16, 3, 1, 1), "g": (96, 16, 1, 1), "k": (96, 1, 3, 3), "p": (32, 96, 1, 1)}
     model = with_weights("b, 3, h, w", body, shapes)
-    with machine():
+    with machine(l3_bytes=1 << 20):  # so that the halo pays with AVX2's slower products too
         ours = apollo_tvm.compile(model, measure=False)
     (block,) = halos(ours.plan)
     assert "contraction window" in " ".join(stage.form for stage in block.stages)

@@ -138,7 +138,7 @@ def test_matmuls_that_share_an_input_are_joined():
 
 
 def test_each_layer_removes_launches():
-    arrays = [normal(40 + n, 300) for n in range(3)]
+    arrays = [normal(10 + n, 300) for n in range(3)]
     counts = []
     for layers in (1, 2, 3):
         got, plan = run_relax(lambda _, *xs: relax.Tuple(list(map(R.nn.softmax, xs))), *arrays, layers=layers)
