@@ -52,7 +52,7 @@ def _file(decoder: Decoder) -> Path:
     for name, weight in network.named_parameters():
         stored = kind if weight.ndim == 2 else gguf.GGMLQuantizationType.F32
         content = gguf.quantize(weight.detach().numpy(), stored)
-        writer.add_tensor(names.get_name(name, (".weight",)), content, raw_dtype=stored)
+        writer.add_tensor(names[name.removesuffix(".weight")] + ".weight", content, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
