@@ -66,15 +66,23 @@ class Contractor:
     streams: Sequence[Stream]
     kept: _Kept | None = None
 
-    def _unroll(self, row: Axis) -> int:
+    def _unroll(self, m: Matrices) -> int:
         """How many groups of the depth one step takes. With two, thin products took a tenth longer.
 
         The few rows that are left over are not worth the code. Where products need a register of their own,
-        LLVM would spill. So it would along an image's line, to keep the points that windows share.
+        LLVM would spill. So it would along an image's line, to keep the points that windows share. But if
+        the very next step reads such a point, LLVM keeps it anyway, and spills most in a loop.
         """
         blocking = self.blocking
-        spills = not blocking.dot.accumulates or (blocking.by_lines and blocking.left_run)
-        return 4 if not spills and 2 * row.extent.hint > blocking.rows else 1
+        if not blocking.dot.accumulates or 2 * m.row.extent.hint <= blocking.rows:
+            return 1
+        if not (blocking.by_lines and blocking.left_run):
+            return 4
+        next_row, next_step = (
+            substitute([m.left], {m.row: as_index(row), m.depth: as_index(depth)})[0]
+            for row, depth in ((1, 0), (0, blocking.dot.group))
+        )
+        return 4 if next_row is next_step else 1
 
     def _unrolled_work(self, depth: Axis) -> int:
         """After a few words of integers, a trip through the cache would take as long as the products."""
@@ -294,7 +302,7 @@ class Contractor:
             for (r, c), at in cells.items()
         ]
         run = as_index(self.blocking.left_run // group) if self.blocking.left_run else word.extent
-        turns, unroll = word.extent // run if self.blocking.left_run else ONE, self._unroll(m.row)
+        turns, unroll = word.extent // run if self.blocking.left_run else ONE, self._unroll(m)
         waits = self.blocking.rows <= WAITING_ROWS or (self.blocking.for_batches and m.row.extent is ONE)
         with writer.loop(turns) as turn:
             for start, count in blocks(writer, run, unroll):

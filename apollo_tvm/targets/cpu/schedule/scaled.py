@@ -24,7 +24,7 @@ from relay_passes.expr.term import substitute
 class ScaledContractor(Contractor):
     """Its left operand has no zero point, so that field carries the negated sums of its blocks."""
 
-    def _unroll(self, row: Axis) -> int:
+    def _unroll(self, m: Matrices) -> int:
         """Enough to make the nibble that a step takes a constant. Otherwise it only spills registers."""
         return 8 if self.blocking.decodes_right else 1
 
