@@ -75,6 +75,15 @@ def convert(value: Expr, dtype: str) -> Expr:
     return value if source == dtype else tirx.Cast(vector_type(dtype, width), value)
 
 
+def singles_from_int64(vector: Expr, name: Name) -> Expr:
+    """Before AVX-512, such lanes are converted one by one. Most are positions or counts, and fit 32 bits."""
+    raised = _wrapping("add", "uint64", [vector, number(1 << 31, "int64", split_type(vector)[1])])
+    all_fit = tirx.LT(llvm_intrinsic("llvm.vector.reduce.or", "uint64", raised), number(1 << 32, "uint64"))
+    return tirx.if_then_else(
+        all_fit, convert(convert(vector, "int32"), "float32"), convert(vector, "float32")
+    )
+
+
 def reinterpret(value: Expr, dtype: str, width: int | None = None) -> Expr:
     """`width` is for a result with other lanes than the value's."""
     return tirx.call_intrin(vector_type(dtype, width or split_type(value)[1]), "tirx.reinterpret", value)

@@ -169,3 +169,13 @@ def test_a_few_channels_of_a_group_are_folded_last():
     got, plan = run_relax(lambda _, x: R.mean(x, [1, 3]), x)
     assert_close(got, x.astype(float).mean((1, 3)))
     assert [stage.form for kernel in plan.kernels for stage in kernel.stages] == ["y-reduce", "window"]
+
+
+@CPUS
+def test_int64_becomes_the_nearest_float_whatever_its_neighbours_are(cpu):
+    ends = [2**31 - 1, 2**31, -(2**31), -(2**31) - 1, 2**32, 2**63 - 1, -(2**63), 2**60 + 2**36 + 1]
+    x = np.random.default_rng(0).integers(-(2**31), 2**31, (len(ends) + 1, 43))
+    for row, end in enumerate(ends):
+        x[row, 6 * row] = end
+    got, _ = run_relax(lambda _, x: R.astype(x, "float32"), x, target=older_cpu(cpu))
+    np.testing.assert_array_equal(got, x.astype(np.float32), strict=True)

@@ -138,6 +138,10 @@ class VectorWriter(Writer):
         match term:
             case Constant():
                 return number(term.value, term.dtype)
+            case Apply(op="cast", dtype="float32", operands=(Scalar(dtype="int64"),)) if (
+                width > 1 and not self._has_masks
+            ):
+                return name(ins.singles_from_int64(name(operands()[0]), name))
             case Apply():
                 return self._apply(term, operands(), name)
             case Load() if lane_of(term.offset) and (guards := _by_lane(term.guard))[0] is not TRUE:
